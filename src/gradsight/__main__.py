@@ -1,0 +1,3 @@
+from gradsight._cli import main
+
+main(prog_name="gradsight")

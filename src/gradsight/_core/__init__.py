@@ -1,0 +1,1 @@
+"""The words that every other part speaks. Nothing here knows a framework or a file."""

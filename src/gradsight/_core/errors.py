@@ -1,0 +1,25 @@
+"""What gradsight raises and warns with."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GradsightError(ValueError):
+    """A request that cannot be met. The message names the cause and the cure."""
+
+
+class GradsightWarning(UserWarning):
+    """Something was not recorded or not read. The message names the cause and the cure."""
+
+
+def listing(names: Iterable[str], most: int = 6) -> str:
+    """Quote the first few names and count the rest."""
+    names = list(names)
+    shown = ", ".join(repr(name) for name in names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def nearest(wanted: str, names: Iterable[str]) -> str:
+    """A sentence that offers the names closest to a mistyped one."""
+    close = difflib.get_close_matches(wanted, list(dict.fromkeys(names)), n=3, cutoff=0)
+    return f"The nearest names are {listing(close)}." if close else "There are no names yet."

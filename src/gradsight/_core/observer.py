@@ -1,0 +1,134 @@
+"""The contract between a framework's adapter and whatever looks at training steps."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from gradsight._core.errors import GradsightWarning
+from gradsight._core.tensors import Tensor
+
+
+@dataclass
+class Clock:
+    """One optimizer's count of steps."""
+
+    optimizer: str
+    step: int  # the number that its next step will have
+
+
+class Draft(Protocol):
+    """The tensors of a step that is under way. Add them in forward order."""
+
+    def add(self, tensor: Tensor) -> None:
+        """Take what is needed now. A name and kind that come again are a further micro-batch."""
+
+    def absorb(self, later: Self) -> None:
+        """Take in the draft of a further micro-batch."""
+
+
+class Observer(ABC):
+    """Is told of training steps: a recorder, a snapshot or a debugger.
+
+    An adapter gets a `Clock` for each optimizer. For a step that `wants_step`, it fills a `draft`.
+    It ends every step, wanted or not, with `finish_step`. Its own work runs under `guard`.
+    """
+
+    def __init__(self, start_step: int | None = None) -> None:
+        self.start_step = start_step
+        self.clocks: list[Clock] = []
+        self.warned: dict[str, str] = {}
+
+    def new_clock(self, optimizer: str, counter: int | None) -> Clock:
+        """Start counting for an optimizer whose own counter, if it has one, reads `counter`."""
+        name = unique(optimizer, [clock.optimizer for clock in self.clocks])
+        self.clocks.append(Clock(name, self.first_step(counter)))
+        return self.clocks[-1]
+
+    def first_step(self, counter: int | None) -> int:
+        return (counter or 0) if self.start_step is None else self.start_step
+
+    def finish_step(self, clock: Clock, scalars: Mapping[str, float], draft: Any | None) -> None:
+        """End a step. `scalars` holds `loss`, `learning_rate` and `skipped`, where known."""
+        step, clock.step = clock.step, clock.step + 1
+        self.on_step(clock.optimizer, step, scalars, draft)
+
+    @abstractmethod
+    def on_step(
+        self, optimizer: str, step: int, scalars: Mapping[str, float], draft: Any | None
+    ) -> None: ...
+
+    @abstractmethod
+    def draft(self) -> Draft: ...
+
+    def wants_step(self, step: int) -> bool:
+        return True
+
+    def wants_name(self, name: str) -> bool:
+        """Whether this tensor is of use. Drafts ask by themselves; adapters ask to save work."""
+        return True
+
+    def announce(self, weights: Mapping[str, tuple[int, ...]]) -> None:  # noqa: B027
+        """Learn the weights' shapes before any step. Raises if a request cannot be met."""
+
+    def describe(self, name: str, **facts: Any) -> None:  # noqa: B027
+        """Learn what a name stands for, as JSON values. docs/format.md lists the facts."""
+
+    def log(self, name: str, value: float) -> None:  # noqa: B027
+        """Learn a metric of the latest step."""
+
+    def warn(self, topic: str, message: str) -> None:
+        """Say, once for each topic, what is being missed and what to do about it."""
+        if topic not in self.warned:
+            self.warned[topic] = message
+            warnings.warn(f"gradsight: {message}", GradsightWarning, stacklevel=2)
+
+    @contextmanager
+    def guard(self, task: str) -> Iterator[None]:
+        """Let training go on whatever happens in the block."""
+        try:
+            yield
+        except GradsightWarning:
+            raise  # the user has asked for warnings to be errors
+        except Exception as error:  # noqa: BLE001
+            self.warn(
+                "failure",
+                f"failed while {task} ({type(error).__name__}: {error}). Training goes on, but the "
+                "record has gaps. Leave the tensor out with exclude=, and please report this.",
+            )
+
+
+class Attachment(Protocol):
+    """An adapter's hooks, in place for one observer."""
+
+    def flush(self) -> None:
+        """Finish a step whose end could not be told when it came."""
+
+    def close(self) -> None:
+        """Undo every hook."""
+
+
+class Adapter(Protocol):
+    """What a framework's folder offers, as functions of its `__init__` module."""
+
+    def claims(self, target: object) -> bool:
+        """Whether this adapter is the one to watch the target."""
+
+    def attach(
+        self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
+    ) -> Attachment:
+        """Report the targets' steps. With no targets, those of whatever the program trains."""
+
+    def tap(self, value: object, name: str) -> None:
+        """Note a tensor to be recorded. Does nothing with another framework's value."""
+
+
+def unique(name: str, taken: Sequence[str] | set[str]) -> str:
+    """`name`, or the first of `name_1`, `name_2`... that is free."""
+    candidate, number = name, 0
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate

@@ -1,0 +1,95 @@
+"""Names with `*` and `?`, and the NumPy index that may follow one."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import EllipsisType
+
+from gradsight._core.errors import GradsightError, listing, nearest
+
+Patterns = str | Sequence[str]
+Index = tuple[int | slice | EllipsisType | list[int], ...]
+
+
+def as_patterns(patterns: Patterns | None, argument: str) -> tuple[str, ...]:
+    """Accept one pattern or several."""
+    if patterns is None:
+        return ()
+    listed = list(patterns) if isinstance(patterns, list | tuple | set) else [patterns]
+    if not all(isinstance(pattern, str) and pattern for pattern in listed):
+        raise GradsightError(
+            f"{argument}= takes a name or a list of names, such as 'hidden1' or '*/kernel', "
+            f"not {patterns!r}."
+        )
+    return tuple(map(str, listed))
+
+
+@lru_cache(maxsize=1024)
+def _regex(pattern: str, below: bool) -> re.Pattern[str]:
+    body = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
+    return re.compile(body + ("([/:#].*)?" if below else ""), re.DOTALL)
+
+
+def matches(pattern: str, name: str) -> bool:
+    return _regex(pattern, below=False).fullmatch(name) is not None
+
+
+def covers(pattern: str, name: str) -> bool:
+    """Whether the pattern matches the name, or a layer that it is a part, call or weight of."""
+    return _regex(pattern, below=True).fullmatch(name) is not None
+
+
+def select(patterns: Patterns, names: Sequence[str]) -> list[str]:
+    """The names that the patterns mean, in the order of `names`. An exact name wins."""
+    chosen: set[str] = set()
+    for pattern in as_patterns(patterns, "name"):
+        found = [pattern] if pattern in names else [n for n in names if matches(pattern, n)]
+        if not found:
+            raise GradsightError(no_match(pattern, names))
+        chosen.update(found)
+    return [name for name in names if name in chosen]
+
+
+def select_one(pattern: str, names: Sequence[str]) -> str:
+    found = select(pattern, names)
+    if len(found) > 1:
+        raise GradsightError(f"{pattern!r} could mean {listing(found, 20)}. Name one of them.")
+    return found[0]
+
+
+def no_match(pattern: str, names: Iterable[str]) -> str:
+    return f"Nothing matches {pattern!r}. {nearest(pattern, names)}"
+
+
+@dataclass(frozen=True)
+class ElementPattern:
+    """A pattern of tensors and the elements meant in each, as in `*/bias[:3]`."""
+
+    text: str
+    name: str
+    index: Index
+
+    @classmethod
+    def parse(cls, text: str) -> "ElementPattern":
+        found = re.fullmatch(r"(.+?)\[(.*)\]", text, re.DOTALL)
+        if not found:
+            return cls(text, text, (...,))
+        parts = re.split(r",(?![^\[]*\])", found[2].strip().removesuffix(","))
+        try:
+            return cls(text, found[1].rstrip(), tuple(_axis_index(part.strip()) for part in parts))
+        except (ValueError, TypeError):
+            raise GradsightError(
+                f"The index in {text!r} cannot be read. Use integers, slices and lists, "
+                "as in 'out/kernel[2, 0]' or '*/bias[:3]'."
+            ) from None
+
+
+def _axis_index(text: str) -> int | slice | EllipsisType | list[int]:
+    if text == "...":
+        return ...
+    if text.startswith("[") and text.endswith("]"):
+        return [int(item) for item in text[1:-1].split(",")]
+    if ":" in text:
+        return slice(*(int(bound) if bound.strip() else None for bound in text.split(":")))
+    return int(text)

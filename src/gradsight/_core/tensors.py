@@ -1,0 +1,112 @@
+"""A named tensor of a training step, as an adapter hands it over."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradsight._core.errors import GradsightError, listing
+
+Array = NDArray[Any]
+Kind = Literal[
+    "weight", "weight_grad", "update", "activation", "activation_grad", "state", "state_grad"
+]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+WEIGHT_KINDS: tuple[Kind, ...] = ("weight", "weight_grad", "update")
+
+INPUT, OUTPUT, TARGET = ":input", ":output", ":target"
+
+
+def require_kind(kind: str) -> None:
+    if kind not in KINDS:
+        raise GradsightError(f"{kind!r} is not a kind. Use one of {listing(KINDS, len(KINDS))}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Sparse:
+    """A tensor that is zero except at some positions of its leading axes."""
+
+    positions: Array  # (n, leading axes), no two alike
+    values: Array  # (n, *the other axes)
+    shape: tuple[int, ...]
+
+    @classmethod
+    def summed(cls, positions: Array, values: Array, shape: tuple[int, ...]) -> "Sparse":
+        """From entries that may repeat a position, as an embedding's gradient does."""
+        leading = shape[: positions.shape[1]]
+        flat = np.ravel_multi_index(tuple(positions.T), leading)
+        distinct, slots = np.unique(flat, return_inverse=True)
+        totals = np.zeros((len(distinct), *values.shape[1:]))
+        with np.errstate(invalid="ignore", over="ignore"):
+            np.add.at(totals, slots, values.astype(np.float64))
+        return cls(np.stack(np.unravel_index(distinct, leading), axis=1), totals, shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """`after - before`, left undone so that statistics can read both in one pass."""
+
+    before: Array
+    after: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.before.shape
+
+
+Values = Array | Sparse | Change
+
+
+def widened(array: Array) -> Array:
+    """The same numbers as float32 or float64, whichever holds them."""
+    if array.dtype in (np.float32, np.float64):
+        return array
+    return array.astype(np.float32 if array.dtype.itemsize <= 2 else np.float64)
+
+
+def dense(values: Values) -> Array:
+    """The values as one float array, which may share the framework's memory."""
+    if isinstance(values, Change):
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.asarray(widened(values.after) - widened(values.before))
+    if isinstance(values, Sparse):
+        whole = np.zeros(values.shape)
+        whole[tuple(values.positions.T)] = values.values
+        return whole
+    return widened(values)
+
+
+def total(first: Values, second: Values) -> Values:
+    """The sum of two gradients of one weight, sparse if both are."""
+    if isinstance(first, Sparse) and isinstance(second, Sparse):
+        positions = np.concatenate([first.positions, second.positions])
+        return Sparse.summed(positions, np.concatenate([first.values, second.values]), first.shape)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(np.add(dense(first), dense(second), dtype=np.float64))
+
+
+def divided(values: Values, divisor: float) -> Values:
+    if divisor == 1:
+        return values
+    if isinstance(values, Sparse):
+        return Sparse(values.positions, values.values / divisor, values.shape)
+    return np.asarray(np.divide(dense(values), divisor, dtype=np.float64))
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """Values under the name that the user knows.
+
+    They may be a view of the framework's memory, valid only while they are being added to a draft.
+    """
+
+    name: str
+    kind: Kind
+    values: Values
+    feature_axis: int = -1
+    scale: float = 1.0  # the loss scale that is still in the values
+
+    def whole(self) -> Array:
+        """A copy of the true values."""
+        return np.array(dense(divided(self.values, self.scale)))

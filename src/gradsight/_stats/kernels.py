@@ -1,0 +1,66 @@
+"""One fused pass over a tensor's memory.
+
+The kernels assume finite numbers, which lets them run as vector code. A NaN or Inf still spoils the
+sums that they return, and that is how the caller knows to take the careful path.
+"""
+
+import numba
+import numpy as np
+
+from gradsight._core.tensors import Array
+
+kernel = numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+
+Sums = tuple[float, float, float, float, int]  # sum, sum of squares, min, max, zeros
+
+
+@kernel
+def sums(values: Array) -> Sums:
+    total, squares, zeros = 0.0, 0.0, 0
+    low = high = values[0]
+    for i in range(values.size):
+        value = values[i]
+        wide = np.float64(value)
+        total += wide
+        squares += wide * wide
+        low = min(low, value)
+        high = max(high, value)
+        zeros += value == 0
+    return total, squares, low, high, zeros
+
+
+@kernel
+def column_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
+    """Each column's sum, sum of squares and zeros, then the min and max of the whole matrix."""
+    rows, columns = values.shape
+    total, squares = np.zeros(columns), np.zeros(columns)
+    zeros = np.zeros(columns, np.int64)
+    low = high = values[0, 0]
+    for row in range(rows):
+        for column in range(columns):
+            value = values[row, column]
+            wide = np.float64(value)
+            total[column] += wide
+            squares[column] += wide * wide
+            zeros[column] += value == 0
+            low = min(low, value)
+            high = max(high, value)
+    return total, squares, zeros, low, high
+
+
+@kernel
+def channel_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
+    """As `column_sums`, for the middle axis of three."""
+    outer, channels, _ = values.shape
+    total, squares = np.zeros(channels), np.zeros(channels)
+    zeros = np.zeros(channels, np.int64)
+    low = high = values[0, 0, 0]
+    for item in range(outer):
+        for channel in range(channels):
+            part = sums(values[item, channel])
+            total[channel] += part[0]
+            squares[channel] += part[1]
+            low = min(low, part[2])
+            high = max(high, part[3])
+            zeros[channel] += part[4]
+    return total, squares, zeros, low, high

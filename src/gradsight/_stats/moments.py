@@ -1,0 +1,93 @@
+"""The nine exact statistics of a tensor."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsight._core.tensors import Array
+
+NAN = math.nan
+
+# With this share of the mean square left after taking out the mean, ten digits of it are good.
+_LEAST_VARIANCE = 1e-6
+# Between these magnitudes no square or sum of squares leaves float64's range.
+_SAFE = (1e-140, 1e140)
+
+
+class Moments(NamedTuple):
+    """`size`, `zeros`, `nans` and `infs` are counts. The rest cover the finite elements."""
+
+    size: int
+    mean: float
+    std: float
+    min: float
+    max: float
+    norm: float
+    zeros: int
+    nans: int
+    infs: int
+
+    @property
+    def finite(self) -> int:
+        return self.size - self.nans - self.infs
+
+    @classmethod
+    def of_zeros(cls, size: int) -> "Moments":
+        return cls(size, 0.0, 0.0, 0.0, 0.0, 0.0, size, 0, 0) if size else cls.of(np.empty(0))
+
+    @classmethod
+    def from_sums(
+        cls, size: int, total: float, squares: float, low: float, high: float, zeros: int
+    ) -> "Moments | None":
+        """From a kernel's sums, or None where those cannot give the exact answer."""
+        largest = max(-low, high)
+        if not math.isfinite(squares) or not (largest == 0 or _SAFE[0] < largest < _SAFE[1]):
+            return None
+        mean = low if low == high else total / size
+        variance = 0.0 if low == high else squares / size - mean * mean
+        if low != high and variance < _LEAST_VARIANCE * mean * mean:
+            return None
+        return cls(size, mean, math.sqrt(variance), low, high, math.sqrt(squares), zeros, 0, 0)
+
+    @classmethod
+    def of(cls, values: Array) -> "Moments":
+        """The careful path: any magnitude, any mean, NaN and Inf."""
+        kept = values[np.isfinite(values)].astype(np.float64)
+        nans = int(np.isnan(values).sum())
+        infs = values.size - kept.size - nans
+        if not kept.size:
+            return cls(values.size, NAN, NAN, NAN, NAN, 0.0, 0, nans, infs)
+        low, high, zeros = float(kept.min()), float(kept.max()), int((kept == 0).sum())
+        unit = power_of_two(max(-low, high))
+        kept /= unit
+        mean, std, norm = (float(x) * unit for x in (kept.mean(), kept.std(), np.linalg.norm(kept)))
+        return cls(values.size, mean, std, low, high, norm, zeros, nans, infs)
+
+    def divided(self, scale: float) -> "Moments":
+        mean, std, low, high, norm = (value / scale for value in self[1:6])
+        return self._replace(mean=mean, std=std, min=low, max=high, norm=norm)
+
+    def pooled(self, other: "Moments") -> "Moments":
+        """The statistics of both tensors' elements together."""
+        size, zeros = self.size + other.size, self.zeros + other.zeros
+        nans, infs = self.nans + other.nans, self.infs + other.infs
+        if not (self.finite and other.finite):
+            only = self if self.finite else other
+            return only._replace(size=size, zeros=zeros, nans=nans, infs=infs)
+        ours, theirs = (part.finite / (size - nans - infs) for part in (self, other))
+        std = math.hypot(
+            math.sqrt(ours) * self.std,
+            math.sqrt(theirs) * other.std,
+            math.sqrt(ours * theirs) * (self.mean - other.mean),
+        )
+        mean = ours * self.mean + theirs * other.mean
+        low, high = min(self.min, other.min), max(self.max, other.max)
+        return Moments(
+            size, mean, std, low, high, math.hypot(self.norm, other.norm), zeros, nans, infs
+        )
+
+
+def power_of_two(magnitude: float) -> float:
+    """A unit near the magnitude that can be divided out without rounding."""
+    return math.ldexp(0.5, math.frexp(magnitude)[1])

@@ -1,0 +1,78 @@
+"""Everything that is kept of one tensor at one step."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradsight._core.tensors import WEIGHT_KINDS, Array, Sparse, Tensor, dense
+from gradsight._stats import kernels
+from gradsight._stats.histogram import Histogram
+from gradsight._stats.moments import Moments
+from gradsight._stats.neurons import Neurons
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    moments: Moments
+    histogram: Histogram
+    neurons: Neurons | None = None
+
+    def pooled(self, other: "Summary") -> "Summary":
+        """The summary of both tensors, joined along the batch."""
+        return Summary(
+            self.moments.pooled(other.moments),
+            self.histogram.pooled(other.histogram),
+            self.neurons and other.neurons and self.neurons.pooled(other.neurons),
+        )
+
+
+def summarize(tensor: Tensor) -> Summary:
+    by_neuron = tensor.kind not in WEIGHT_KINDS and len(tensor.values.shape) > 0
+    if isinstance(tensor.values, Sparse):
+        return _of_sparse(tensor.values, by_neuron, tensor.scale)
+    return _of_array(dense(tensor.values), tensor.feature_axis if by_neuron else None, tensor.scale)
+
+
+def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
+    flat = array.ravel()
+    flat.flags.writeable = False  # one compiled kernel serves writable and read-only memory
+    if feature_axis is None:
+        moments, neurons = _moments(flat), None
+    else:
+        axis = feature_axis % array.ndim
+        outer, inner = math.prod(array.shape[:axis]), math.prod(array.shape[axis + 1 :])
+        moments, neurons = _moments_and_neurons(flat.reshape(outer, array.shape[axis], inner))
+    if scale != 1:
+        moments, neurons = moments.divided(scale), neurons and neurons.divided(scale)
+    return Summary(moments, Histogram.of(flat, moments, scale), neurons)
+
+
+def _moments(flat: Array) -> Moments:
+    quick = Moments.from_sums(flat.size, *kernels.sums(flat)) if flat.size else None
+    return quick or Moments.of(flat)
+
+
+def _moments_and_neurons(block: Array) -> tuple[Moments, Neurons]:
+    outer, width, inner = block.shape
+    if block.size:
+        total, squares, zeros, low, high = (
+            kernels.column_sums(block.reshape(outer, width))
+            if inner == 1
+            else kernels.channel_sums(block)
+        )
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = float(total.sum()), float(squares.sum())
+        if moments := Moments.from_sums(block.size, *sums, low, high, int(zeros.sum())):
+            return moments, Neurons.from_sums(total, squares, zeros, np.full(width, outer * inner))
+    return Moments.of(block), Neurons.of(block)
+
+
+def _of_sparse(sparse: Sparse, by_neuron: bool, scale: float) -> Summary:
+    stored = _of_array(sparse.values, None, scale)
+    absent = math.prod(sparse.shape) - sparse.values.size
+    return Summary(
+        stored.moments.pooled(Moments.of_zeros(absent)),
+        stored.histogram.pooled(Histogram.of_zeros(absent)),
+        Neurons.of_sparse(sparse).divided(scale) if by_neuron else None,
+    )
