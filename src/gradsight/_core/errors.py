@@ -12,7 +12,7 @@ class GradsightWarning(UserWarning):
     """Something was not recorded or not read. The message names the cause and the cure."""
 
 
-def listing(names: Iterable[str], most: int = 6) -> str:
+def listing(names: Iterable[object], most: int = 6) -> str:
     """Quote the first few names and count the rest."""
     names = list(names)
     shown = ", ".join(repr(name) for name in names[:most])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from gradsight._core.errors import GradsightWarning
+from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._core.tensors import Tensor
 
 
@@ -92,6 +92,8 @@ class Observer(ABC):
             yield
         except GradsightWarning:
             raise  # the user has asked for warnings to be errors
+        except GradsightError as error:
+            self.warn(str(error), str(error))
         except Exception as error:  # noqa: BLE001
             self.warn(
                 "failure",

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import EllipsisType
 
+import numpy as np
+
 from gradsight._core.errors import GradsightError, listing, nearest
+from gradsight._core.tensors import Array
 
 Patterns = str | Sequence[str]
 Index = tuple[int | slice | EllipsisType | list[int], ...]
@@ -83,6 +86,28 @@ class ElementPattern:
                 f"The index in {text!r} cannot be read. Use integers, slices and lists, "
                 "as in 'out/kernel[2, 0]' or '*/bias[:3]'."
             ) from None
+
+    def count(self, shape: tuple[int, ...]) -> int:
+        """How many elements it means in a tensor of this shape, without listing them."""
+        try:
+            return int(np.broadcast_to(False, shape)[self.index].size)
+        except IndexError as error:
+            raise GradsightError(
+                f"{self.text!r} does not fit a tensor of shape {shape} ({error}). "
+                "Change the index, or narrow the name."
+            ) from None
+
+    def places(self, shape: tuple[int, ...]) -> Array:
+        """Where its elements lie in the flattened tensor."""
+        if not self.count(shape) or not shape:
+            return np.zeros(self.count(shape), np.int64)
+        axes = [np.broadcast_to(axis, shape)[self.index] for axis in np.indices(shape, sparse=True)]
+        return np.unique(np.ravel_multi_index(axes, shape))
+
+
+def element_labels(places: Array, shape: tuple[int, ...]) -> list[str]:
+    """Places in a flattened tensor, written like `[2, 0]`."""
+    return [str([int(i) for i in np.unravel_index(place, shape)]) for place in places]
 
 
 def _axis_index(text: str) -> int | slice | EllipsisType | list[int]:

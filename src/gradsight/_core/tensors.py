@@ -110,3 +110,10 @@ class Tensor:
     def whole(self) -> Array:
         """A copy of the true values."""
         return np.array(dense(divided(self.values, self.scale)))
+
+
+def joined_batches(first: Array, second: Array) -> Array:
+    """Two micro-batches as one batch, or as one flat array if their other axes differ."""
+    if first.ndim and first.shape[1:] == second.shape[1:] and second.ndim:
+        return np.concatenate([first, second])
+    return np.concatenate([first.ravel(), second.ravel()])

@@ -44,6 +44,18 @@ class Histogram(NamedTuple):
         bins = min(size, 1)
         return cls(np.zeros(bins), np.full(bins, size), _FINEST_SHIFT)
 
+    def with_edges(self, low: float, high: float) -> tuple[Array, Array]:
+        """Edges from `low` to `high` and counts, as `np.histogram` gives them."""
+        if not self.starts.size:
+            return np.empty(0), np.empty(0, np.int64)
+        keys = np.abs(self.starts).view(np.int64) * np.sign(self.starts).astype(np.int64)
+        following = keys + (1 << self.shift)
+        bounds = np.union1d(keys, following)  # a stretch with no values becomes one empty bin
+        counts = np.zeros(bounds.size - 1, np.int64)
+        counts[np.searchsorted(bounds, keys)] = self.counts
+        edges = np.abs(bounds).view(np.float64) * np.sign(bounds)
+        return edges.clip(low, high), counts
+
     def pooled(self, other: "Histogram") -> "Histogram":
         starts = np.concatenate([self.starts, other.starts])
         counts = np.concatenate([self.counts, other.counts])

@@ -4,12 +4,35 @@ The kernels assume finite numbers, which lets them run as vector code. A NaN or 
 sums that they return, and that is how the caller knows to take the careful path.
 """
 
+from typing import Any
+
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from gradsight._core.tensors import Array
 
 kernel = numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+
+
+def _vector_op(name: str) -> Any:
+    """One of LLVM's own operations on two floats. Python's `min` and `max` stop vectorising."""
+
+    @intrinsic
+    def operation(typing_context: Any, first: Any, second: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            number = values[0].type
+            function_type = ir.FunctionType(number, [number, number])
+            function = builder.module.declare_intrinsic(name, [number], function_type)
+            return builder.call(function, values, fastmath=("fast",))
+
+        return first(first, first), build
+
+    return operation
+
+
+_lesser, _greater = _vector_op("llvm.minnum"), _vector_op("llvm.maxnum")
 
 Sums = tuple[float, float, float, float, int]  # sum, sum of squares, min, max, zeros
 
@@ -23,8 +46,8 @@ def sums(values: Array) -> Sums:
         wide = np.float64(value)
         total += wide
         squares += wide * wide
-        low = min(low, value)
-        high = max(high, value)
+        low = _lesser(low, value)
+        high = _greater(high, value)
         zeros += value == 0
     return total, squares, low, high, zeros
 
@@ -43,8 +66,8 @@ def column_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
             total[column] += wide
             squares[column] += wide * wide
             zeros[column] += value == 0
-            low = min(low, value)
-            high = max(high, value)
+            low = _lesser(low, value)
+            high = _greater(high, value)
     return total, squares, zeros, low, high
 
 
@@ -60,7 +83,7 @@ def channel_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
             part = sums(values[item, channel])
             total[channel] += part[0]
             squares[channel] += part[1]
-            low = min(low, part[2])
-            high = max(high, part[3])
+            low = _lesser(low, part[2])
+            high = _greater(high, part[3])
             zeros[channel] += part[4]
     return total, squares, zeros, low, high

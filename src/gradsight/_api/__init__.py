@@ -1,0 +1,1 @@
+"""The public functions: each picks an adapter and calls the work below."""

@@ -1,0 +1,193 @@
+"""`gs.watch` and `gs.tap`."""
+
+import atexit
+import os
+from contextlib import ExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self, SupportsFloat, TypeVar
+
+from gradsight import _frameworks
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import Adapter, Attachment, unique
+from gradsight._core.patterns import Patterns
+from gradsight._recording.recorder import Recorder
+from gradsight._recording.schedule import Every, Schedule
+from gradsight._recording.selection import Selection
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+_WHATEVER_TRAINS = object()
+
+
+class Watcher:
+    """A recording in progress. `gs.watch` makes one."""
+
+    def __init__(
+        self,
+        target: Any,
+        optimizer: Any,
+        recorder: Recorder,
+        dir: PathLike | None,
+        tensorboard: bool | PathLike,
+    ) -> None:
+        self._recorder = recorder
+        self._attachments: list[Attachment] = []
+        self._closed = False
+        with ExitStack() as on_failure:
+            on_failure.callback(self._close, complain=False)
+            self._attach_to(target, optimizer)
+            self.dir = _new_folder() if dir is None else _path(dir, "dir")
+            """The run's folder."""
+            recorder.open(self.dir, _event_writer(self.dir, tensorboard))
+            on_failure.pop_all()
+        atexit.register(self.close)
+
+    def _attach_to(self, target: Any, optimizer: Any) -> None:
+        if target is _WHATEVER_TRAINS:
+            _frameworks.when_in_play(self._attach_to_all)
+            return
+        targets = _listed(target)
+        adapters = {_frameworks.for_target(each) for each in targets or [target]}
+        if len(adapters) > 1:
+            raise GradsightError("These targets are trained in different ways. Watch each alone.")
+        self._attachments.append(adapters.pop().attach(self._recorder, targets, _listed(optimizer)))
+        if complaints := self._recorder.selection.unmatched_elements():
+            raise GradsightError(" ".join(complaints))
+
+    def _attach_to_all(self, adapter: Adapter) -> None:
+        if not self._closed:
+            with self._recorder.guard("hooking into the framework"):
+                self._attachments.append(adapter.attach(self._recorder, [], []))
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Record a number of your own at the latest step."""
+        if self._closed:
+            raise GradsightError("This watch is closed. Log before close(), or inside the block.")
+        if not isinstance(name, str) or not name:
+            raise GradsightError(f"log() takes a name and then a number, not {name!r} first.")
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            raise GradsightError(
+                f"log({name!r}, ...) takes one number, and got a {type(value).__name__} that is "
+                "not one. Reduce it first, outside any compiled function."
+            ) from None
+        for attachment in self._attachments:
+            attachment.flush()
+        self._recorder.log(name, number)
+
+    def flush(self) -> None:
+        """Return when everything so far is on disk."""
+        if not self._closed:
+            for attachment in self._attachments:
+                attachment.flush()
+            self._recorder.flush()
+
+    def close(self) -> None:
+        """Finish the run and undo every hook. It also runs at exit."""
+        self._close(complain=True)
+
+    def _close(self, complain: bool) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        with ExitStack() as cleanup:  # each part runs even if a warning is raised as an error
+            cleanup.callback(self._recorder.close, complain)
+            for attachment in self._attachments:
+                cleanup.callback(attachment.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._close(complain=error_type is None)  # an exception explains an empty run by itself
+
+    def __repr__(self) -> str:
+        return f"<Watcher '{self.dir}'{', closed' if self._closed else ''}>"
+
+
+def watch(
+    target: Any,
+    optimizer: Any = None,
+    *,
+    dir: PathLike | None = None,
+    every: Every = "auto",
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
+    elements: Patterns | None = None,
+    tensors: Patterns | None = None,
+    tensorboard: bool | PathLike = False,
+    start_step: int | None = None,
+) -> Watcher:
+    """Record the weights, activations, gradients and updates of training, from now until `close`.
+
+    Args:
+        target: A Keras model, a `tf.Module`, variables, a list of these, or a session.
+        optimizer: One or a list, whose steps alone are recorded. Discovered when left out.
+        dir: The run's folder, by default a new one under `runs/`. In an existing run a new attempt
+            begins, which hides the earlier rows from its first step on, and deletes nothing.
+        every: A stride in steps. "auto" is every step up to 64, then a stride that doubles as the
+            step count does, up to 128. The loss is recorded at every step.
+        include: Patterns of names to record. A layer's name covers all below it.
+        exclude: Patterns of names to leave out.
+        elements: Patterns of single weights, such as "out/kernel[2, 0]", to record as curves.
+        tensors: Patterns of tensors to store whole.
+        tensorboard: True also writes event files under `dir`. A path writes them there.
+        start_step: The first step's number, by default the optimizer's own count.
+    """
+    recorder = Recorder(Schedule(every), Selection(include, exclude, elements, tensors), start_step)
+    return Watcher(target, optimizer, recorder, dir, tensorboard)
+
+
+def watch_program(**options: Any) -> Watcher:
+    """As `watch`, for every model and session that this process goes on to train."""
+    return watch(_WHATEVER_TRAINS, **options)
+
+
+def tap(x: T, name: str) -> T:
+    """Return `x`, and record it and its gradient under `name` if something is watching."""
+    if not isinstance(name, str) or not name:
+        raise GradsightError(f"tap() takes a tensor and then a name, not {name!r} second.")
+    for adapter in _frameworks.in_play():
+        adapter.tap(x, name)
+    return x
+
+
+setattr(tap, "autograph_info__", None)  # noqa: B010  # tracers need not rewrite our code
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _path(value: PathLike, argument: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise GradsightError(f"{argument}= takes a folder's path, not {value!r}.")
+    return Path(value).expanduser().absolute()  # the program may change directory later
+
+
+def _new_folder() -> Path:
+    parent, name = Path("runs").absolute(), datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    while True:
+        folder = parent / unique(name, [path.name for path in parent.glob(f"{name}*")])
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue  # another process took the name first
+        except OSError as error:
+            raise GradsightError(f"Cannot make '{folder}' ({error}). Pass a dir.") from None
+        return folder
+
+
+def _event_writer(run: Path, tensorboard: bool | PathLike) -> Any:
+    if tensorboard is False:
+        return None
+    from gradsight._export.tensorboard import EventWriter
+
+    folder = run / "tensorboard" if tensorboard is True else _path(tensorboard, "tensorboard")
+    return EventWriter(folder)

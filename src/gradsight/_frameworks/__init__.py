@@ -1,0 +1,41 @@
+"""One adapter a framework. An adapter is imported only once the user has imported its framework."""
+
+import sys
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import cast
+
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import Adapter
+
+# Each adapter's folder, with the module that brings it into play.
+_FRAMEWORKS = {"tf_graph": "tensorflow", "tf_eager": "tensorflow"}
+
+
+def _load(folder: str) -> Adapter:
+    return cast(Adapter, import_module(f"{__name__}.{folder}"))
+
+
+def in_play() -> Iterator[Adapter]:
+    return (_load(folder) for folder, module in _FRAMEWORKS.items() if module in sys.modules)
+
+
+def for_target(target: object) -> Adapter:
+    for adapter in in_play():
+        if adapter.claims(target):
+            return adapter
+    raise GradsightError(
+        f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, variables, "
+        "a list of these, or a tf.compat.v1 session."
+    )
+
+
+def when_in_play(callback: Callable[[Adapter], None]) -> None:
+    """Call back with each adapter as soon as the program has imported its framework.
+
+    Importing it ourselves would come before the environment variables that a script sets for it.
+    """
+    import wrapt
+
+    for folder, module in _FRAMEWORKS.items():
+        wrapt.register_post_import_hook(lambda _, folder=folder: callback(_load(folder)), module)

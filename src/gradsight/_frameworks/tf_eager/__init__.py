@@ -1,0 +1,6 @@
+def claims(target):
+    return False
+
+
+def tap(value, name):
+    pass

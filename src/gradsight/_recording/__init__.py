@@ -1,0 +1,1 @@
+"""Turns the steps that an adapter reports into a run on disk."""

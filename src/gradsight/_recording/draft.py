@@ -1,0 +1,59 @@
+"""A step's tensors, each reduced to a record as it comes."""
+
+import numpy as np
+
+from gradsight._core.observer import Observer
+from gradsight._core.tensors import (
+    WEIGHT_KINDS,
+    Array,
+    Change,
+    Sparse,
+    Tensor,
+    Values,
+    dense,
+    joined_batches,
+)
+from gradsight._recording.selection import Selection
+from gradsight._stats.summary import summarize
+from gradsight._store.rows import Record
+
+
+class RecordDraft:
+    def __init__(self, selection: Selection, observer: Observer) -> None:
+        self._selection, self._observer = selection, observer
+        self.records: dict[tuple[str, str], Record] = {}
+
+    def add(self, tensor: Tensor) -> None:
+        if not self._selection.wants(tensor.name):
+            return
+        with self._observer.guard(f"recording the {tensor.kind} of {tensor.name!r}"):
+            record = Record(tensor.name, tensor.kind, tensor.values.shape, summarize(tensor))
+            if self._selection.wants_whole(tensor.name):
+                record.whole = tensor.whole()
+            self._pool(record)
+            if tensor.kind in WEIGHT_KINDS:
+                self._selection.learn_weights({tensor.name: record.shape})
+                if (places := self._selection.places(tensor.name)) is not None:
+                    record.element_value = _pick(tensor.values, places) / tensor.scale
+                    record.element_index = places
+
+    def absorb(self, later: "RecordDraft") -> None:
+        for record in later.records.values():
+            self._pool(record)
+
+    def _pool(self, record: Record) -> None:
+        earlier = self.records.setdefault((record.name, record.kind), record)
+        if earlier is not record:
+            earlier.summary = earlier.summary.pooled(record.summary)
+            if earlier.whole is not None and record.whole is not None:
+                earlier.whole = joined_batches(earlier.whole, record.whole)
+
+
+def _pick(values: Values, places: Array) -> Array:
+    """Some elements as float64, without making the whole tensor."""
+    if isinstance(values, Change):
+        with np.errstate(invalid="ignore"):
+            return _pick(values.after, places) - _pick(values.before, places)
+    if isinstance(values, Sparse):
+        values = dense(values)
+    return values.take(places).astype(np.float64)

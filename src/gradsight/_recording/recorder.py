@@ -1,0 +1,153 @@
+"""The observer that writes a run."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import Observer
+from gradsight._recording.draft import RecordDraft
+from gradsight._recording.schedule import Schedule, is_whole
+from gradsight._recording.selection import Selection
+from gradsight._store.description import Description
+from gradsight._store.rows import Entry
+from gradsight._store.writer import Writer
+
+if TYPE_CHECKING:
+    from gradsight._export.tensorboard import EventWriter
+
+# By this many recorded steps every model of a GAN has had its turn, and shown its names.
+_STEPS_TO_SEE_ALL_NAMES = 16
+
+
+class Recorder(Observer):
+    """Nothing touches the disk before `open`, so a wrong argument leaves no folder behind."""
+
+    def __init__(self, schedule: Schedule, selection: Selection, start_step: int | None) -> None:
+        if start_step is not None and not (is_whole(start_step) and start_step >= 0):
+            raise GradsightError(f"start_step= takes a step number from 0 up, not {start_step!r}.")
+        super().__init__(None if start_step is None else int(start_step))
+        self._schedule, self.selection = schedule, selection
+        self._description = Description()
+        self._writer: Writer | None = None
+        self._events: EventWriter | None = None
+        self._series: set[tuple[str, str]] = set()
+        self._latest: tuple[str, int] | None = None
+        self._early_logs: dict[str, float] = {}
+        self._recorded = 0
+        self._process = os.getpid()
+
+    def open(self, run: Path, events: "EventWriter | None" = None) -> None:
+        self._events = events
+        self._writer = Writer(run, self._description, events.write if events else None)
+        if attempt := self._writer.source.attempt:
+            self.warn(
+                "attempt",
+                f"'{run}' already holds a run, so this is attempt {attempt}. From its first step "
+                "on it hides the earlier rows, which gs.load(dir, attempt=...) still reads. "
+                "For a separate run, pass another dir.",
+            )
+
+    def wants_step(self, step: int) -> bool:
+        return step in self._schedule
+
+    def wants_name(self, name: str) -> bool:
+        return self.selection.wants(name)
+
+    def draft(self) -> RecordDraft:
+        return RecordDraft(self.selection, self)
+
+    def announce(self, weights: Mapping[str, tuple[int, ...]]) -> None:
+        self.selection.learn_weights(weights)
+
+    def describe(self, name: str, **facts: Any) -> None:
+        known = self._description.facts.get(name, {})
+        if known | facts != known:
+            self._amend(lambda description: description.facts.update({name: known | facts}))
+
+    def on_step(
+        self, optimizer: str, step: int, scalars: Mapping[str, float], draft: RecordDraft | None
+    ) -> None:
+        assert self._writer
+        if optimizer not in self._description.first_steps:
+            self._amend(lambda description: description.first_steps.update({optimizer: step}))
+        records = draft.records if draft else {}
+        if not self._series.issuperset(records):
+            self._series.update(records)
+            self._amend(lambda description: description.learn(records))
+        scalars, self._early_logs = {**self._early_logs, **scalars}, {}
+        self._writer.put(Entry(optimizer, step, scalars, list(records.values())))
+        self._latest = optimizer, step
+        self._recorded += draft is not None
+        if draft and self._recorded == _STEPS_TO_SEE_ALL_NAMES:
+            self._report_unmatched()
+        self._report_disk()
+
+    def log(self, name: str, value: float) -> None:
+        if self._writer and self._latest:
+            self._writer.put(Entry(*self._latest, {name: value}))
+        else:
+            self._early_logs[name] = value
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self.warned and topic != "attempt":
+            self._amend(lambda description: description.warnings.append(message))
+        super().warn(topic, message)
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+            self._report_disk()
+
+    def close(self, complain: bool = True) -> None:
+        if not self._writer or self._process != os.getpid():  # a forked child owns no files
+            return
+        try:
+            if complain:
+                self._report_silence()
+        finally:
+            if self._early_logs:
+                self._writer.put(Entry("", self.first_step(None), self._early_logs))
+            self._writer.close()
+            if self._events:
+                self._events.close()
+        self._report_disk()
+
+    def _amend(self, change: Callable[[Description], object]) -> None:
+        if self._writer:
+            self._writer.amend(change)
+        else:
+            change(self._description)
+
+    def _report_unmatched(self) -> None:
+        for complaint in self.selection.unmatched():
+            self.warn(complaint, complaint)
+
+    def _report_disk(self) -> None:
+        if self._writer and self._writer.problem:
+            self.warn(
+                "disk",
+                f"{self._writer.problem}. Training goes on, the run notes the steps that it lacks, "
+                "and recording resumes when it can. Free some space, or record less with every=.",
+            )
+
+    def _report_silence(self) -> None:
+        if self._recorded:
+            if self._recorded < _STEPS_TO_SEE_ALL_NAMES:
+                self._report_unmatched()
+        elif set(self.warned) - {"attempt"}:
+            return  # the cause has been named
+        elif self._latest:
+            self.warn(
+                "no step",
+                f"only the loss was recorded: no step up to {self._latest[1]} fell on the stride "
+                f"of every={self._schedule.every!r}. Pass a smaller every=, or start_step=0.",
+            )
+        else:
+            self.warn(
+                "no step",
+                "the watch saw no training step, so nothing was recorded. Train while the watch "
+                "is open, and watch the model or session that trains; evaluation and prediction "
+                "are not steps.",
+            )

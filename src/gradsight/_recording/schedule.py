@@ -1,0 +1,34 @@
+"""Which steps are recorded."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Literal
+
+from gradsight._core.errors import GradsightError
+
+Every = int | Literal["auto"]
+
+_DENSE_BITS = 6  # every step up to 2**6
+_WIDEST_STRIDE = 128
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Depends on the step number alone, so that runs and ranks line up."""
+
+    every: Every
+
+    def __post_init__(self) -> None:
+        if self.every != "auto" and not (is_whole(self.every) and self.every >= 1):
+            raise GradsightError(
+                f"every= takes 'auto' or a number of steps from 1 up, not {self.every!r}."
+            )
+
+    def __contains__(self, step: int) -> bool:
+        if self.every == "auto":
+            return step % min(1 << max(step.bit_length() - _DENSE_BITS, 0), _WIDEST_STRIDE) == 0
+        return step % self.every == 0
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -1,0 +1,97 @@
+"""Which tensors are recorded, and what of each."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gradsight._core import patterns
+from gradsight._core.errors import GradsightError
+from gradsight._core.patterns import ElementPattern, Patterns
+from gradsight._core.tensors import Array
+
+MOST_CURVES = 10_000
+
+
+class Selection:
+    def __init__(
+        self,
+        include: Patterns | None = None,
+        exclude: Patterns | None = None,
+        elements: Patterns | None = None,
+        tensors: Patterns | None = None,
+    ) -> None:
+        self._include = patterns.as_patterns(include, "include")
+        self._exclude = patterns.as_patterns(exclude, "exclude")
+        self._tensors = patterns.as_patterns(tensors, "tensors")
+        self._elements = list(map(ElementPattern.parse, patterns.as_patterns(elements, "elements")))
+        self._wanted: dict[str, bool] = {}  # every name that was offered
+        self._weights: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, Array] = {}
+
+    def wants(self, name: str) -> bool:
+        if name not in self._wanted:
+            asked = [*self._tensors, *(pattern.name for pattern in self._elements)]
+            included = not self._include or any(patterns.covers(p, name) for p in self._include)
+            self._wanted[name] = (
+                included or any(patterns.matches(pattern, name) for pattern in asked)
+            ) and not any(patterns.covers(pattern, name) for pattern in self._exclude)
+        return self._wanted[name]
+
+    def wants_whole(self, name: str) -> bool:
+        return any(patterns.matches(pattern, name) for pattern in self._tensors)
+
+    def places(self, weight: str) -> Array | None:
+        """The chosen elements of a weight that `learn_weights` has been told of."""
+        return self._places.get(weight)
+
+    def learn_weights(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Resolve `elements`. A pattern that cannot be met is dropped, and raises."""
+        new = {name: shape for name, shape in shapes.items() if name not in self._weights}
+        self._weights |= new
+        refusals = []
+        for pattern in list(self._elements) if new else ():
+            try:
+                self._resolve(pattern, new)
+            except GradsightError as refusal:
+                self._elements.remove(pattern)
+                refusals.append(str(refusal))
+        if refusals:
+            raise GradsightError(" ".join(refusals))
+
+    def _resolve(self, pattern: ElementPattern, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        found = {n: shape for n, shape in shapes.items() if patterns.matches(pattern.name, n)}
+        count = sum(pattern.count(shape) for shape in found.values())
+        count += sum(places.size for places in self._places.values())
+        if count > MOST_CURVES:
+            name = max(found, key=lambda name: pattern.count(found[name]))
+            corner = ", ".join([":3"] * len(found[name]))
+            raise GradsightError(
+                f"elements={pattern.text!r} would make {count:,} curves, and the limit is "
+                f"{MOST_CURVES:,}. Narrow it, as in '{name}[{corner}]', or use tensors=."
+            )
+        for name, shape in found.items():
+            earlier = self._places.get(name, np.empty(0, np.int64))
+            self._places[name] = np.union1d(earlier, pattern.places(shape))
+
+    def unmatched_elements(self) -> list[str]:
+        """A complaint for each pattern of `elements` that no weight so far has matched."""
+        return [
+            f"elements=: {patterns.no_match(pattern.name, self._weights)}"
+            for pattern in self._elements
+            if self._weights and not any(patterns.matches(pattern.name, n) for n in self._weights)
+        ]
+
+    def unmatched(self) -> list[str]:
+        """The same for the patterns of every argument."""
+        names = [*self._wanted, *self._weights]
+        arguments = [
+            ("include", self._include, patterns.covers),
+            ("exclude", self._exclude, patterns.covers),
+            ("tensors", self._tensors, patterns.matches),
+        ]
+        return self.unmatched_elements() + [
+            f"{argument}=: {patterns.no_match(pattern, names)}"
+            for argument, given, fits in arguments
+            for pattern in given
+            if not any(fits(pattern, name) for name in names)
+        ]

@@ -1,0 +1,160 @@
+"""Finds the rows of a run that are in view, while it may still be written and merged."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from gradsight._core.errors import GradsightError, GradsightWarning, listing
+from gradsight._store import layout
+from gradsight._store.description import Description
+from gradsight._store.layout import Chunk, Source
+from gradsight._store.rows import KEYS, SCHEMA
+
+Wanted = dict[str, Sequence[str] | Sequence[int]]  # the values allowed in some of the KEYS
+
+
+class Reader:
+    def __init__(
+        self,
+        run: Path,
+        optimizer: str | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
+    ) -> None:
+        layout.require_run(run)
+        self.run, self.optimizer, self.rank, self.attempt = run, optimizer, rank, attempt
+        self._damaged: set[Path] = set()
+        self._footers: dict[Chunk, pq.FileMetaData] = {}  # files never change
+        sources = layout.sources(run)
+        _require_among("attempt", attempt, sorted({source.attempt for source in sources}))
+        _require_among("rank", rank, sorted({source.rank for source in sources}))
+        _require_among("optimizer", optimizer, list(self.description().first_steps))
+
+    def description(self) -> Description:
+        """Of the attempts that still have rows in view."""
+        parts = self._descriptions()
+        return Description.joined(
+            part
+            for source, part in parts.items()
+            if not part.first_steps
+            or any(step < _end(parts, source, name) for name, step in part.first_steps.items())
+        )
+
+    def read(self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]) -> pa.Table:
+        """The KEYS and these columns, of the rows whose `name`, `kind` or `step` is wanted."""
+        tables = list(self.batches(columns, **wanted))
+        return pa.concat_tables(tables or [SCHEMA.empty_table().select(_with_keys(columns))])
+
+    def batches(
+        self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]
+    ) -> Iterator[pa.Table]:
+        """As `read`, one file at a time and oldest first, so that memory stays small."""
+        if self.optimizer is not None:
+            wanted["optimizer"] = [self.optimizer]
+        columns = _with_keys(columns)
+        waiting = [(chunk, chunk.first, chunk.last) for chunk in self._chunks()]
+        parts = self._descriptions()  # after the listing, so that it covers all that was listed
+        while waiting:
+            chunk, first, last = waiting.pop(0)
+            path = chunk.path(self.run)
+            try:
+                table = self._read(chunk, columns, wanted, first, last)
+            except FileNotFoundError:  # merged since the listing
+                heirs = [heir for heir in self._chunks() if heir.holds(chunk) and heir != chunk]
+                waiting[:0] = [(heir, first, last) for heir in heirs]
+            except (OSError, pa.ArrowException) as error:
+                self._skip(path, error)
+            else:
+                if table.num_rows:
+                    yield _in_view(table, parts, chunk.source)
+
+    def _chunks(self) -> list[Chunk]:
+        # A listing taken during a merge can miss both the old files and the new one.
+        listed, again = None, layout.chunks(self.run)[0]
+        while listed != again:
+            listed, again = again, layout.chunks(self.run)[0]
+        self._footers = {chunk: self._footers[chunk] for chunk in again if chunk in self._footers}
+        return [chunk for chunk in again if self._chosen(chunk.source)]
+
+    def _chosen(self, source: Source) -> bool:
+        return self.attempt in (None, source.attempt) and self.rank in (None, source.rank)
+
+    def _descriptions(self) -> dict[Source, Description]:
+        parts = {}
+        for source in filter(self._chosen, layout.sources(self.run)):
+            try:
+                stored = layout.read_json(source.description(self.run))
+                parts[source] = Description(**{f.name: stored[f.name] for f in fields(Description)})
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                self._skip(source.description(self.run), error)
+        return parts
+
+    def _read(
+        self, chunk: Chunk, columns: list[str], wanted: Wanted, first: int, last: int
+    ) -> pa.Table:
+        path, footer = chunk.path(self.run), self._footers.get(chunk)
+        with pq.ParquetFile(path, metadata=footer, page_checksum_verification=True) as file:
+            footer = self._footers[chunk] = file.metadata
+            groups = range(footer.num_row_groups)
+            groups_wanted = [i for i in groups if _may_hold(footer.row_group(i), wanted)]
+            table = file.read_row_groups(groups_wanted, [*columns, "batch"], use_threads=False)
+        keep = pc.and_(pc.greater_equal(table["batch"], first), pc.less_equal(table["batch"], last))
+        for column, values in wanted.items():
+            keep = pc.and_(keep, pc.is_in(table[column], pa.array(values, table[column].type)))
+        return table.select(columns).filter(keep)
+
+    def _skip(self, path: Path, error: Exception) -> None:
+        if path not in self._damaged:
+            self._damaged.add(path)
+            warnings.warn(
+                f"gradsight: skipped the damaged file '{path}' ({error}). The rest of the run is "
+                "read. Restore the file from a copy, or delete it to silence this.",
+                GradsightWarning,
+                stacklevel=2,
+            )
+
+
+def _with_keys(columns: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*KEYS, *columns]))
+
+
+def _may_hold(group: pq.RowGroupMetaData, wanted: Wanted) -> bool:
+    for column, values in wanted.items():
+        # The KEYS precede every list column, so their places in the schema are those in the file.
+        bounds = group.column(SCHEMA.get_field_index(column)).statistics
+        if bounds is not None and bounds.has_min_max:
+            low, high = bounds.min, bounds.max
+            if not any(low <= value <= high for value in values):
+                return False
+    return True
+
+
+def _end(parts: dict[Source, Description], source: Source, optimizer: str) -> float:
+    """The step from which later attempts hide a source's rows of one optimizer."""
+    return min(
+        (
+            part.first_steps.get(optimizer, min(part.first_steps.values()))
+            for later, part in parts.items()
+            if later.attempt > source.attempt and part.first_steps
+        ),
+        default=float("inf"),
+    )
+
+
+def _in_view(table: pa.Table, parts: dict[Source, Description], source: Source) -> pa.Table:
+    if any(later.attempt > source.attempt for later in parts):
+        for optimizer in table["optimizer"].unique().to_pylist():
+            end = _end(parts, source, optimizer)
+            table = table.filter((pc.field("optimizer") != optimizer) | (pc.field("step") < end))
+    return table
+
+
+def _require_among(argument: str, value: object, present: Sequence[object]) -> None:
+    if value is not None and value not in present:
+        choices = listing(present) if present else "none yet"
+        raise GradsightError(f"The run has no {argument} {value!r}. It has: {choices}.")

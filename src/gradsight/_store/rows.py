@@ -1,0 +1,159 @@
+"""Records as rows of an Arrow table, and the table as a Parquet file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gradsight._core.tensors import Array
+from gradsight._stats.summary import Summary
+from gradsight._store.layout import Chunk
+
+SCALAR = "scalar"  # the kind of a row that holds one value
+STEP = "step"  # the kind of the row that marks a recorded step
+
+KEYS = ["optimizer", "step", "name", "kind"]
+STATISTICS = ["count", "mean", "std", "min", "max", "norm", "zeros", "nans", "infs"]
+HISTOGRAM = ["bin_starts", "bin_counts", "bin_shift"]
+NEURONS = ["neuron_mean", "neuron_rms", "neuron_zeros", "neuron_finite"]
+
+_FLOATS, _INTEGERS = pa.list_(pa.float64()), pa.list_(pa.int64())
+SCHEMA = pa.schema(
+    {
+        "attempt": pa.int32(),
+        "rank": pa.int32(),
+        "batch": pa.int64(),
+        "optimizer": pa.string(),
+        "step": pa.int64(),
+        "name": pa.string(),
+        "kind": pa.string(),
+        "value": pa.float64(),
+        "count": pa.int64(),
+        **dict.fromkeys(["mean", "std", "min", "max", "norm"], pa.float64()),
+        **dict.fromkeys(["zeros", "nans", "infs"], pa.int64()),
+        "shape": _INTEGERS,
+        "bin_starts": _FLOATS,
+        "bin_counts": _INTEGERS,
+        "bin_shift": pa.int64(),
+        "neuron_mean": _FLOATS,
+        "neuron_rms": _FLOATS,
+        "neuron_zeros": _INTEGERS,
+        "neuron_finite": _INTEGERS,
+        "time_norm": _FLOATS,
+        "element_index": _INTEGERS,
+        "element_value": _FLOATS,
+        "tensor_file": pa.string(),
+    }
+)
+ROW_GROUP = 4096
+
+
+@dataclass(slots=True)
+class Record:
+    """What is kept of one tensor at one step."""
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    summary: Summary
+    element_index: Array | None = None  # places in the flattened tensor
+    element_value: Array | None = None
+    whole: Array | None = None
+    tensor_file: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly, for bounding the queue."""
+        arrays = (*(self.summary.neurons or ()), self.element_value, self.whole)
+        return 3000 + sum(array.nbytes for array in arrays if array is not None)
+
+
+@dataclass(slots=True)
+class Entry:
+    """All that one step adds to a run. It is written whole or not at all."""
+
+    optimizer: str
+    step: int
+    scalars: Mapping[str, float]
+    records: Sequence[Record] = field(default=())
+
+
+def to_table(chunk: Chunk, entries: Sequence[Entry]) -> pa.Table:
+    scalars = [
+        (entry.optimizer, entry.step, name, SCALAR, value)
+        for entry in entries
+        for name, value in entry.scalars.items()
+    ]
+    scalars += [(e.optimizer, e.step, "", STEP, len(e.records)) for e in entries if e.records]
+    parts = [_table(chunk, _columns([*KEYS, "value"], scalars))] if scalars else []
+    if any(entry.records for entry in entries):
+        parts.append(_table(chunk, _record_columns(entries)))
+    return pa.concat_tables(parts) if parts else SCHEMA.empty_table()
+
+
+def _record_columns(entries: Sequence[Entry]) -> dict[str, Sequence[Any]]:
+    keys = [(e.optimizer, e.step, r.name, r.kind) for e in entries for r in e.records]
+    records = [record for entry in entries for record in entry.records]
+    summaries = [record.summary for record in records]
+    columns = {
+        **_columns(KEYS, keys),
+        **_columns(STATISTICS, [summary.moments for summary in summaries]),
+        **_columns(HISTOGRAM, [summary.histogram for summary in summaries]),
+        **_columns(NEURONS, [summary.neurons or (None,) * 4 for summary in summaries]),
+    }
+    for name in ("shape", "element_index", "element_value", "tensor_file"):
+        columns[name] = [getattr(record, name) for record in records]
+    for name in ("neuron_mean", "neuron_rms"):
+        columns[name] = [None if values is None else _rounded(values) for values in columns[name]]
+    return columns
+
+
+def _rounded(values: Array) -> Array:
+    """Keep 21 bits of precision and float64's range. The zeroed bytes compress to nothing."""
+    return ((values.view(np.uint64) + (1 << 31)) >> 32 << 32).view(np.float64)
+
+
+def _columns(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    return dict(zip(names, zip(*rows, strict=True), strict=True))
+
+
+def _table(chunk: Chunk, columns: Mapping[str, Sequence[Any]]) -> pa.Table:
+    size = len(columns["step"])
+    origin = {**chunk.source._asdict(), "batch": chunk.first}
+    columns = {**{name: [value] * size for name, value in origin.items()}, **columns}
+    arrays = [
+        pa.array(columns[column.name], column.type)
+        if column.name in columns
+        else pa.nulls(size, column.type)
+        for column in SCHEMA
+    ]
+    return pa.Table.from_arrays(arrays, schema=SCHEMA)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    """Sorted by series, so that a reader of one series can skip the other row groups."""
+    text = [column.name for column in SCHEMA if column.type == pa.string()]
+    numbers = [
+        f"{column.name}.list.element" if pa.types.is_list(column.type) else column.name
+        for column in SCHEMA
+        if column.name not in text
+    ]
+    floats = {c.name for c in SCHEMA if c.type in (pa.float64(), _FLOATS)}
+    pq.write_table(
+        table.sort_by([("kind", "ascending"), ("name", "ascending"), ("step", "ascending")]),
+        path,
+        row_group_size=ROW_GROUP,
+        compression="zstd",
+        use_dictionary=text,
+        column_encoding={
+            name: "BYTE_STREAM_SPLIT" if name.split(".")[0] in floats else "DELTA_BINARY_PACKED"
+            for name in numbers
+        },
+        write_statistics=KEYS,
+        write_page_checksum=True,
+        store_schema=False,
+    )

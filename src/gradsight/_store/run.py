@@ -1,0 +1,166 @@
+"""A recorded run, as tables."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradsight._core import patterns
+from gradsight._core.errors import GradsightError, listing
+from gradsight._core.patterns import ElementPattern, Patterns
+from gradsight._core.tensors import KINDS, Array, require_kind
+from gradsight._stats.histogram import Histogram
+from gradsight._store import layout
+from gradsight._store.reader import Reader
+from gradsight._store.rows import HISTOGRAM, SCALAR, STATISTICS, STEP
+
+
+class Run:
+    """What `gs.load` returns. Every call reads what is on disk at that moment.
+
+    Tables are pandas DataFrames in step order, with an `optimizer` column.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    @property
+    def dir(self) -> Path:
+        return self._reader.run
+
+    def __repr__(self) -> str:
+        return f"<Run '{self.dir}': {len(self.steps())} recorded steps, {len(self.names())} names>"
+
+    def steps(self) -> list[int]:
+        """The steps whose tensors were recorded."""
+        return sorted(self._reader.read([], kind=[STEP])["step"].unique().to_pylist())
+
+    def names(self, kind: str | None = None) -> list[str]:
+        """The names that have this kind, or any, in forward order."""
+        if kind is not None:
+            require_kind(kind)
+        return self._reader.description().names(kind)
+
+    def stats(self, name: Patterns | None = None, kind: str | None = None) -> pd.DataFrame:
+        """`step, name, kind, count, mean, std, min, max, norm, zeros, nans, infs`.
+
+        Exact over all elements. `count, zeros, nans, infs` are counts, and the rest cover the
+        finite elements. `std` divides by n, and `norm` is L2.
+        """
+        kinds = KINDS if kind is None else [kind]
+        if name is None:
+            table = self._reader.read(STATISTICS, kind=kinds)
+        else:
+            names = patterns.select(name, self._names_for(name, kind))
+            table = self._reader.read(STATISTICS, kind=kinds, name=names)
+        # Read after the rows, so that it has every name of a live run.
+        order = pc.index_in(table["name"], pa.array(self.names(kind), pa.string()))
+        kind_order = pc.index_in(table["kind"], pa.array(KINDS))
+        table = _in_step_order(table, order, kind_order)
+        return table.select(["step", "name", "kind", *STATISTICS, "optimizer"]).to_pandas()
+
+    def histograms(self, name: str, kind: str) -> pd.DataFrame:
+        """`step, edges, counts`, as `np.histogram` gives them. Bins differ in width."""
+        frame = self._series(name, kind, [*HISTOGRAM, "min", "max"]).to_pandas()
+        bins = [
+            Histogram(row.bin_starts, row.bin_counts, row.bin_shift).with_edges(row.min, row.max)
+            for row in frame.itertuples()
+        ]
+        frame["edges"] = pd.Series([edges for edges, _ in bins], dtype=object)
+        frame["counts"] = pd.Series([counts for _, counts in bins], dtype=object)
+        return frame[["step", "edges", "counts", "optimizer"]]
+
+    def neurons(self, name: str, kind: str = "activation_grad") -> pd.DataFrame:
+        """`step, neuron, mean, rms, zeros`, over the batch and every axis but the feature axis."""
+        columns = {"mean": "neuron_mean", "rms": "neuron_rms", "zeros": "neuron_zeros"}
+        table = self._series(name, kind, list(columns.values()))
+        _require_filled(
+            table["neuron_mean"],
+            f"The {kind} of {name!r} has no neurons: weights and scalars have none. "
+            "For single weights, record with elements= and read with elements().",
+        )
+        return _long(table, "neuron", columns)
+
+    def elements(self, name: str, kind: str = "weight") -> pd.DataFrame:
+        """`step, element, value` for the weights chosen with `elements=`. An index narrows them."""
+        exact = name in self.names()
+        pattern = ElementPattern(name, name, (...,)) if exact else ElementPattern.parse(name)
+        table = self._series(pattern.name, kind, ["shape", "element_index", "element_value"])
+        advice = f"No such element of {name!r} was recorded. Pass elements={name!r} to watch."
+        _require_filled(table["element_index"], advice)
+        frame = _long(table, "element", {"place": "element_index", "value": "element_value"})
+        if len(frame):
+            shape = tuple(table["shape"][-1].as_py())
+            if pattern.index != (...,):
+                frame = frame[frame["place"].isin(pattern.places(shape))].reset_index(drop=True)
+            if frame.empty:
+                raise GradsightError(advice)
+            places = frame["place"].unique()
+            labels = dict(zip(places, patterns.element_labels(places, shape), strict=True))
+            frame["element"] = frame["place"].map(labels)
+        return frame.drop(columns="place")
+
+    def scalars(self, name: Patterns | None = None) -> pd.DataFrame:
+        """`step, name, value`: the loss, the learning rate, metrics, and whatever was logged."""
+        table = self._reader.read(["value"], kind=[SCALAR])
+        if name is not None and table.num_rows:
+            names = patterns.select(name, table["name"].unique().to_pylist())
+            table = table.filter(pc.field("name").isin(names))
+        return _in_step_order(table).select(["step", "name", "value", "optimizer"]).to_pandas()
+
+    def tensor(self, name: str, kind: str, step: int) -> Array:
+        """A whole tensor, where `tensors=` asked for it."""
+        table = self._series(name, kind, ["tensor_file"])
+        table = table.filter(pc.field("tensor_file").is_valid())
+        if not table.num_rows:
+            raise GradsightError(f"{name!r} was not stored whole. Pass tensors={name!r} to watch.")
+        found = table.filter(pc.field("step") == step).to_pylist()
+        if not found:
+            steps = sorted(set(table["step"].to_pylist()), key=lambda other: abs(other - step))
+            raise GradsightError(
+                f"{name!r} was not recorded at step {step}. The nearest are {listing(steps[:3])}."
+            )
+        if len(found) > 1:
+            raise GradsightError(
+                f"At step {step}, {listing(row['optimizer'] for row in found)} each recorded "
+                f"{name!r}. Choose one with gs.load(dir, optimizer=...)."
+            )
+        path = self.dir / layout.TENSORS / Path(found[0]["tensor_file"]).name
+        return np.load(path, allow_pickle=False)
+
+    def _names_for(self, name: Patterns, kind: str | None) -> list[str]:
+        """The names to match against, unless the name is right and only its kind is wrong."""
+        names, kinds = self.names(kind), self._reader.description().kinds
+        if isinstance(name, str) and name in kinds and name not in names:
+            raise GradsightError(f"{name!r} has no {kind}. It has {listing(kinds[name])}.")
+        return names
+
+    def _series(self, name: str, kind: str, columns: Sequence[str]) -> pa.Table:
+        exact = patterns.select_one(name, self._names_for(name, kind))
+        return _in_step_order(self._reader.read(columns, name=[exact], kind=[kind]))
+
+
+def _in_step_order(table: pa.Table, *then: pa.ChunkedArray) -> pa.Table:
+    keys = {str(i): key for i, key in enumerate([table["step"], table["optimizer"], *then])}
+    return table.take(pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]))
+
+
+def _require_filled(column: pa.ChunkedArray, message: str) -> None:
+    if len(column) and column.null_count == len(column):
+        raise GradsightError(message)
+
+
+def _long(table: pa.Table, position: str, lists: dict[str, str]) -> pd.DataFrame:
+    """One row for each item of some list columns of equal lengths."""
+    lengths = pc.list_value_length(table[next(iter(lists.values()))]).fill_null(0).to_numpy()
+    parents = np.repeat(np.arange(len(lengths)), lengths)
+    columns = {
+        "step": table["step"].take(parents),
+        position: np.arange(len(parents)) - (np.cumsum(lengths) - lengths)[parents],
+        **{name: pc.list_flatten(table[column]) for name, column in lists.items()},
+        "optimizer": table["optimizer"].take(parents),
+    }
+    return pa.table(columns).to_pandas()
