@@ -20,6 +20,7 @@ KEYS = ["optimizer", "step", "name", "kind"]
 STATISTICS = ["count", "mean", "std", "min", "max", "norm", "zeros", "nans", "infs"]
 HISTOGRAM = ["bin_starts", "bin_counts", "bin_shift"]
 NEURONS = ["neuron_mean", "neuron_rms", "neuron_zeros", "neuron_finite"]
+NEURON_VALUES = {"mean": "neuron_mean", "rms": "neuron_rms", "zeros": "neuron_zeros"}  # as shown
 
 _FLOATS, _INTEGERS = pa.list_(pa.float64()), pa.list_(pa.int64())
 SCHEMA = pa.schema(

@@ -15,7 +15,8 @@ from gradsight._core.tensors import KINDS, Array, require_kind
 from gradsight._stats.histogram import Histogram
 from gradsight._store import layout
 from gradsight._store.reader import Reader
-from gradsight._store.rows import HISTOGRAM, SCALAR, STATISTICS, STEP
+from gradsight._store.rows import HISTOGRAM, NEURON_VALUES, SCALAR, STATISTICS, STEP
+from gradsight._store.shaping import in_forward_order, in_step_order, long
 
 
 class Run:
@@ -56,10 +57,8 @@ class Run:
         else:
             names = patterns.select(name, self._names_for(name, kind))
             table = self._reader.read(STATISTICS, kind=kinds, name=names)
-        # Read after the rows, so that it has every name of a live run.
-        order = pc.index_in(table["name"], pa.array(self.names(kind), pa.string()))
-        kind_order = pc.index_in(table["kind"], pa.array(KINDS))
-        table = _in_step_order(table, order, kind_order)
+        # The names are read after the rows, so that none of a live run is missing.
+        table = in_forward_order(table, self.names(kind))
         return table.select(["step", "name", "kind", *STATISTICS, "optimizer"]).to_pandas()
 
     def histograms(self, name: str, kind: str) -> pd.DataFrame:
@@ -75,14 +74,13 @@ class Run:
 
     def neurons(self, name: str, kind: str = "activation_grad") -> pd.DataFrame:
         """`step, neuron, mean, rms, zeros`, over the batch and every axis but the feature axis."""
-        columns = {"mean": "neuron_mean", "rms": "neuron_rms", "zeros": "neuron_zeros"}
-        table = self._series(name, kind, list(columns.values()))
+        table = self._series(name, kind, list(NEURON_VALUES.values()))
         _require_filled(
             table["neuron_mean"],
             f"The {kind} of {name!r} has no neurons: weights and scalars have none. "
             "For single weights, record with elements= and read with elements().",
         )
-        return _long(table, "neuron", columns)
+        return long(table, ["step"], "neuron", NEURON_VALUES).to_pandas()
 
     def elements(self, name: str, kind: str = "weight") -> pd.DataFrame:
         """`step, element, value` for the weights chosen with `elements=`. An index narrows them."""
@@ -91,7 +89,8 @@ class Run:
         table = self._series(pattern.name, kind, ["shape", "element_index", "element_value"])
         advice = f"No such element of {name!r} was recorded. Pass elements={name!r} to watch."
         _require_filled(table["element_index"], advice)
-        frame = _long(table, "element", {"place": "element_index", "value": "element_value"})
+        lists = {"place": "element_index", "value": "element_value"}
+        frame = long(table, ["step"], "element", lists).to_pandas()
         if len(frame):
             shape = tuple(table["shape"][-1].as_py())
             if pattern.index != (...,):
@@ -109,7 +108,7 @@ class Run:
         if name is not None and table.num_rows:
             names = patterns.select(name, table["name"].unique().to_pylist())
             table = table.filter(pc.field("name").isin(names))
-        return _in_step_order(table).select(["step", "name", "value", "optimizer"]).to_pandas()
+        return in_step_order(table).select(["step", "name", "value", "optimizer"]).to_pandas()
 
     def tensor(self, name: str, kind: str, step: int) -> Array:
         """A whole tensor, where `tensors=` asked for it."""
@@ -140,27 +139,9 @@ class Run:
 
     def _series(self, name: str, kind: str, columns: Sequence[str]) -> pa.Table:
         exact = patterns.select_one(name, self._names_for(name, kind))
-        return _in_step_order(self._reader.read(columns, name=[exact], kind=[kind]))
-
-
-def _in_step_order(table: pa.Table, *then: pa.ChunkedArray) -> pa.Table:
-    keys = {str(i): key for i, key in enumerate([table["step"], table["optimizer"], *then])}
-    return table.take(pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]))
+        return in_step_order(self._reader.read(columns, name=[exact], kind=[kind]))
 
 
 def _require_filled(column: pa.ChunkedArray, message: str) -> None:
     if len(column) and column.null_count == len(column):
         raise GradsightError(message)
-
-
-def _long(table: pa.Table, position: str, lists: dict[str, str]) -> pd.DataFrame:
-    """One row for each item of some list columns of equal lengths."""
-    lengths = pc.list_value_length(table[next(iter(lists.values()))]).fill_null(0).to_numpy()
-    parents = np.repeat(np.arange(len(lengths)), lengths)
-    columns = {
-        "step": table["step"].take(parents),
-        position: np.arange(len(parents)) - (np.cumsum(lengths) - lengths)[parents],
-        **{name: pc.list_flatten(table[column]) for name, column in lists.items()},
-        "optimizer": table["optimizer"].take(parents),
-    }
-    return pa.table(columns).to_pandas()

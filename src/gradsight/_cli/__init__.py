@@ -1,0 +1,46 @@
+"""The command line. Each command imports its work only when it runs, so that `--help` is quick."""
+
+import warnings
+from typing import Any
+
+import click
+
+from gradsight._cli.export import export
+from gradsight._cli.run import run
+from gradsight._cli.show import show
+from gradsight._core.errors import GradsightError, GradsightWarning
+from gradsight._export.text import printable
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except GradsightError as error:
+            raise _Refusal(printable(str(error))) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, show, export],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="gradsight")
+def main() -> None:
+    """See, check and steer every gradient in a training run."""
+    _print_our_warnings_plainly()
+
+
+def _print_our_warnings_plainly() -> None:
+    usual = warnings.formatwarning
+
+    def plain(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+        if issubclass(category, GradsightWarning):
+            return f"{printable(str(message))}\n"
+        return usual(message, category, *place, **more)
+
+    warnings.formatwarning = plain  # type: ignore[assignment]

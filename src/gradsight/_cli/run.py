@@ -1,0 +1,54 @@
+"""`gradsight run`."""
+
+import atexit
+import os
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from gradsight._cli.script import run_script, script_command
+
+
+def _patterns(flag: str, help: str) -> Any:
+    return click.option(flag, multiple=True, metavar="PATTERN", help=f"{help} May be repeated.")
+
+
+@script_command
+@click.option("--dir", metavar="DIR", help="The run's folder, by default a new one under runs/.")
+@click.option(
+    "--every",
+    default="auto",
+    metavar="N",
+    help="A stride in steps. By default every step up to 64, then ever fewer, down to 1 in 128.",
+)
+@_patterns("--include", "Record only these names, and all below them.")
+@_patterns("--exclude", "Leave out these names, and all below them.")
+@_patterns("--elements", "Record single weights as curves, as in 'out/kernel[2, 0]'.")
+@_patterns("--tensors", "Store these tensors whole.")
+@click.option("--tensorboard", is_flag=True, help="Also write event files, in DIR/tensorboard.")
+def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
+    """Record an unmodified script and print the layer table.
+
+    Arguments after SCRIPT go to the script, and its exit status is this command's.
+    """
+    from gradsight._api.watch import watch_program
+    from gradsight._export.layer_table import layer_table
+    from gradsight._export.terminal import print_table
+    from gradsight._store.reader import Reader
+
+    watcher = watch_program(every=int(every) if every.isdecimal() else every, **options)
+    process = os.getpid()
+
+    # At exit, because a script's threads and exit handlers may train after its last line.
+    @atexit.register
+    def report() -> None:
+        if os.getpid() == process:
+            watcher.close()
+            click.echo()
+            print_table(layer_table(Reader(watcher.dir)), repeat_warnings=False)
+
+    with ExitStack() as on_failure:
+        on_failure.enter_context(watcher)
+        run_script(script, args)
+        on_failure.pop_all()

@@ -1,0 +1,176 @@
+"""The numbers of the layer table: one row a layer, at one step of each optimizer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from gradsight._core.errors import GradsightError, listing
+from gradsight._core.tensors import WEIGHT_KINDS
+from gradsight._store.description import Description
+from gradsight._store.reader import Reader
+from gradsight._store.rows import SCALAR, STEP
+
+TREND_STEPS = 12
+
+_Row = dict[str, Any]
+
+
+@dataclass
+class Layer:
+    """Sizes are root mean squares: NaN or Inf if any element is, and None if not recorded."""
+
+    name: str
+    weights: list[str]  # the names that `weight`, `weight_grad` and `update_ratio` pool
+    activation: float | None
+    zeros: float | None  # the share of the activation that is exactly 0
+    activation_grad: float | None
+    weight: float | None
+    weight_grad: float | None
+    update_ratio: float | None  # the update's size over the weights'; None if those are all 0
+    trend: list[float | None]  # of `activation_grad`, or of `weight_grad` where there is none
+
+
+@dataclass
+class Section:
+    """One optimizer's part of the table."""
+
+    optimizer: str
+    step: int
+    trend_steps: list[int]
+    scalars: dict[str, float]
+    layers: list[Layer]
+
+
+@dataclass
+class LayerTable:
+    dir: str
+    closed: bool
+    optimizers: list[Section]
+    warnings: list[str]
+    gaps: list[list[int]]
+
+
+def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
+    """At this step, or at each optimizer's last. Only the steps of the trend lines are read."""
+    trends = {name: _spread(steps) for name, steps in _steps_up_to(reader, step).items()}
+    wanted = sorted({step for steps in trends.values() for step in steps})
+    found = reader.read(["value", "count", "norm", "zeros", "nans", "infs"], step=wanted)
+    description = reader.description()  # after the rows, so that it has every name of a live run
+    sections = [
+        _section(name, trends[name], found.filter(pc.field("optimizer") == name), description)
+        for name in description.first_steps
+        if name in trends
+    ]
+    return LayerTable(
+        str(reader.run), description.closed, sections, description.warnings, description.gaps
+    )
+
+
+def _steps_up_to(reader: Reader, step: int | None) -> dict[str, list[int]]:
+    """The recorded steps of each optimizer that has recorded this one."""
+    marks = reader.read([], kind=[STEP]).group_by("optimizer").aggregate([("step", "distinct")])
+    recorded = {row["optimizer"]: sorted(row["step_distinct"]) for row in marks.to_pylist()}
+    if step is None:
+        return recorded
+    every = sorted({other for steps in recorded.values() for other in steps})
+    if step not in every:
+        nearest = sorted(sorted(every, key=lambda other: abs(other - step))[:3])
+        cure = f"The nearest are {listing(nearest)}." if nearest else "No step has been yet."
+        raise GradsightError(f"Step {step} was not recorded. {cure}")
+    return {
+        name: steps[: steps.index(step) + 1] for name, steps in recorded.items() if step in steps
+    }
+
+
+def _spread(steps: list[int]) -> list[int]:
+    """A few of the steps, evenly spaced in training although early ones are recorded more often."""
+    if len(steps) <= TREND_STEPS:
+        return steps
+    places = np.searchsorted(steps, np.linspace(steps[0], steps[-1], TREND_STEPS))
+    return [steps[place] for place in np.unique(places)]
+
+
+def _section(optimizer: str, steps: list[int], found: Any, description: Description) -> Section:
+    homes = {name: _layer_of(name, description) for name in description.names("weight")}
+    cells: dict[tuple[str, str, int], list[_Row]] = defaultdict(list)
+    scalars, present = {}, set()
+    for row in found.filter(pc.field("step").isin(steps)).to_pylist():
+        name, kind = row["name"], row["kind"]
+        if kind == SCALAR:
+            if row["step"] == steps[-1]:
+                scalars[name] = row["value"]
+        elif kind != STEP:
+            if kind in WEIGHT_KINDS:
+                name = homes.setdefault(name, _layer_of(name, description))
+            cells[name, kind, row["step"]].append(row)
+            present.add(name)
+
+    def layer(name: str) -> Layer:
+        def at(kind: str, step: int = steps[-1]) -> list[_Row]:
+            return cells.get((name, kind, step), [])
+
+        trends = (
+            [_rms(at(kind, step)) for step in steps] for kind in ("activation_grad", "weight_grad")
+        )
+        count = sum(row["count"] for row in at("activation"))
+        return Layer(
+            name,
+            weights=sorted({row["name"] for kind in WEIGHT_KINDS for row in at(kind)}),
+            activation=_rms(at("activation")),
+            zeros=sum(row["zeros"] for row in at("activation")) / count if count else None,
+            activation_grad=_rms(at("activation_grad")),
+            weight=_rms(at("weight")),
+            weight_grad=_rms(at("weight_grad")),
+            update_ratio=_update_ratio(at("update"), at("weight")),
+            trend=next((trend for trend in trends if set(trend) != {None}), [None] * len(steps)),
+        )
+
+    layers = [layer(name) for name in _forward_order(description, homes) if name in present]
+    return Section(optimizer, steps[-1], steps, scalars, layers)
+
+
+def _layer_of(weight: str, description: Description) -> str:
+    return description.facts.get(weight, {}).get("layer") or weight.rpartition("/")[0] or weight
+
+
+def _forward_order(description: Description, homes: dict[str, str]) -> list[str]:
+    """A layer stands where its output does. One with weights alone precedes what is inside it."""
+    places = {name: float(place) for place, name in enumerate(description.kinds)}
+    outputs = {
+        name: places[name]
+        for name, kinds in description.kinds.items()
+        if not set(kinds) <= set(WEIGHT_KINDS)
+    }
+    order = dict(outputs)
+    for weight, home in homes.items():
+        if home not in order:
+            parts = (f"{home}/", f"{home}:")
+            inside = (place - 0.5 for name, place in outputs.items() if name.startswith(parts))
+            order[home] = next(inside, places.get(weight, math.inf))
+    return sorted(order, key=order.__getitem__)
+
+
+def _norm(rows: Sequence[_Row]) -> float:
+    if any(row["nans"] for row in rows):
+        return math.nan
+    if any(row["infs"] for row in rows):
+        return math.inf
+    return math.hypot(*(row["norm"] for row in rows))
+
+
+def _rms(rows: Sequence[_Row]) -> float | None:
+    count = sum(row["count"] for row in rows)
+    return _norm(rows) / math.sqrt(count) if count else None
+
+
+def _update_ratio(updates: Sequence[_Row], weights: Sequence[_Row]) -> float | None:
+    updated = {row["name"] for row in updates}
+    change, size = _norm(updates), _norm([row for row in weights if row["name"] in updated])
+    if not math.isfinite(change):
+        return change
+    return change / size if size else None

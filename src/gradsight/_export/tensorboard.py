@@ -1,0 +1,150 @@
+"""TensorBoard's event files, written without TensorFlow. docs/tensorboard.md lists the tags."""
+
+import itertools
+import math
+import struct
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradsight._core.errors import GradsightError
+from gradsight._core.patterns import element_labels
+from gradsight._stats.histogram import Histogram
+from gradsight._store.reader import Reader
+from gradsight._store.rows import HISTOGRAM, KEYS, SCALAR, STATISTICS, STEP
+
+try:
+    import google_crc32c
+    from tensorboard.compat.proto.event_pb2 import Event
+except ImportError as error:
+    _MISSING: ImportError | None = error
+else:
+    _MISSING = None
+
+COLUMNS = [*KEYS, "value", *STATISTICS, *HISTOGRAM, "shape", "element_index", "element_value"]
+_ROWS_AT_ONCE = 1024  # as Python objects
+
+_Row = dict[str, Any]
+
+
+class EventWriter:
+    """Turns rows of the store into events. The first `write` makes the folder and the file."""
+
+    def __init__(self, folder: Path, suffix: str = "gradsight") -> None:
+        if _MISSING:
+            raise GradsightError(
+                f"Writing for TensorBoard needs an extra ({_MISSING}). "
+                "Install it with: pip install 'gradsight[tensorboard]'"
+            )
+        self._folder, self._suffix = folder, suffix
+        self._path: Path | None = None
+        self._owners: dict[tuple[str, str], str] = {}  # each series' first optimizer
+        self._labels: dict[str, tuple[Any, list[str]]] = {}
+
+    def write(self, table: pa.Table) -> None:
+        """Append these rows, in step order."""
+        table = table.select(COLUMNS).filter(pc.field("kind") != STEP).sort_by("step")
+        rows = (row for part in table.to_batches(_ROWS_AT_ONCE) for row in part.to_pylist())
+        # A write that fails may leave half a record, behind which TensorBoard reads nothing.
+        path, self._path = self._path or self._new_path(), None
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            if not file.tell():
+                file.write(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
+            for step, group in itertools.groupby(rows, lambda row: row["step"]):
+                event = Event(wall_time=time.time(), step=step)
+                for row in group:
+                    self._add(event.summary.value.add, row)
+                file.write(_record(event))
+        self._path = path
+
+    def close(self) -> None:
+        """End the file. It is open only during a write, so all of it is on disk already."""
+        self._path = None
+
+    def _new_path(self) -> Path:
+        name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}.{self._suffix}"
+        return self._folder / name
+
+    def _add(self, add_value: Any, row: _Row) -> None:
+        # Tags cannot be changed once written, so the optimizer that came first keeps the plain one.
+        owner = self._owners.setdefault((row["name"], row["kind"]), row["optimizer"])
+        ending = "" if owner == row["optimizer"] else f" ({row['optimizer']})"
+        for tag, value in self._scalars(row):
+            add_value(tag=tag + ending, simple_value=value)
+        if row["bin_starts"]:
+            add_value(tag=f"{row['kind']}/{row['name']}{ending}", histo=_histogram(row))
+
+    def _scalars(self, row: _Row) -> Iterator[tuple[str, float]]:
+        name, kind = row["name"], row["kind"]
+        if kind == SCALAR:
+            yield name, row["value"]
+            return
+        # The norm of no finite element is 0, which would draw a blown-up tensor as a vanished one.
+        spoiled = row["count"] and not row["bin_starts"]
+        yield f"{kind}/{name}/norm", math.nan if spoiled else row["norm"]
+        for statistic in ("mean", "std", "zeros"):
+            yield f"{kind}/{name}/{statistic}", row[statistic]
+        for statistic in ("nans", "infs"):
+            if row[statistic]:
+                yield f"{kind}/{name}/{statistic}", row[statistic]
+        if row["element_index"]:
+            stem = name if kind == "weight" else f"{kind}/{name}"
+            for label, value in zip(self._labels_of(row), row["element_value"], strict=True):
+                yield stem + label, value
+
+    def _labels_of(self, row: _Row) -> list[str]:
+        """Remembered, since they take longer to make than the events."""
+        chosen = row["element_index"], tuple(row["shape"])
+        if row["name"] not in self._labels or self._labels[row["name"]][0] != chosen:
+            self._labels[row["name"]] = chosen, element_labels(*chosen)
+        return self._labels[row["name"]][1]
+
+
+def export(reader: Reader, folder: Path) -> list[Path]:
+    """Write the whole run, in place of an earlier export to this folder."""
+    writer = EventWriter(folder, suffix="gradsight-export")
+    pattern = "events.out.tfevents.*.gradsight-export"
+    earlier = list(folder.glob(pattern))
+    for table in reader.batches(COLUMNS):
+        writer.write(table)
+    writer.close()
+    written = [path for path in folder.glob(pattern) if path not in earlier]
+    if not written:
+        raise GradsightError(f"'{reader.run}' holds no step yet, so there is nothing to export.")
+    for path in earlier:
+        path.unlink()
+    return written
+
+
+def _histogram(row: _Row) -> dict[str, Any]:
+    bins = Histogram(np.array(row["bin_starts"]), np.array(row["bin_counts"]), row["bin_shift"])
+    edges, counts = bins.with_edges(row["min"], row["max"])
+    finite = row["count"] - row["nans"] - row["infs"]
+    return {
+        "min": row["min"],
+        "max": row["max"],
+        "num": finite,
+        "sum": row["mean"] * finite,
+        "sum_squares": row["norm"] * row["norm"],
+        "bucket_limit": edges[1:].tolist(),
+        "bucket": counts.tolist(),
+    }
+
+
+def _record(event: Any) -> bytes:
+    """An event in TFRecord framing. TensorBoard's own writer checksums in pure Python."""
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return b"".join([length, _masked_checksum(length), data, _masked_checksum(data)])
+
+
+def _masked_checksum(data: bytes) -> bytes:
+    checksum = google_crc32c.value(data)
+    return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)

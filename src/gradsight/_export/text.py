@@ -1,0 +1,26 @@
+"""Text that is safe to hand to a terminal or to another program."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks, escape codes and whatever else would act on a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def strict_json(data: Any) -> str:
+    """A dataclass as JSON, which has no NaN or Infinity: those become strings of their names."""
+    return json.dumps(_spelled_out(dataclasses.asdict(data)), indent=2, allow_nan=False)
+
+
+def _spelled_out(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spelled_out(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

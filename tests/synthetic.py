@@ -1,0 +1,56 @@
+"""Runs written through the recorder, with no framework."""
+
+import numpy as np
+
+from gradsight._core.tensors import Tensor
+from gradsight._recording.recorder import Recorder
+from gradsight._recording.schedule import Schedule
+from gradsight._recording.selection import Selection
+
+
+class Recording:
+    """A run being written. Other keywords are `Selection`'s."""
+
+    def __init__(self, dir, *, start_step=None, events=None, **selection):
+        self.recorder = Recorder(Schedule(1), Selection(**selection), start_step)
+        self.recorder.open(dir, events)
+        self._clocks = {}
+
+    def step(self, tensors=None, optimizer="adam", **scalars):
+        """One step, from arrays by (name, kind). With none, only its scalars are recorded."""
+        if optimizer not in self._clocks:
+            self._clocks[optimizer] = self.recorder.new_clock(optimizer, 0)
+        draft = self.recorder.draft() if tensors else None
+        for (name, kind), values in (tensors or {}).items():
+            draft.add(Tensor(name, kind, np.asarray(values)))
+        self.recorder.finish_step(self._clocks[optimizer], scalars, draft)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.recorder.close(complain=False)
+
+
+def network(step):
+    """The tensors of a two-layer network: random, but the same for the same step."""
+    random = np.random.default_rng(step)
+    tensors = {(":input", "activation"): random.normal(size=(8, 5))}
+    for layer, (inputs, units) in {"hidden": (5, 4), "out": (4, 2)}.items():
+        tensors[layer, "activation"] = random.normal(size=(8, units)).clip(0)
+        tensors[layer, "activation_grad"] = random.normal(size=(8, units)) / (step + 1)
+        for weight, shape in {"kernel": (inputs, units), "bias": (units,)}.items():
+            for kind, size in {"weight": 1, "weight_grad": 0.1, "update": 1e-3}.items():
+                tensors[f"{layer}/{weight}", kind] = random.normal(0, size, shape)
+    return tensors
+
+
+def write_run(dir, steps=5, files_of=2, **options):
+    """Steps of `network`, whose loss is 1 / (step + 1), a few to a file."""
+    first = options.get("start_step") or 0
+    with Recording(dir, **options) as recording:
+        for step in range(first, first + steps):
+            recording.step(network(step), loss=1 / (step + 1), learning_rate=0.01)
+            if (step + 1) % files_of == 0:
+                recording.recorder.flush()
+    return dir
