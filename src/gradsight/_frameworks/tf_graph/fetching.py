@@ -1,0 +1,114 @@
+"""Which tensors can be added to a run without changing it, and when to read them."""
+
+from collections.abc import Iterable, Sequence, Set
+
+from gradsight._frameworks.tf_graph import private
+from gradsight._frameworks.tf_graph.variables import is_write, writes
+from gradsight._frameworks.tf_graph.wiring import (
+    VARIABLES,
+    Edge,
+    Op,
+    ancestors,
+    called_functions,
+    enclosed,
+    is_call,
+    origin,
+    prerequisites,
+    reach,
+)
+
+_READS = VARIABLES | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+# Their output shares the memory of their input, which a ref variable's update overwrites.
+_VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "StridedSlice"})
+
+
+class RunAnatomy:
+    """One combination of fetches and feeds."""
+
+    def __init__(self, roots: Sequence[Op], fed: Set[Edge]) -> None:
+        self.fed = fed
+        self._executed = set(ancestors(roots, fed))
+        written = list(writes(self._executed))
+        self._written = {write.variable.handle for write in written}
+        self._before_writes = set(ancestors((write.op for write in written), fed))
+        self._harmless: dict[Op, bool] = dict.fromkeys(self._executed, True)
+        self._repeatable: dict[Op, bool] = {}
+
+    def fetchable(self, edges: Iterable[Edge]) -> set[Edge]:
+        """Those that have one value in the run, and need no further feed, draw or side effect."""
+        edges = list(edges)
+        hidden = enclosed(edge.op for edge in edges)
+        return {
+            edge
+            for edge in edges
+            if edge in self.fed
+            or (edge.op not in hidden and self._is_quiet(edge.op, self._harmless))
+        }
+
+    def is_view(self, edge: Edge) -> bool:
+        """Whether a fetch beside the update would show the memory after it."""
+        return edge.dtype.is_floating and origin(edge, _VIEWS) in self._written
+
+    def can_precede(self, edge: Edge) -> bool:
+        """Whether a run of its own, just before, gives the value that this run starts from."""
+        return self._is_quiet(edge.op, self._repeatable)
+
+    def racing(self, edges: Iterable[Edge]) -> list[Edge]:
+        """The reads behind these tensors that no update waits for, as in a weight penalty.
+
+        They may see a variable before or after its update. Training does not use them, so they can
+        be computed beforehand and fed.
+        """
+
+        def unordered(edge: Edge) -> bool:
+            return edge.op not in self._before_writes and edge not in self.fed
+
+        behind = reach(edges, lambda edge: edge.op.inputs if unordered(edge) else ())
+        reads = [
+            edge
+            for edge in behind
+            if unordered(edge)
+            and edge.dtype.is_floating
+            and not self.is_view(edge)
+            and any(source in self._written or self.is_view(source) for source in edge.op.inputs)
+            and self.can_precede(edge)
+        ]
+        fetchable = self.fetchable(reads)
+        return [edge for edge in reads if edge in fetchable and edge.graph.is_feedable(edge)]
+
+    def draws_in_functions(self) -> bool:
+        """Whether a functional loop, branch or call holds a seeded random op.
+
+        Each set of fetches gets its own copy of such an op, which starts the sequence again.
+        """
+        for op in filter(is_call, self._executed):
+
+            def nodes(name: str, op: Op = op) -> Sequence[Op]:
+                return list(private.function_definition(op.graph, name).node_def)
+
+            functions = reach(
+                called_functions(op.node_def),
+                lambda name: [inner for node in nodes(name) for inner in called_functions(node)],
+            )
+            seeds = (
+                n.attr.get(key) for f in functions for n in nodes(f) for key in ("seed", "seed2")
+            )
+            if any(seed and seed.i for seed in seeds):
+                return True
+        return False
+
+    def _is_quiet(self, op: Op, known: dict[Op, bool]) -> bool:
+        """Whether the op and its ancestors, back to the `known` ones, are free of effects."""
+        for other in reach([op], lambda o: () if o in known else prerequisites(o, self.fed)):
+            if other not in known:
+                earlier = prerequisites(other, self.fed)
+                known[other] = not _has_effect(other) and all(known.get(o, True) for o in earlier)
+        return known[op]
+
+
+def _has_effect(op: Op) -> bool:
+    if op.type in _READS:
+        return False
+    return bool(
+        op.type in ("Placeholder", "PlaceholderV2") or is_write(op.type) or op.op_def.is_stateful
+    )

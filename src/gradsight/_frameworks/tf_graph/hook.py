@@ -1,0 +1,99 @@
+"""The one hook on sessions, in place while anything watches them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from gradsight._core.patches import Patches
+from gradsight._frameworks.tf_graph import private
+from gradsight._frameworks.tf_graph.plan import Results, StepPlan
+from gradsight._frameworks.tf_graph.watch import Request, SessionWatch
+from gradsight._frameworks.tf_graph.wiring import Edge
+
+_RUN_ERRORS = (tf.errors.OpError, TypeError, ValueError, RuntimeError)
+
+# Watches share one hook, so that they can close in any order and leave nothing behind.
+_hooks: dict[SessionWatch, Patches] = {}
+
+
+class SessionAttachment:
+    def __init__(self, watch: SessionWatch) -> None:
+        self._watch = watch
+        _hooks[watch] = next(iter(_hooks.values()), None) or _install()
+
+    def flush(self) -> None:
+        """A step ends with its run, so none is ever pending."""
+
+    def close(self) -> None:
+        patches = _hooks.pop(self._watch, None)
+        if patches and not _hooks:
+            patches.undo()
+
+
+def _install() -> Patches:
+    patches = Patches()
+    patches.wrap(private.Session, private.RUN_METHOD, _run)
+    patches.wrap(private.Session, "make_callable", _make_callable)
+    return patches
+
+
+def _run(
+    run: private.Run, session: Any, handle: Any, fetches: Any, feeds: Any, *options: Any
+) -> Any:
+    def read(edges: list[Edge], feeds: Any = None) -> Results:
+        values = run(session, None, edges, feeds, None, None) if edges else []
+        return dict(zip(edges, values, strict=True))
+
+    request = Request(session, fetches, feeds, read)
+    plans: list[tuple[SessionWatch, StepPlan]] = []
+    for watch in list(_hooks):
+        if handle is None and watch.covers(session):  # a handle means a partial run
+            with watch.observer.guard("reading the graph"):
+                plans += [(watch, plan) for plan in watch.plans(request)]
+    if not plans:
+        return run(session, handle, fetches, feeds, *options)
+
+    try:
+        steps = [watch.begin(plan, request) for watch, plan in plans]
+        pinned = _distinct(step.fetches.pinned for step in steps)
+        before = read(_distinct([pinned, *(step.fetches.before for step in steps)]), feeds)
+    except _RUN_ERRORS:
+        # A bad feed or an uninitialised variable is for the user's own run to report.
+        answer = run(session, handle, fetches, feeds, *options)
+        with plans[0][0].observer.guard("reading the weights"):
+            raise
+        return answer
+
+    if pinned:
+        feeds = {**(feeds or {}), **{edge: before[edge] for edge in pinned}}
+    during = _distinct(step.fetches.during for step in steps)
+    answer, values = run(session, None, (fetches, during), feeds, *options)
+    results = {**before, **dict(zip(during, values, strict=True))}
+    for step in steps:
+        step.watch.finish(step, results, before, request)
+    return answer
+
+
+def _make_callable(
+    make: Callable[..., Any],
+    session: Any,
+    fetches: Any,
+    feed_list: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    direct = make(session, fetches, feed_list, *args, **kwargs)
+    if feed_list is not None:
+        return direct  # this form calls `run` by itself
+
+    def call(*options: Any, **named: Any) -> Any:
+        if any(watch.covers(session) for watch in list(_hooks)):
+            return session.run(fetches, None, *options, **named)
+        return direct(*options, **named)
+
+    return call
+
+
+def _distinct(lists: Iterable[list[Edge]]) -> list[Edge]:
+    return list(dict.fromkeys(edge for edges in lists for edge in edges))

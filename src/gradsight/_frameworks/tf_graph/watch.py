@@ -1,0 +1,140 @@
+"""Tells one observer of the steps that sessions take."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from gradsight._core.observer import Clock, Observer
+from gradsight._frameworks.tf_graph import private
+from gradsight._frameworks.tf_graph.fetching import RunAnatomy
+from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
+from gradsight._frameworks.tf_graph.plan import Fetches, Results, StepPlan
+from gradsight._frameworks.tf_graph.variables import Variable
+from gradsight._frameworks.tf_graph.wiring import Edge
+
+_MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
+
+
+@dataclass
+class Request:
+    """A call of `Session.run`."""
+
+    session: Any
+    fetches: Any
+    feeds: Any
+    read: Callable[[list[Edge]], Results]  # runs the session unwatched
+
+
+@dataclass
+class Step:
+    watch: "SessionWatch"
+    plan: StepPlan
+    clock: Clock
+    fetches: Fetches
+
+
+class SessionWatch:
+    def __init__(self, observer: Observer, targets: Sequence[Any]) -> None:
+        self.observer = observer
+        self._targets = list(targets)
+        self._plans: dict[Hashable, tuple[list[StepPlan], object]] = {}
+        self._clocks: dict[Hashable, Clock] = {}
+        self._announced: set[tf.Graph] = set()
+        self._lock = threading.RLock()  # threads may share a session
+        for target in targets:
+            self._announce(target.graph, [])
+
+    def covers(self, session: Any) -> bool:
+        # A monitored session replaces the session within it when it recovers from a failure.
+        return not self._targets or any(
+            target is session
+            or (isinstance(target, private.MonitoredSession) and target.graph is session.graph)
+            for target in self._targets
+        )
+
+    def plans(self, request: Request) -> list[StepPlan]:
+        """One for each step that this run will take."""
+        leaves = _leaves(request.fetches), _leaves(tuple(request.feeds or ()))
+        graph = request.session.graph
+        key = graph, *(tuple(x if isinstance(x, str) else id(x) for x in part) for part in leaves)
+        with self._lock:
+            if key not in self._plans:
+                if len(self._plans) >= _MOST_PLANS:
+                    del self._plans[next(iter(self._plans))]
+                self._plans[key] = [], leaves  # kept, so that their ids stay theirs
+                self._plans[key] = self._plan(graph, request.fetches, leaves[1]), leaves
+            return self._plans[key][0]
+
+    def begin(self, plan: StepPlan, request: Request) -> Step:
+        with self._lock:
+            clock = self._clock(plan.objective, request)
+            wanted = self.observer.wants_step(clock.step)
+        return Step(self, plan, clock, plan.full if wanted else plan.light)
+
+    def finish(self, step: Step, results: Results, before: Results, request: Request) -> None:
+        observer, draft = self.observer, None
+        with self._lock:
+            if step.fetches is step.plan.full:
+                with observer.guard("recording a step"):
+                    draft = observer.draft()
+                    after = request.read(step.fetches.after)
+                    for tensor in step.plan.tensors(results, before, after):
+                        draft.add(tensor)
+            with observer.guard("ending a step"):
+                observer.finish_step(step.clock, step.plan.scalars(results), draft)
+
+    def _plan(self, graph: tf.Graph, fetches: Any, feeds: list[Any]) -> list[StepPlan]:
+        try:
+            elements = private.fetched_elements(graph, fetches)
+            parts = (part for feed in feeds for part in _fed_parts(feed))
+            fed = {graph.as_graph_element(part) for part in parts}
+        except (TypeError, ValueError, KeyError):
+            return []  # the session is about to raise this in its own words
+        roots = [e if isinstance(e, tf.Operation) else e.op for e in elements if e not in fed]
+        objectives = find_objectives(roots, fed)
+        if not objectives:
+            return []
+        self.observer.describe("", framework="tf.compat.v1")
+        with self.observer.guard("matching patterns to the weights"):
+            self._announce(graph, [v for objective in objectives for v in objective.variables])
+        run = RunAnatomy(roots, fed)
+        plans = [StepPlan(objective, run, self.observer) for objective in objectives]
+        for gaps in filter(None, (plan.gaps() for plan in plans)):
+            self.observer.warn(gaps, gaps)
+        return plans
+
+    def _clock(self, objective: GraphObjective, request: Request) -> Clock:
+        key = objective.identity
+        if key not in self._clocks:
+            reader = objective.counter.reader() if objective.counter else None
+            count = None if reader is None else int(request.read([reader])[reader])
+            self._clocks[key] = self.observer.new_clock(objective.optimizer, count)
+        return self._clocks[key]
+
+    def _announce(self, graph: tf.Graph, trained: Iterable[Variable]) -> None:
+        listed = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
+        shapes = {v.name.removesuffix(":0"): v.shape for v in (*listed, *trained)}
+        known = {name: tuple(shape) for name, shape in shapes.items() if shape.is_fully_defined()}
+        if known and graph not in self._announced:
+            self._announced.add(graph)
+            self.observer.announce(known)
+
+
+def _leaves(structure: Any) -> list[Any]:
+    """Like `tf.nest.flatten`, which cannot sort the keys that a monitored session fetches by."""
+    if isinstance(structure, list | tuple):
+        return [leaf for item in structure for leaf in _leaves(item)]
+    if isinstance(structure, tf.Operation | tf.Tensor | str):
+        return [structure]
+    if isinstance(structure, Mapping):
+        return _leaves(list(structure.values()))
+    return _leaves(tf.nest.flatten(structure)) if tf.nest.is_nested(structure) else [structure]
+
+
+def _fed_parts(feed: Any) -> list[Any]:
+    return (
+        [feed] if isinstance(feed, tf.Variable) else tf.nest.flatten(feed, expand_composites=True)
+    )

@@ -1,0 +1,105 @@
+"""Walks over a graph. They only read it."""
+
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+Op = Any  # tf.Operation
+Edge = Any  # a symbolic tf.Tensor
+Node = TypeVar("Node", bound=Hashable)
+
+VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
+IDENTITIES = frozenset({"Identity", "RefIdentity", "Snapshot", "ReadVariableOp"})
+ENTERS = frozenset({"Enter", "RefEnter"})
+SWITCHES = frozenset({"Switch", "RefSwitch"})
+# Ops whose output is their first input, unchanged.
+CARRIERS = IDENTITIES | ENTERS | SWITCHES
+
+
+def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The starts and all that they lead to, each after its neighbours (cycles aside)."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    for start in starts:
+        if start in seen:
+            continue
+        seen.add(start)
+        stack = [(start, iter(neighbours(start)))]
+        while stack:
+            node, rest = stack[-1]
+            for other in rest:
+                if other not in seen:
+                    seen.add(other)
+                    stack.append((other, iter(neighbours(other))))
+                    break
+            else:
+                order.append(node)
+                stack.pop()
+    return order
+
+
+def prerequisites(op: Op, fed: Container[Edge] = ()) -> list[Op]:
+    return [edge.op for edge in op.inputs if edge not in fed] + op.control_inputs
+
+
+def ancestors(ops: Iterable[Op], fed: Container[Edge] = ()) -> list[Op]:
+    """Everything that runs when these ops do."""
+    return reach(ops, lambda op: prerequisites(op, fed))
+
+
+def sources(edges: Iterable[Edge]) -> list[Edge]:
+    """These tensors and all that they are computed from, in forward order."""
+    return reach(edges, lambda edge: edge.op.inputs)
+
+
+def carries_gradient(edge: Edge) -> bool:
+    dtype = edge.dtype
+    return bool(dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant))
+
+
+def origin(edge: Edge, through: Container[str] = CARRIERS) -> Edge:
+    """The tensor of which this one is only a copy."""
+    while edge.op.type in through:
+        edge = edge.op.inputs[0]
+    return edge
+
+
+def argument(op: Op, *names: str) -> Edge | None:
+    """The input that the op's definition calls by one of these names."""
+    pairs = zip(op.op_def.input_arg, op.inputs, strict=False)
+    return next((edge for formal, edge in pairs if formal.name in names), None)
+
+
+def called_functions(node: Any) -> Iterator[str]:
+    """The bodies and branches of a functional op, given its NodeDef."""
+    for value in node.attr.values():
+        yield from (function.name for function in (value.func, *value.list.func) if function.name)
+
+
+def is_call(op: Op) -> bool:
+    return bool(op.type.endswith(("If", "While", "Case", "PartitionedCall")))
+
+
+def enclosed(ops: Iterable[Op]) -> set[Op]:
+    """Those of the ops and their ancestors that lie in a v1 loop or branch, out of a fetch's reach.
+
+    Counted from the wiring, since an imported graph has lost TensorFlow's own marks.
+    """
+
+    def earlier(op: Op) -> list[Op]:
+        return [other for other in prerequisites(op) if not other.type.endswith("NextIteration")]
+
+    depth: dict[Op, int] = {}
+    for op in reach(ops, earlier):
+        depth[op] = max((depth[other] for other in earlier(op)), default=0) + _nesting(op)
+    return {op for op, level in depth.items() if level > 0 or not op.graph.is_fetchable(op)}
+
+
+def _nesting(op: Op) -> int:
+    kind = op.type.removeprefix("Ref")
+    if kind == "Switch":
+        return int(op.inputs[1].op.type != "LoopCond")
+    if kind == "Merge":
+        return -int(not any(edge.op.type.endswith("NextIteration") for edge in op.inputs))
+    return {"Enter": 1, "Exit": -1}.get(kind, 0)
