@@ -17,6 +17,7 @@ from tests.frameworks.tf_graph.support import (
     X,
     Y,
     assert_close,
+    dialect_graph,
     network,
     session,
     v1,
@@ -188,10 +189,22 @@ def test_towers_are_one_step_on_the_sum_of_their_losses(graph):
 def test_fed_gradients_leave_weights_and_updates(graph):
     w, given = weight("w", 3), v1.placeholder(tf.float32, [3])
     train = SGD(1.0).apply_gradients([(given, w)])
-    with session() as sess, watching(sess) as seen:
-        with pytest.warns(gs.GradsightWarning, match="Only weights and updates"):
-            sess.run(train, {given: X[0]})
+    warned = pytest.warns(gs.GradsightWarning, match="Only weights and updates")
+    with session() as sess, watching(sess) as seen, warned:
+        sess.run(train, {given: X[0]})
     assert_close(seen.tensors[0]["w", "update"], -X[0])
+
+
+def test_a_tape_in_a_graph_is_not_missed_silently():
+    with dialect_graph("resource"):
+        w = weight("w", 3)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(w * w)
+        train = w.assign_sub(tape.gradient(loss, w))
+        warned = pytest.warns(gs.GradsightWarning, match="Only weights and updates")
+        with session() as sess, watching(sess) as seen, warned:
+            sess.run(train)
+    assert_close(seen.tensors[0]["w", "update"], -2 * seen.tensors[0]["w", "weight"])
 
 
 @pytest.mark.parametrize("scale", [128.0, "dynamic"])

@@ -27,6 +27,7 @@ _FUNCTIONS = {
     "Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "LogSoftmax": "log_softmax",
     "Softplus": "softplus", "Softsign": "softsign",
 }  # fmt: skip
+_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike", "OnesLike"})
 _KEEP_LAYOUT = frozenset(
     {*_FUNCTIONS, "Identity", "Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Maximum", "Minimum"}
     | {"Cast", "ConcatV2", "Pad", "SelectV2", "Square", "Neg", "Erf"}
@@ -87,7 +88,8 @@ class Activations:
                 yield variable.name, {"layer": recorded[min(layers, key=order.__getitem__)]}
 
     def _downstream(self, edges: list[Edge]) -> set[Edge]:
-        return set(reach(edges, self._onward.__getitem__))
+        """The tensors that depend on the values of these, and not only on their shapes."""
+        return set(reach(edges, lambda e: (o for o in self._onward[e] if o.op.type not in _SHAPES)))
 
     def _ends(self, fed: Container[Edge]) -> dict[Edge, str]:
         """The one fed batch that goes on to meet weights, and the one that does not."""

@@ -45,6 +45,14 @@ class RunAnatomy:
             or (edge.op not in hidden and self._is_quiet(edge.op, self._harmless))
         }
 
+    def leaves_idle_loop(self, edge: Edge) -> bool:
+        """Whether the tensor comes out of a v1 loop by an exit that the run does not use.
+
+        In a backward loop such an exit may never get a value, and fetching it fails the whole run.
+        """
+        idle = reach([edge.op], lambda op: () if op in self._executed else prerequisites(op))
+        return any(op.type == "Exit" and op not in self._executed for op in idle)
+
     def is_view(self, edge: Edge) -> bool:
         """Whether a fetch beside the update would show the memory after it."""
         return edge.dtype.is_floating and origin(edge, _VIEWS) in self._written

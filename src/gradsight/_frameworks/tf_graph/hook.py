@@ -68,7 +68,7 @@ def _run(
     if pinned:
         feeds = {**(feeds or {}), **{edge: before[edge] for edge in pinned}}
     during = _distinct(step.fetches.during for step in steps)
-    answer, values = run(session, None, (fetches, during), feeds, *options)
+    answer, *values = run(session, None, [fetches, *during], feeds, *options)
     results = {**before, **dict(zip(during, values, strict=True))}
     for step in steps:
         step.watch.finish(step, results, before, request)

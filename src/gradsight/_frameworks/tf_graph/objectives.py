@@ -25,9 +25,11 @@ from gradsight._frameworks.tf_graph.wiring import (
     ancestors,
     argument,
     carries_gradient,
+    constant,
     is_call,
     origin,
     reach,
+    sources,
 )
 
 _OPTIMIZER_SCOPE = re.compile(r"(.+?)/update_")
@@ -157,10 +159,11 @@ def find_objectives(roots: Iterable[Op], fed: Container[Edge] = ()) -> list[Grap
         return []
     passes = backward_passes(executed)
     tracer = _Tracer(passes)
+    taped = any("gradient_tape/" in op.name for op in executed)
     found: dict[tuple[object, ...], GraphObjective] = {}
     for write in candidates:
         terms = tracer.gradients_applied_by(write)
-        if terms or write.rule:
+        if terms or write.rule or (taped and _applies_taped_gradient(write)):
             key = (*(backward for backward in passes if backward in terms), _optimizer_scope(write))
             if key not in found:
                 found[key] = GraphObjective([p for p in passes if p in terms], executed)
@@ -203,6 +206,14 @@ class _Tracer:
         return found
 
 
+def _applies_taped_gradient(write: Write) -> bool:
+    """Whether a trainable variable is assigned from a tape, whose ops do not name their owners."""
+    if not any("gradient_tape/" in edge.name for edge in sources(write.op.inputs[1:])):
+        return False
+    trainable = write.op.graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
+    return any(variable.name == write.variable.handle.name for variable in trainable)
+
+
 def _first_rows(rows: Edge) -> Edge:
     """The row numbers as they were before the optimizer merged their duplicates."""
     rows = origin(rows)
@@ -228,9 +239,9 @@ def _divides_by(op: Op, scale: Edge) -> bool:
     if op.type != "Mul":
         return False
     for factor in (origin(edge, ("Cast", "Identity")) for edge in op.inputs):
-        if factor.op.type == "RealDiv" and _constant(factor.op.inputs[0]) == 1:
+        if factor.op.type == "RealDiv" and constant(factor.op.inputs[0]) == 1:
             return _same_number(factor.op.inputs[1], scale)
-        value, number = _constant(factor), _constant(scale)
+        value, number = constant(factor), constant(origin(scale, ("Cast",)))
         if value and number and number > 1 and np.isclose(value * number, 1):
             return True
     return False
@@ -238,11 +249,4 @@ def _divides_by(op: Op, scale: Edge) -> bool:
 
 def _same_number(first: Edge, second: Edge) -> bool:
     first, second = (origin(edge, CARRIERS | {"Cast"}) for edge in (first, second))
-    return first is second or (_constant(first) or np.nan) == _constant(second)
-
-
-def _constant(edge: Edge) -> float | None:
-    op = origin(edge, ("Cast", "Identity")).op
-    if op.type != "Const" or edge.shape.rank != 0:
-        return None
-    return float(tf.make_ndarray(op.get_attr("value")))
+    return first is second or (constant(first) or np.nan) == constant(second)

@@ -13,7 +13,7 @@ from gradsight._frameworks.tf_graph.activations import Activations
 from gradsight._frameworks.tf_graph.fetching import RunAnatomy
 from gradsight._frameworks.tf_graph.gradients import Gradient, Term
 from gradsight._frameworks.tf_graph.objectives import GraphObjective
-from gradsight._frameworks.tf_graph.wiring import Edge, enclosed
+from gradsight._frameworks.tf_graph.wiring import Edge, constant, enclosed
 
 Results = Mapping[Edge, Array]
 
@@ -46,6 +46,7 @@ class StepPlan:
         self._observer = observer
         self._missed: dict[str, list[str]] = {}
         self._scale = [objective.scaling[1]] if objective.scaling else []
+        self._constants: dict[str, float] = {}
         self._scalars = self._find_scalars()
         self._weights = self._find_weights()
         self._activations = self._find_activations()
@@ -64,7 +65,7 @@ class StepPlan:
         return " ".join(text.format(listing(names)) for text, names in self._missed.items()) or None
 
     def scalars(self, results: Results) -> dict[str, float]:
-        return {
+        return self._constants | {
             name: sum(float(np.sum(results[edge], dtype=np.float64)) for edge in edges)
             for name, edges in self._scalars.items()
         }
@@ -114,7 +115,9 @@ class StepPlan:
             scalars["loss"] = losses
         else:
             self._miss(_NOT_RUN, "loss")
-        if rate is not None and self._run.fetchable([rate]):
+        if rate is not None and rate not in self._run.fed and (value := constant(rate)) is not None:
+            self._constants["learning_rate"] = value  # one fetch less at every step
+        elif rate is not None and self._run.fetchable([rate]):
             scalars["learning_rate"] = [rate]
         return scalars
 
@@ -154,6 +157,7 @@ class StepPlan:
 
     def _usable(self, gradients: Mapping[str, Gradient]) -> dict[str, tuple[Term, ...]]:
         fetchable = self._run.fetchable(e for g in gradients.values() for e in _edges(g or ()))
+        fetchable = {edge for edge in fetchable if not self._run.leaves_idle_loop(edge)}
         usable = {}
         for name, gradient in gradients.items():
             if gradient is not None and fetchable.issuperset(_edges(gradient)):

@@ -71,6 +71,14 @@ def argument(op: Op, *names: str) -> Edge | None:
     return next((edge for formal, edge in pairs if formal.name in names), None)
 
 
+def constant(edge: Edge) -> float | None:
+    """The value of a scalar constant. `tf.get_static_value` would forbid feeding it."""
+    op = origin(edge, ("Identity",)).op
+    if op.type != "Const" or edge.shape.rank != 0:
+        return None
+    return float(tf.make_ndarray(op.get_attr("value")))
+
+
 def called_functions(node: Any) -> Iterator[str]:
     """The bodies and branches of a functional op, given its NodeDef."""
     for value in node.attr.values():
