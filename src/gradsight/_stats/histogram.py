@@ -18,6 +18,7 @@ from gradsight._stats.moments import Moments
 MOST_BINS = 128
 SAMPLE = 4096  # a larger tensor's histogram comes from this many elements
 _FINEST_SHIFT = 20  # keeps 32 bits of mantissa
+_INFINITY = 0x7FF << 52  # its bits, where the outermost bins end
 
 
 class Histogram(NamedTuple):
@@ -30,12 +31,12 @@ class Histogram(NamedTuple):
     @classmethod
     def of(cls, flat: Array, moments: Moments, scale: float = 1.0) -> "Histogram":
         """Of `flat / scale`, whose statistics are given. The counts add up to its finite size."""
+        if moments.finite < flat.size:
+            flat = flat[np.isfinite(flat)]
         sampled = flat.size > SAMPLE
         sample = flat.take(_places(flat.size)) if sampled else flat
-        if moments.finite < flat.size:
-            sample = sample[np.isfinite(sample)]
         values = np.divide(np.sort(sample), scale, dtype=np.float64)
-        if sampled and moments.finite:
+        if sampled:
             return cls(*_bin_sample(values, moments.min, moments.max, moments.finite))
         return cls(*_bin(values, np.ones(values.size, np.int64), _FINEST_SHIFT))
 
@@ -49,7 +50,8 @@ class Histogram(NamedTuple):
         if not self.starts.size:
             return np.empty(0), np.empty(0, np.int64)
         keys = np.abs(self.starts).view(np.int64) * np.sign(self.starts).astype(np.int64)
-        following = keys + (1 << self.shift)
+        width = 1 << self.shift
+        following = np.minimum(keys // width * width, _INFINITY - width) + width
         bounds = np.union1d(keys, following)  # a stretch with no values becomes one empty bin
         counts = np.zeros(bounds.size - 1, np.int64)
         counts[np.searchsorted(bounds, keys)] = self.counts
@@ -65,7 +67,7 @@ class Histogram(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _places(size: int) -> Array:
-    """One fixed place in each of SAMPLE equal stretches, so that no row length can hide a column."""
+    """A fixed place in each of SAMPLE equal stretches, so that no row length can hide a column."""
     jitter = np.random.default_rng(0).random(SAMPLE)
     bounds = np.arange(SAMPLE + 1) * size // SAMPLE
     return bounds[:-1] + (jitter * np.diff(bounds)).astype(np.int64)
@@ -100,7 +102,7 @@ def _bin(values: Array, counts: Array, shift: int) -> tuple[Array, Array, int]:
     floors, totals = np.empty(MOST_BINS, np.int64), np.zeros(MOST_BINS, np.int64)
     used = 0
     for i in range(keys.size):
-        floor = keys[i] >> shift << shift
+        floor = max(keys[i] >> shift << shift, -_INFINITY)
         if used == 0 or floor != floors[used - 1]:
             floors[used] = floor
             used += 1

@@ -12,7 +12,7 @@ NAN = math.nan
 # With this share of the mean square left after taking out the mean, ten digits of it are good.
 _LEAST_VARIANCE = 1e-6
 # Between these magnitudes no square or sum of squares leaves float64's range.
-_SAFE = (1e-140, 1e140)
+SAFE = (1e-140, 1e140)
 
 
 class Moments(NamedTuple):
@@ -42,7 +42,7 @@ class Moments(NamedTuple):
     ) -> "Moments | None":
         """From a kernel's sums, or None where those cannot give the exact answer."""
         largest = max(-low, high)
-        if not math.isfinite(squares) or not (largest == 0 or _SAFE[0] < largest < _SAFE[1]):
+        if not math.isfinite(squares) or not (largest == 0 or SAFE[0] < largest < SAFE[1]):
             return None
         mean = low if low == high else total / size
         variance = 0.0 if low == high else squares / size - mean * mean
@@ -59,9 +59,11 @@ class Moments(NamedTuple):
         if not kept.size:
             return cls(values.size, NAN, NAN, NAN, NAN, 0.0, 0, nans, infs)
         low, high, zeros = float(kept.min()), float(kept.max()), int((kept == 0).sum())
-        unit = power_of_two(max(-low, high))
+        unit = float(power_of_two(max(-low, high)))
         kept /= unit
         mean, std, norm = (float(x) * unit for x in (kept.mean(), kept.std(), np.linalg.norm(kept)))
+        if low == high:  # which the sums' rounding would hide
+            mean, std = low, 0.0
         return cls(values.size, mean, std, low, high, norm, zeros, nans, infs)
 
     def divided(self, scale: float) -> "Moments":
@@ -88,6 +90,6 @@ class Moments(NamedTuple):
         )
 
 
-def power_of_two(magnitude: float) -> float:
+def power_of_two(magnitude: float | Array) -> Array:
     """A unit near the magnitude that can be divided out without rounding."""
-    return math.ldexp(0.5, math.frexp(magnitude)[1])
+    return np.ldexp(0.5, np.frexp(magnitude)[1])

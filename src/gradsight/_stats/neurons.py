@@ -25,11 +25,11 @@ class Neurons(NamedTuple):
         """The careful path, for a block of shape (outer, neurons, inner)."""
         good = np.isfinite(block)
         kept = np.where(good, block, 0).astype(np.float64)
-        unit = power_of_two(float(np.abs(kept).max(initial=0)))
-        kept /= unit
+        units = power_of_two(np.abs(kept).max(axis=(0, 2), initial=0))
+        kept /= units[:, None]
         sums = (part.sum(axis=(0, 2)) for part in (kept, kept * kept, block == 0, good))
         with np.errstate(invalid="ignore"):  # a neuron with nothing finite has no mean
-            return cls.from_sums(*sums).divided(1 / unit)
+            return cls.from_sums(*sums)._times(units)
 
     @classmethod
     def of_sparse(cls, sparse: Sparse) -> "Neurons":
@@ -40,13 +40,20 @@ class Neurons(NamedTuple):
         else:
             neuron = np.arange(values.size) % width
         good = np.isfinite(values)
-        kept = np.where(good, values, 0)
+        kept, largest = np.where(good, values, 0), np.zeros(width)
+        np.maximum.at(largest, neuron, np.abs(kept))
+        units = power_of_two(largest)
+        kept = kept / units[neuron]
         total, squares, nonzero, bad = (
             np.bincount(neuron, weights, width) for weights in (kept, kept**2, values != 0, ~good)
         )
         each = int(np.prod(sparse.shape[:-1]))
+        zeros, finite = each - nonzero.astype(int), each - bad.astype(int)
         with np.errstate(invalid="ignore"):
-            return cls.from_sums(total, squares, each - nonzero.astype(int), each - bad.astype(int))
+            return cls.from_sums(total, squares, zeros, finite)._times(units)
+
+    def _times(self, units: Array) -> "Neurons":
+        return self._replace(mean=self.mean * units, rms=self.rms * units)
 
     def divided(self, scale: float) -> "Neurons":
         return self._replace(mean=self.mean / scale, rms=self.rms / scale)

@@ -8,7 +8,7 @@ import numpy as np
 from gradsight._core.tensors import WEIGHT_KINDS, Array, Sparse, Tensor, dense
 from gradsight._stats import kernels
 from gradsight._stats.histogram import Histogram
-from gradsight._stats.moments import Moments
+from gradsight._stats.moments import SAFE, Moments
 from gradsight._stats.neurons import Neurons
 
 
@@ -63,7 +63,10 @@ def _moments_and_neurons(block: Array) -> tuple[Moments, Neurons]:
         )
         with np.errstate(invalid="ignore", over="ignore"):
             sums = float(total.sum()), float(squares.sum())
-        if moments := Moments.from_sums(block.size, *sums, low, high, int(zeros.sum())):
+        # In float64 alone, one neuron's squares can vanish while the tensor's do not.
+        faint = block.itemsize == 8 and ((squares < SAFE[0] ** 2) & (zeros < outer * inner)).any()
+        moments = Moments.from_sums(block.size, *sums, low, high, int(zeros.sum()))
+        if moments and not faint:
             return moments, Neurons.from_sums(total, squares, zeros, np.full(width, outer * inner))
     return Moments.of(block), Neurons.of(block)
 

@@ -1,5 +1,6 @@
 """Writes one process's part of a run, off the training thread."""
 
+import concurrent.futures.thread  # noqa: F401  # pyarrow imports it on first use: too late at exit
 import copy
 import hashlib
 import queue
