@@ -70,6 +70,10 @@ class Observer(ABC):
         """Whether this tensor is of use. Drafts ask by themselves; adapters ask to save work."""
         return True
 
+    def wants_layer(self, name: str) -> bool:
+        """Whether any call or part of this layer's output may be of use."""
+        return True
+
     def announce(self, weights: Mapping[str, tuple[int, ...]]) -> None:  # noqa: B027
         """Learn the weights' shapes before any step. Raises if a request cannot be met."""
 

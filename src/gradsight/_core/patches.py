@@ -31,6 +31,9 @@ class Patches:
         self._undo.append((owner, attribute, vars(owner).get(attribute, _MISSING), value))
         setattr(owner, attribute, value)
 
+    def has(self, owner: Any, attribute: str) -> bool:
+        return any(entry[0] is owner and entry[1] == attribute for entry in self._undo)
+
     def undo(self) -> None:
         self._live = False
         while self._undo:

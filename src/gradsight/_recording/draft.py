@@ -1,5 +1,7 @@
 """A step's tensors, each reduced to a record as it comes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gradsight._core.observer import Observer
@@ -39,14 +41,18 @@ class RecordDraft:
 
     def absorb(self, later: "RecordDraft") -> None:
         for record in later.records.values():
-            self._pool(record)
+            self._pool(replace(record))
 
     def _pool(self, record: Record) -> None:
-        earlier = self.records.setdefault((record.name, record.kind), record)
-        if earlier is not record:
-            earlier.summary = earlier.summary.pooled(record.summary)
+        # A new record, since two optimizers' steps may share the earlier one.
+        earlier = self.records.get((record.name, record.kind))
+        if earlier is not None:
+            record = replace(
+                earlier, summary=earlier.summary.pooled(record.summary), whole=record.whole
+            )
             if earlier.whole is not None and record.whole is not None:
-                earlier.whole = joined_batches(earlier.whole, record.whole)
+                record.whole = joined_batches(earlier.whole, record.whole)
+        self.records[record.name, record.kind] = record
 
 
 def _pick(values: Values, places: Array) -> Array:

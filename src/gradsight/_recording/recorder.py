@@ -1,12 +1,13 @@
 """The observer that writes a run."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
+from gradsight._core.tensors import WEIGHT_KINDS
 from gradsight._recording.draft import RecordDraft
 from gradsight._recording.schedule import Schedule, is_whole
 from gradsight._recording.selection import Selection
@@ -55,6 +56,9 @@ class Recorder(Observer):
     def wants_name(self, name: str) -> bool:
         return self.selection.wants(name)
 
+    def wants_layer(self, name: str) -> bool:
+        return self.selection.wants_part_of(name)
+
     def draft(self) -> RecordDraft:
         return RecordDraft(self.selection, self)
 
@@ -75,7 +79,7 @@ class Recorder(Observer):
         records = draft.records if draft else {}
         if not self._series.issuperset(records):
             self._series.update(records)
-            self._amend(lambda description: description.learn(records))
+            self._amend(lambda description: description.learn(self._in_forward_order(records)))
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
         self._writer.put(Entry(optimizer, step, scalars, list(records.values())))
         self._latest = optimizer, step
@@ -119,6 +123,22 @@ class Recorder(Observer):
             self._writer.amend(change)
         else:
             change(self._description)
+
+    def _in_forward_order(self, series: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Each weight just before the output of its layer, wherever the adapter added it."""
+        series = list(series)
+        places: dict[str, int] = {}
+        for place, (name, kind) in enumerate(series):
+            if kind not in WEIGHT_KINDS:
+                places.setdefault(name, place)
+                places.setdefault(name.partition(":")[0], place)
+
+        def place_of(name: str, kind: str) -> float:
+            if kind not in WEIGHT_KINDS:
+                return places[name]
+            return places.get(self._description.facts.get(name, {}).get("layer", ""), 0) - 0.5
+
+        return sorted(series, key=lambda each: place_of(*each))
 
     def _report_unmatched(self) -> None:
         for complaint in self.selection.unmatched():

@@ -1,5 +1,6 @@
 """Which tensors are recorded, and what of each."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -36,6 +37,13 @@ class Selection:
                 included or any(patterns.matches(pattern, name) for pattern in asked)
             ) and not any(patterns.covers(pattern, name) for pattern in self._exclude)
         return self._wanted[name]
+
+    def wants_part_of(self, layer: str) -> bool:
+        """Whether the layer is wanted, or may be by a name like `layer#2` or `layer:logits`."""
+        if self.wants(layer):
+            return True
+        partial = (re.search("[:#]", pattern) for pattern in (*self._include, *self._tensors))
+        return any(partial) and not any(patterns.covers(p, layer) for p in self._exclude)
 
     def wants_whole(self, name: str) -> bool:
         return any(patterns.matches(pattern, name) for pattern in self._tensors)

@@ -1,0 +1,1 @@
+"""What Keras 3 and tf_keras objects mean, on any backend."""

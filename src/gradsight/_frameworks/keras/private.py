@@ -1,0 +1,81 @@
+"""Every use of Keras's private names."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+SUPPORTED = "Keras 3.16 and tf_keras 2.22"
+
+
+def flavours() -> list[ModuleType]:
+    """Keras 3 and tf_keras, as far as the user has imported them."""
+    modules = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return [module for module in modules if module and "layers" in vars(module)]
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def logits_of(output: Any) -> Any | None:
+    """What a softmax or sigmoid was applied to. Cross-entropy reads this, and not the output."""
+    return getattr(output, "_keras_logits", None)
+
+
+def backend_variable(variable: Any) -> Any:
+    """The backend's own variable inside a Keras 3 or an auto-casting one."""
+    for inside in ("_value", "_variable"):
+        if (inner := getattr(variable, inside, None)) is not None:
+            return inner
+    return variable
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """Without its loss-scaling wrapper."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def batch_counter(optimizer: Any) -> Any:
+    """Counts micro-batches, where `iterations` counts updates."""
+    inner = inner_optimizer(optimizer)
+    counter = getattr(inner, "_iterations", None)
+    return inner.iterations if counter is None else counter
+
+
+def learning_rate(optimizer: Any) -> Any:
+    """The rate that the next update will use."""
+    inner = inner_optimizer(optimizer)
+    rate = getattr(inner, "_learning_rate", None)
+    if rate is None:
+        rate = getattr(inner, "learning_rate", None)
+    if hasattr(rate, "get_config"):  # a schedule
+        return rate(batch_counter(inner))
+    return rate() if callable(rate) else rate
+
+
+def built_on(optimizer: Any) -> list[Any]:
+    """The variables that a Keras 3 optimizer holds state for."""
+    return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def loss_options(loss: Any) -> dict[str, bool]:
+    options = getattr(loss, "_fn_kwargs", {})
+    return {"from_logits": bool(options["from_logits"])} if "from_logits" in options else {}
+
+
+def weights_of(layer: Any) -> list[Any]:
+    """A layer's own weights, frozen ones too. Unlike `weights`, it needs no built layer."""
+    if hasattr(layer, "_trainable_variables"):
+        return [*layer._trainable_variables, *layer._non_trainable_variables]
+    modules = [m for m in layer._self_tracked_trackables if not hasattr(m, "_flatten_layers")]
+    held = [weight for module in modules for weight in getattr(module, "variables", ())]
+    return [*layer._trainable_weights, *layer._non_trainable_weights, *held]
+
+
+def all_weights(model: Any) -> list[Any]:
+    return [weight for layer in model._flatten_layers() for weight in weights_of(layer)]
+
+
+def optimizer_name(optimizer: Any) -> str:
+    inner = inner_optimizer(optimizer)
+    return getattr(inner, "name", None) or getattr(inner, "_name", type(inner).__name__)

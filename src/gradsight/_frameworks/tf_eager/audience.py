@@ -1,0 +1,70 @@
+"""The watchers that are listening. The hooks are shared by them all."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from gradsight._core.patches import Patches
+from gradsight._frameworks.tf_eager import private
+from gradsight._frameworks.tf_eager.parcels import Note, Parcel
+
+if TYPE_CHECKING:
+    from gradsight._frameworks.tf_eager.listener import Listener
+
+listeners: list["Listener"] = []
+
+
+def wants(notes: Sequence[Note]) -> bool:
+    """Whether anyone will record the steps that these notes are about to describe."""
+    with guard("choosing the steps to record"):
+        return any(listener.wants(notes) for listener in listeners)
+    return False
+
+
+def may_record() -> bool:
+    """The same, before it is known which optimizer the next step belongs to."""
+    return any(listener.may_record() for listener in listeners)
+
+
+def receive(parcel: Parcel) -> None:
+    for listener in list(listeners):
+        with listener.observer.guard("reading a training step"):
+            listener.receive(parcel)
+
+
+def settle() -> None:
+    """Say that no more assignments belong to the step under way."""
+    for listener in list(listeners):
+        listener.flush()
+
+
+def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None:
+    """Warn those who watch any of these weights, or everyone."""
+    for listener in list(listeners):
+        if weights is None or listener.names.concern(weights):
+            listener.observer.warn(topic, message)
+
+
+@contextmanager
+def guard(task: str) -> Iterator[None]:
+    """`Observer.guard` for work that is done once for all."""
+    if not listeners:
+        yield
+        return
+    with listeners[-1].observer.guard(task):
+        yield
+
+
+def hook(patches: Patches, owner: Any, attribute: str, around: Callable[..., Any]) -> None:
+    private.unconverted(patches.wrap(owner, attribute, private.unconverted(around)))
+
+
+def out_of_reach() -> bool:
+    """Whether code is being built for a session or a SavedModel, and must be left as it is."""
+    return not tf.executing_eagerly() and (
+        not tf.compat.v1.executing_eagerly_outside_functions()
+        or not tf.compat.v1.get_default_graph().building_function
+        or private.in_save_context()
+    )

@@ -1,0 +1,213 @@
+"""Notes what each layer, module, tap and loss gives while a tape is recording."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import wrapt
+
+from gradsight._core.identity import IdentityMap
+from gradsight._core.patches import Patches
+from gradsight._core.tensors import TARGET
+from gradsight._frameworks.keras import layers
+from gradsight._frameworks.tf_eager import audience, functions, private
+
+
+@dataclass
+class Sighting:
+    """One call, with the tensors themselves. Parts are keyed "" or, of several, ":0" or ":key"."""
+
+    subject: Any
+    outputs: dict[str, Any]
+    inputs: dict[str, Any] = field(default_factory=dict)
+    outermost: bool = False
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class TapeLog:
+    graph: Any | None
+    sightings: list[Sighting] = field(default_factory=list)
+    hidden: list[Any] = field(default_factory=list)
+    widened: bool = False  # we made the tape watch something that it would not have
+    scales: list[tuple[Any, Any]] = field(default_factory=list)  # each scaled loss and its scale
+    origins: dict[int, tuple[Any, object]] = field(default_factory=dict)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.tapes: list[Any] = []
+        self.callers: list[Any] = []
+        self.differentiating = False
+
+
+this_thread = _Thread()
+logs: IdentityMap[TapeLog] = IdentityMap()
+
+
+def install(patches: Patches) -> None:
+    this_thread.tapes.clear()
+    audience.hook(patches, tf.GradientTape, private.TAPE_ON, _tape_on)
+    audience.hook(patches, tf.GradientTape, private.TAPE_OFF, _tape_off)
+
+    def init(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        with audience.guard("hooking into a tf.Module"):
+            follow_module(patches, module)
+
+    audience.hook(patches, tf.Module, "__init__", init)
+
+
+def install_keras(patches: Patches, keras: Any) -> None:
+    audience.hook(patches, keras.layers.Layer, "__call__", _call_layer)
+    audience.hook(patches, keras.losses.Loss, "__call__", _call_loss)
+
+
+def follow_module(patches: Patches, module: Any) -> None:
+    """Hook the `__call__` of a tf.Module's class: unlike layers, modules share none."""
+    owner = next((cls for cls in type(module).__mro__ if "__call__" in vars(cls)), None)
+    if owner is None or layers.is_a(module, "Layer") or patches.has(owner, "__call__"):
+        return
+    if isinstance(method := vars(owner)["__call__"], private.Function):
+        # A proxy, so that it can still be exported and asked for its concrete functions.
+        patches.replace(owner, "__call__", wrapt.FunctionWrapper(method, _call_traced_module))
+    else:
+        audience.hook(patches, owner, "__call__", _call_module)
+
+
+def open_logs() -> list[TapeLog]:
+    return [logs[tape] for tape in this_thread.tapes]
+
+
+def tap(value: Any, name: str) -> None:
+    if audience.listeners and not audience.out_of_reach():
+        with audience.guard(f"tapping {name!r}"):
+            for listener in audience.listeners:
+                listener.expect_tap(name)
+            _note(Sighting(name, _parts(value)))
+
+
+def _tape_on(original: Callable[[Any], None], tape: Any) -> None:
+    fresh = private.is_fresh(tape)
+    original(tape)
+    if this_thread.differentiating or audience.out_of_reach():
+        return
+    graph = functions.current_graph()
+    if fresh or tape not in logs:
+        logs[tape] = TapeLog(graph)
+    this_thread.tapes.append(tape)
+    for outer in functions.enclosing(graph):
+        functions.Trace.of(outer).watched = True
+    if graph is None:
+        audience.settle()
+
+
+def _tape_off(original: Callable[[Any], None], tape: Any) -> None:
+    original(tape)
+    this_thread.tapes[:] = [other for other in this_thread.tapes if other is not tape]
+
+
+def _call_layer(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _observe(layer, lambda: original(layer, *args, **kwargs), args, kwargs)
+
+
+def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _call_layer(private.converted(original), module, *args, **kwargs)
+
+
+def _call_traced_module(bound: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+    return _observe(module, lambda: bound(*args, **kwargs), args, kwargs)
+
+
+def _observe(subject: Any, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    callers = this_thread.callers
+    again = bool(callers) and callers[-1] is subject  # a subclass calling up to its parent's
+    callers.append(subject)
+    try:
+        result = call()
+    finally:
+        callers.pop()
+    if not again and (this_thread.tapes or not callers):
+        with audience.guard(f"capturing the output of a {type(subject).__name__}"):
+            _note_call(subject, result, args[0] if args else next(iter(kwargs.values()), None))
+    return result
+
+
+def _note_call(subject: Any, result: Any, first_argument: Any) -> None:
+    callers = this_thread.callers
+    if not this_thread.tapes:
+        if _parts(result):
+            for listener in audience.listeners:
+                listener.names.sight(subject)
+    elif not any(map(layers.is_opaque, callers)):
+        _note(Sighting(subject, _parts(result), _parts(first_argument), outermost=not callers))
+
+
+def _call_loss(original: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(loss, *args, **kwargs)
+    if this_thread.tapes and not this_thread.callers:
+        with audience.guard("capturing the targets"):
+            given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
+            targets, predictions = (_parts(given.get(key)) for key in ("y_true", "y_pred"))
+            _note(Sighting(TARGET, targets, predictions, facts=layers.loss_facts(loss)))
+    return result
+
+
+def _note(sighting: Sighting) -> None:
+    graph = functions.current_graph()
+    if this_thread.differentiating or not sighting.outputs or _is_shape_inference(graph):
+        return
+    if not any(listener.names.wants(sighting.subject) for listener in audience.listeners):
+        return
+    floats = [part for part in map(carrier, sighting.outputs.values()) if part.dtype.is_floating]
+    unwatched = (
+        [] if sighting.subject is TARGET else [x for x in floats if not private.on_a_tape([x])]
+    )
+    if unwatched and graph is None and not audience.may_record():
+        return  # a frozen backbone's backward pass is paid for on recorded steps only
+    for tape in this_thread.tapes:
+        log = logs[tape]
+        if log.graph is not graph:
+            log.hidden.append(sighting.subject)
+        elif private.tapes_are_recording():
+            log.sightings.append(sighting)
+            # A layer with nothing trainable before it has no gradient unless it is watched.
+            tape.watch(unwatched)
+            log.widened |= bool(unwatched)
+
+
+def carrier(value: Any) -> Any:
+    """The dense tensor that a value's gradient flows through."""
+    return value.values if isinstance(value, tf.SparseTensor) else value
+
+
+def _parts(structure: Any) -> dict[str, Any]:
+    leaves = dict(_leaves(structure, ""))
+    if len(leaves) == 1 and not isinstance(structure, dict):
+        return {"": leaves.popitem()[1]}
+    return leaves
+
+
+def _leaves(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(structure, np.ndarray) and structure.dtype.kind in "biuf":
+        structure = tf.constant(structure)
+    if isinstance(structure, tf.RaggedTensor):
+        structure = structure.flat_values
+    if isinstance(structure, tf.Tensor | tf.SparseTensor):
+        if structure.dtype.is_floating or structure.dtype.is_integer or structure.dtype.is_bool:
+            yield path, structure
+    elif isinstance(structure, dict | list | tuple):
+        keys = getattr(structure, "_fields", range(len(structure)))
+        items = (
+            structure.items() if isinstance(structure, dict) else zip(keys, structure, strict=True)
+        )
+        for key, item in items:
+            yield from _leaves(item, f"{path}:{key}")
+
+
+def _is_shape_inference(graph: Any | None) -> bool:
+    """Keras runs a new layer once in a scratch graph, only to learn its shapes."""
+    return any(outer.name.endswith("scratch_graph") for outer in functions.enclosing(graph))

@@ -1,0 +1,220 @@
+"""Gets parcels out of a `tf.function`, which is traced once, as it would be with no watch.
+
+A parcel's tensors become further outputs of a second function over the same graph: a light one with
+the scalars alone, and a full one for recorded steps. That compiles under XLA, and the user's own
+function is left as it was. Only a step inside a loop or a `cond` has to call back into Python.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradsight._core.patches import Patches
+from gradsight._frameworks.tf_eager import audience, private
+from gradsight._frameworks.tf_eager.parcels import Note, Parcel
+
+_XLA_FAILURES = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnimplementedError,
+)
+
+
+class Trace:
+    """What is known of one traced graph. It lives on the graph, and so serves later watches too."""
+
+    def __init__(self) -> None:
+        self.parcels: list[Parcel] = []
+        self.watched = False  # a tape was opened in it while the hooks were in place
+        self.calls_back = False
+        self.too_much = False  # XLA could not compile the full function
+        self.pinned: bool | None = None
+        self.unseen_writes: list[int] | None = None
+        self.variants: dict[bool, Any] = {}
+
+    @classmethod
+    def of(cls, graph: Any) -> "Trace":
+        if not hasattr(graph, "gradsight_trace"):
+            graph.gradsight_trace = cls()
+        return graph.gradsight_trace
+
+
+def install(patches: Patches) -> None:
+    audience.hook(patches, private.ConcreteFunction, private.CALL, _call)
+
+
+def current_graph() -> Any | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def enclosing(graph: Any) -> Iterator[Any]:
+    """This graph and the ones being traced around it."""
+    while graph is not None and graph.building_function:
+        yield graph
+        graph = graph.outer_graph
+
+
+def needs_tensors(note: Note) -> bool:
+    """A trace serves every step, so it always does."""
+    return not tf.executing_eagerly() or audience.wants([note])
+
+
+def send(parcel: Parcel) -> None:
+    """Hand a parcel to the watchers: now, or whenever the graph being traced runs."""
+    graph = current_graph()
+    if graph is None:
+        audience.receive(parcel)
+    elif not (private.is_branch(graph) or Trace.of(graph).calls_back):
+        own = [graph.capture(tensor) for tensor in parcel.contents(full=True)]
+        Trace.of(graph).parcels.append(parcel.refilled(own))
+    elif private.under_xla(graph):
+        audience.warn(
+            "loop under XLA",
+            "a training step runs inside a tf.while_loop or tf.cond that XLA compiles, where "
+            "nothing can be read, so it is not recorded. Put jit_compile=True on a function that "
+            "holds one step, and call that from the loop.",
+            parcel.note.weights,
+        )
+    else:
+        _switch_to_callbacks(graph)
+        _call_back(parcel)
+
+
+def draws_from_seeded_kernels(concrete: Any) -> bool:
+    """Whether a second copy of the function would replay its random numbers from the start."""
+    return any(
+        node.attr[seed].i
+        for node in private.nodes(concrete)
+        for seed in ("seed", "seed2")
+        if seed in node.attr
+    )
+
+
+def _call(
+    original: Callable[..., Any],
+    concrete: Any,
+    tensor_inputs: list[Any],
+    captured_inputs: list[Any],
+) -> Any:
+    trace, graph = Trace.of(concrete.graph), current_graph()
+    extended, full = None, True
+    if graph is None or not audience.out_of_reach():
+        with audience.guard("preparing a tf.function"):
+            _prepare(concrete, trace, graph, tensor_inputs + captured_inputs)
+            if trace.parcels and not private.on_a_tape(tensor_inputs + captured_inputs):
+                full = graph is not None or _runs_full(concrete, trace)
+                first_time = full not in trace.variants
+                extended = _variant(concrete, trace, full)
+    if extended is None:
+        return original(concrete, tensor_inputs, captured_inputs)
+
+    try:
+        result, extras = private.call_with_more_outputs(
+            concrete, extended, tensor_inputs, captured_inputs
+        )
+    except _XLA_FAILURES as error:
+        if not (full and first_time and graph is None and private.is_compiled_by_xla(concrete)):
+            raise
+        # An XLA function that fails has changed nothing. If the fault is the user's, this raises.
+        trace.too_much, full = True, False
+        result, extras = private.call_with_more_outputs(
+            concrete, _variant(concrete, trace, full), tensor_inputs, captured_inputs
+        )
+        audience.warn(
+            "tensors",
+            f"XLA cannot run the step with its tensors read out ({error.message[:200]}), so only "
+            "the loss is recorded. Leave out the layers in question with exclude=.",
+        )
+    with audience.guard("reading a tf.function's results"):
+        _forward(trace.parcels, extras, full)
+    if graph is None:
+        audience.settle()
+    return result
+
+
+def _prepare(concrete: Any, trace: Trace, graph: Any | None, inputs: list[Any]) -> None:
+    if trace.calls_back and graph is None:
+        _gate().assign(audience.may_record())
+    elif trace.calls_back:
+        _switch_to_callbacks(graph)
+    if trace.watched:
+        for outer in enclosing(graph):
+            Trace.of(outer).watched = True
+    elif not trace.parcels and graph is None:
+        _report_if_unseen_step(concrete, trace, inputs)
+
+
+def _report_if_unseen_step(concrete: Any, trace: Trace, inputs: list[Any]) -> None:
+    if trace.unseen_writes is None:
+        written = private.written_inputs(concrete)
+        trains = written and any("gradient_tape" in node.name for node in private.nodes(concrete))
+        trace.unseen_writes = written if trains else []
+    for listener in audience.listeners if trace.unseen_writes else ():
+        if "traced" not in listener.observer.warned and listener.names.concern_handles(
+            [inputs[i] for i in trace.unseen_writes]
+        ):
+            listener.observer.warn(
+                "traced",
+                f"the tf.function {concrete.graph.name!r} was traced before watch, so its steps are "
+                "not recorded. Call watch before its first call, or wrap the step in tf.function "
+                "again.",
+            )
+
+
+def _runs_full(concrete: Any, trace: Trace) -> bool:
+    if trace.pinned is None:
+        # Each function has its own random kernels, so changing between two would replay draws.
+        trace.pinned = draws_from_seeded_kernels(concrete)
+        if trace.pinned:
+            private.keep_running(concrete, _variant(concrete, trace, full=True))
+    if trace.too_much:
+        return False
+    return trace.pinned or audience.wants([parcel.note for parcel in trace.parcels])
+
+
+def _variant(concrete: Any, trace: Trace, full: bool) -> Any:
+    if full not in trace.variants:
+        extras = [tensor for parcel in trace.parcels for tensor in parcel.contents(full)]
+        trace.variants[full] = private.with_more_outputs(concrete, extras)
+    return trace.variants[full]
+
+
+def _forward(parcels: Sequence[Parcel], extras: Sequence[Any], full: bool) -> None:
+    start = 0
+    for parcel in parcels:
+        end = start + len(parcel.scalars) + full * len(parcel.tensors)
+        send(parcel.refilled(extras[start:end]))
+        start = end
+
+
+def _switch_to_callbacks(graph: Any) -> None:
+    """A callback would overtake the parcels that wait for their function's end, so send those."""
+    for outer in reversed(list(enclosing(graph))):
+        trace = Trace.of(outer)
+        waiting, trace.parcels, trace.calls_back = trace.parcels, [], True
+        for parcel in waiting:
+            with outer.as_default():
+                _call_back(parcel)
+
+
+def _call_back(parcel: Parcel) -> None:
+    def receive(*contents: Any) -> bool:
+        audience.receive(parcel.refilled(contents))
+        return audience.may_record()
+
+    def callback(full: bool) -> Callable[[], Any]:
+        return lambda: tf.py_function(private.unconverted(receive), parcel.contents(full), tf.bool)
+
+    with private.stop_recording():
+        _gate().assign(
+            tf.reshape(tf.cond(_gate().read_value(), callback(True), callback(False)), [])
+        )
+
+
+@functools.cache
+def _gate() -> Any:
+    """Says whether the next parcel is to be full. Each callback's use of it keeps them in order."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        return private.ResourceVariable(True, trainable=False, name="gradsight_gate")

@@ -1,0 +1,117 @@
+"""What the hooks send to the watchers.
+
+A parcel is a note, fixed when the step is traced, and tensors, which are symbolic in a trace and
+get their values each time that it runs. The note refers to the tensors by their places.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from gradsight._core.tensors import Sparse, Values
+from gradsight._frameworks.tf_eager import private
+
+
+class SparsePlace(NamedTuple):
+    positions: int
+    values: int
+    shape: int
+
+
+Place = int | SparsePlace
+
+
+@dataclass
+class Output:
+    """One tensor that a call took or gave."""
+
+    part: str  # "" or, of several, ":0" or ":key"
+    value: Place
+    gradient: Place | None = None
+    feature_axis: int = -1
+    is_logits: bool = False
+
+
+@dataclass
+class Call:
+    """One call of a layer, a module, `tap` or a loss, made while a tape was recording."""
+
+    subject: Any  # the layer or module, or the name of a tap or target
+    outputs: list[Output]
+    inputs: list[Output] = field(default_factory=list)  # of a model only
+    fed_by: list[Output] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    outermost: bool = False
+
+
+@dataclass
+class Backward:
+    """A `tape.gradient` with respect to weights. Its scalars are `loss` and `scale`."""
+
+    weights: list[Any]
+    origin: object  # the same for the gradients of one loss on one tape
+    enclosed: bool  # by another tape, so perhaps only part of a larger forward pass
+    gradients: list[Place | None] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    hidden: list[Any] = field(default_factory=list)  # subjects called where the tape cannot see
+
+
+@dataclass
+class Update:
+    """An optimizer's `apply`, or with no optimizer an assignment to a weight by hand.
+
+    Its scalars are `learning_rate`, `counter`, `loss_scale` and `next_loss_scale`, where known.
+    """
+
+    optimizer: Any | None
+    weights: list[Any]
+    origin: object = None  # of its gradients, if they came straight from a tape
+    gradients: list[Place | None] = field(default_factory=list)
+    before: list[Place] = field(default_factory=list)
+    after: list[Place] = field(default_factory=list)
+
+
+Note = Backward | Update
+
+
+@dataclass
+class Parcel:
+    note: Note
+    scalars: dict[str, Any] = field(default_factory=dict)
+    tensors: list[Any] = field(default_factory=list)  # empty on a step that nobody records
+    _places: dict[int, int] = field(default_factory=dict)
+
+    def put(self, value: Any) -> Place:
+        if isinstance(value, tf.IndexedSlices | tf.SparseTensor):
+            parts = value.indices, value.values, value.dense_shape
+            return SparsePlace(*(self._put_dense(part) for part in parts))
+        return self._put_dense(value)
+
+    def _put_dense(self, tensor: Any) -> int:
+        if id(tensor) not in self._places:
+            self._places[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self._places[id(tensor)]
+
+    def get(self, place: Place) -> Values:
+        """The values, as a view of TensorFlow's memory where they are on the host."""
+        if isinstance(place, SparsePlace):
+            positions, values, shape = (_view(self.tensors[i]) for i in place)
+            rows = positions.reshape(-1, 1) if positions.ndim == 1 else positions
+            return Sparse.summed(rows, values, tuple(shape.tolist()))
+        return _view(self.tensors[place])
+
+    def contents(self, full: bool) -> list[Any]:
+        return [*self.scalars.values(), *(self.tensors if full else ())]
+
+    def refilled(self, contents: Sequence[Any]) -> "Parcel":
+        """The same note with other tensors, given in the order of `contents`."""
+        scalars = dict(zip(self.scalars, contents, strict=False))
+        return Parcel(self.note, scalars, list(contents[len(scalars) :]))
+
+
+def _view(tensor: Any) -> Any:
+    return np.asarray(private.host_memory(tensor))

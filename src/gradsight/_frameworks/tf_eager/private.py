@@ -1,0 +1,166 @@
+"""Every use of TensorFlow's private names for tapes, functions and variables."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+import wrapt
+
+from gradsight._core.errors import GradsightError
+from gradsight._frameworks.keras.private import SUPPORTED as SUPPORTED_KERAS
+
+try:
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.eager import backprop, record
+    from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+    from tensorflow.python.framework import auto_control_deps_utils
+    from tensorflow.python.ops import control_flow_util, resource_variable_ops
+    from tensorflow.python.saved_model import save_context
+
+    ConcreteFunction = concrete_function.ConcreteFunction
+    Function = polymorphic_function.Function
+    ResourceVariable = resource_variable_ops.ResourceVariable
+    BaseVariable = resource_variable_ops.BaseResourceVariable
+    stop_recording = record.stop_recording
+    in_save_context = save_context.in_save_context
+    _call_flat = ConcreteFunction._call_flat
+    _gradient_function = backprop._gradient_function
+except (ImportError, AttributeError) as error:
+    raise GradsightError(
+        f"TensorFlow {tf.__version__} lacks something that gradsight needs ({error}). "
+        f"It is tested with TensorFlow 2.22, {SUPPORTED_KERAS}."
+    ) from error
+
+CALL, TAPE_ON, TAPE_OFF = "_call_flat", "_push_tape", "_pop_tape"
+
+
+def unconverted(function: Any) -> Any:
+    """Keep AutoGraph out of our own code, without switching it off for what that code calls."""
+    getattr(function, "__func__", function).autograph_info__ = None
+    return function
+
+
+def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's function as AutoGraph would have called it, had we not stood in between."""
+    if tf.executing_eagerly():
+        return function
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
+
+
+def tapes_are_recording() -> bool:
+    return record.could_possibly_record()
+
+
+def on_a_tape(tensors: Sequence[Any]) -> bool:
+    return record.should_record_backprop(tensors)
+
+
+def is_fresh(tape: Any) -> bool:
+    """Whether it holds no record: it is new, was reset, or has given its one gradient."""
+    return tape._tape is None
+
+
+@contextmanager
+def forgiving_missing_gradients(found: list[str]) -> Iterator[None]:
+    """Stop the backward pass at an op that has no gradient, and list its type, without raising."""
+
+    def gradient_function(op_type: str, attributes: Any, inputs: int, *rest: Any) -> Any:
+        if op_type not in backprop.ops._gradient_registry._registry:
+            found.append(op_type)
+            return [None] * inputs
+        return _gradient_function(op_type, attributes, inputs, *rest)
+
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(gradient_function)
+    try:
+        yield
+    finally:
+        pywrap_tfe.TFE_Py_RegisterGradientFunction(_gradient_function)
+
+
+def is_branch(graph: Any) -> bool:
+    """Whether it is the body of a loop or of a `cond`."""
+    return getattr(graph, "is_control_flow_graph", False)
+
+
+def under_xla(graph: Any) -> bool:
+    """The mark of XLA is on the graph that calls a compiled function, for as long as the call."""
+    return control_flow_util.GraphOrParentsInXlaContext(graph.outer_graph)
+
+
+def is_compiled_by_xla(concrete: Any) -> bool:
+    return "_XlaMustCompile" in concrete._attrs and concrete._attrs["_XlaMustCompile"].b
+
+
+def nodes(concrete: Any) -> Iterator[Any]:
+    """Its NodeDefs, and those of every function and branch inside it."""
+    waiting, seen = [concrete._inference_function], set()
+    while waiting:
+        function = waiting.pop()
+        if function.name not in seen:
+            seen.add(function.name)
+            waiting += function.children
+            yield from function.cached_definition.node_def
+
+
+def written_inputs(concrete: Any) -> list[int]:
+    """The places, among its arguments and captures, of the variables that it may change."""
+    graph = concrete.graph
+    read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
+    return [i for i, x in enumerate(graph.inputs) if x.dtype == tf.resource and i not in read_only]
+
+
+def traces_of(function: Any) -> list[Any]:
+    return function._list_all_concrete_functions()
+
+
+def with_more_outputs(concrete: Any, extras: Sequence[Any]) -> Any:
+    """A second function over the very same graph, whose flat outputs end with `extras`."""
+    graph = concrete.graph
+    kept = graph.outputs, graph.structured_outputs
+    own = graph.outputs[: len(concrete.function_type.flat_outputs)]
+    graph.outputs = graph.structured_outputs = [*own, *extras]
+    try:
+        return ConcreteFunction.from_func_graph(graph, None, concrete._attrs)
+    finally:
+        graph.outputs, graph.structured_outputs = kept
+
+
+def call_with_more_outputs(
+    concrete: Any, extended: Any, arguments: list[Any], captures: list[Any]
+) -> tuple[Any, Sequence[Any]]:
+    """What `concrete` would have returned, and the extras."""
+    if tf.executing_eagerly():
+        outputs = extended._inference_function.call_flat(*arguments, *captures) or []
+    else:
+        outputs = _call_flat(extended, arguments, captures)
+    own = len(concrete.function_type.flat_outputs)
+    return concrete.function_type.pack_output(outputs[:own]), outputs[own:]
+
+
+def keep_running(concrete: Any, extended: Any) -> None:
+    """Let `concrete` run on the kernels of `extended` for good, dropping the extras."""
+    pack = concrete.function_type.pack_output
+
+    class Trimmed(wrapt.ObjectProxy):
+        def call_preflattened(self, arguments: Sequence[Any]) -> Any:
+            return pack(extended._inference_function.call_flat(*arguments))
+
+    concrete._inference_function = Trimmed(concrete._inference_function)
+
+
+def v1_learning_rate(optimizer: Any) -> Any:
+    rate = getattr(optimizer, "_learning_rate", getattr(optimizer, "_lr", None))
+    return rate() if callable(rate) else rate
+
+
+def host_memory(tensor: Any) -> Any:
+    """As `tensor.numpy()`, without its copy."""
+    return tensor._numpy()
+
+
+def written_captures(concrete: Any) -> list[Any]:
+    captures = concrete.captured_inputs
+    first = len(concrete.graph.inputs) - len(captures)
+    return [captures[i - first] for i in written_inputs(concrete) if i >= first]
