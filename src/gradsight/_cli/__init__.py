@@ -43,4 +43,4 @@ def _print_our_warnings_plainly() -> None:
             return f"{printable(str(message))}\n"
         return usual(message, category, *place, **more)
 
-    warnings.formatwarning = plain  # type: ignore[assignment]
+    warnings.formatwarning = plain
