@@ -37,11 +37,11 @@ def network(step):
     random = np.random.default_rng(step)
     tensors = {(":input", "activation"): random.normal(size=(8, 5))}
     for layer, (inputs, units) in {"hidden": (5, 4), "out": (4, 2)}.items():
-        tensors[layer, "activation"] = random.normal(size=(8, units)).clip(0)
-        tensors[layer, "activation_grad"] = random.normal(size=(8, units)) / (step + 1)
         for weight, shape in {"kernel": (inputs, units), "bias": (units,)}.items():
             for kind, size in {"weight": 1, "weight_grad": 0.1, "update": 1e-3}.items():
                 tensors[f"{layer}/{weight}", kind] = random.normal(0, size, shape)
+        tensors[layer, "activation"] = random.normal(size=(8, units)).clip(0)
+        tensors[layer, "activation_grad"] = random.normal(size=(8, units)) / (step + 1)
     return tensors
 
 
@@ -49,6 +49,8 @@ def write_run(dir, steps=5, files_of=2, **options):
     """Steps of `network`, whose loss is 1 / (step + 1), a few to a file."""
     first = options.get("start_step") or 0
     with Recording(dir, **options) as recording:
+        for name in (name for name, kind in network(0) if kind == "weight"):
+            recording.recorder.describe(name, layer=name.partition("/")[0])
         for step in range(first, first + steps):
             recording.step(network(step), loss=1 / (step + 1), learning_rate=0.01)
             if (step + 1) % files_of == 0:

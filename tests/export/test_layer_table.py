@@ -46,13 +46,13 @@ def test_weights_go_under_their_layer_else_their_path_else_alone(tmp_path):
         )
     layers = layers_of(tmp_path)
     assert [(name, layer.weights) for name, layer in layers.items()] == [
+        ("temperature", ["temperature"]),
         ("lstm", ["lstm/cell/kernel"]),
         ("lstm#2", []),
         ("head", ["head/w"]),
         ("head/MatMul", []),
         ("out:logits", []),
         ("out", ["out/bias"]),
-        ("temperature", ["temperature"]),
     ]
     assert layers["temperature"].trend == [2]
 
