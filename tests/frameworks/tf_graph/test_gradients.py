@@ -1,5 +1,7 @@
 """Every recorded gradient against one that `tf.gradients` is asked for separately."""
 
+import random
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -83,6 +85,43 @@ def loop(x):
     return dense(tf.scan(step, tf.constant([1, 1, 4]), tf.tanh(dense(x, "a")))[-1], "b")
 
 
+OPS = [
+    lambda a, b: a + b,
+    lambda a, b: a - b,
+    lambda a, b: a * b,
+    lambda a, b: a / (2 + b * b),
+    lambda a, b: tf.add_n([a, b, a]),
+    lambda a, b: tf.identity(a) + tf.reduce_mean(b, 0, keepdims=True),
+    lambda a, b: tf.reduce_mean(a, 1, keepdims=True) - b,
+    lambda a, b: tf.tanh(tf.math.squared_difference(a, b)),
+    lambda a, b: tf.minimum(a, b),
+    lambda a, b: v1.where(a > 0, a, b),
+    lambda a, b: tf.split(tf.concat([a, b], 1), [1, 3, 2], 1)[1],
+    lambda a, b: tf.multiply(*tf.unstack(tf.stack([a, b]), 2)),
+    lambda a, b: tf.nn.softmax(tf.matmul(a, b, transpose_b=True)) @ b,
+    lambda a, b: tf.tanh(tf.einsum("bi,bj->bij", a, b))[:, 0],
+    lambda a, b: tf.gather(a, [4, 4, 0, 1, 2]) + b,
+    lambda a, b: tf.gather(a, [2, 2, 0], axis=1) * tf.stop_gradient(b),
+    lambda a, b: tf.floor(a) * b,
+    lambda a, b: tf.identity_n([a, b])[1] + a,
+    lambda a, b: tf.pow(tf.sigmoid(a), tf.tanh(b)),
+    lambda a, b: tf.atan2(a, 3 + tf.tanh(b)),
+]
+
+
+def tangle(seed):
+    """A model of ops that are drawn and wired at random."""
+
+    def model(x):
+        draw = random.Random(seed)
+        made = [dense(x, "a"), dense(x, "b"), x]
+        for _ in range(8):
+            made.append(draw.choice(OPS)(draw.choice(made), draw.choice(made[-3:])))
+        return tf.add_n([*made[:2], *made[-3:]])
+
+    return model
+
+
 def check(model, batch, gate, optimizer=v1.train.AdamOptimizer):
     x = v1.placeholder(tf.float32, [batch, 3])
     loss = tf.reduce_mean(tf.square(model(x)))
@@ -107,15 +146,15 @@ def check(model, batch, gate, optimizer=v1.train.AdamOptimizer):
             sess.run(train, {x: X})
     (found,) = seen.tensors
     assert sorted(found.names("weight_grad")) == sorted(v.op.name for v in variables)
-    for name in found.names("activation"):
-        assert not name.startswith("gradients")
-        if (name, "activation_grad") in expected and name != ":input":
-            assert (name, "activation_grad") in found or not expected[name, "activation_grad"].any()
     for key in found:
         if key[1].endswith("_grad") and (key in expected or model not in (branch, loop)):
             scale = np.abs(expected[key]).max() or 1
             np.testing.assert_allclose(found[key], expected[key], atol=1e-5 * scale, err_msg=key[0])
-    assert_close(found["Mean" if model is not convolution else "Mean_1", "activation_grad"], 1)
+    for name in found.names("activation"):
+        assert not name.startswith("gradients")
+        if (name, "activation_grad") in expected and name != ":input":
+            assert (name, "activation_grad") in found or not expected[name, "activation_grad"].any()
+    assert_close(found[loss.op.name, "activation_grad"], 1)
 
 
 @pytest.mark.parametrize(("batch", "gate"), [(None, 1), (5, 0)])
@@ -137,3 +176,20 @@ def test_control_flow_is_named_in_one_warning_and_the_rest_recorded(graph, model
         check(model, None, 1)
     (message,) = [str(w.message) for w in caught if w.category is GradsightWarning]
     assert "No gradient" not in message
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_graphs(graph, seed):
+    check(tangle(seed), [None, 5][seed % 2], seed // 2)
+
+
+def test_slices_of_unknown_rows_are_not_taken_for_the_gradient(graph):
+    a = dense(tf.constant(X), "a")
+    picked = tf.gather(tf.concat([a, X], 0), [4, 3, 2, 0, 0])  # as many slices as `a` has rows
+    train = v1.train.AdamOptimizer().minimize(tf.reduce_sum(tf.square(picked)), gate_gradients=0)
+    with session() as sess, watching(sess) as seen:
+        sess.run(train)
+    (found,) = seen.tensors
+    expected = 2 * found["add", "activation"] * [[2], [0], [1], [1], [1]]
+    assert_close(found["matmul", "activation_grad"], expected)
+    assert_close(found["add", "activation_grad"], expected)

@@ -145,12 +145,11 @@ def test_values_that_race_with_the_update_are_those_before_it(graph):
 
 
 @pytest.mark.filterwarnings("ignore:.*inside a loop")
-@pytest.mark.parametrize("in_loop", [False, True])
-def test_weights_are_bit_identical_with_dropout_and_skipped_steps(graph, in_loop):
+@pytest.mark.parametrize("in_function", [False, True])
+def test_weights_are_bit_identical_with_dropout_and_skipped_steps(graph, in_function):
     feed, hidden, _ = network()
-    if in_loop:
-        body = lambda i, h: (i + 1, tf.nn.dropout(h, 0.3))  # noqa: E731
-        hidden = tf.while_loop(lambda i, _: i < 2, body, (0, hidden))[1]
+    if in_function:
+        hidden = tf.function(lambda h: tf.nn.dropout(h, 0.3, seed=3))(hidden)
     loss = tf.reduce_sum(tf.square(tf.nn.dropout(hidden, 0.5)))
     train = v1.train.AdamOptimizer(0.1).minimize(loss)
 

@@ -45,7 +45,7 @@ class GradientMap:
             for op in backward.ops
             if op.type == "AddN" and op not in backward.owner
         }
-        self._stay_sparse: set[Op] = set()  # steps that hand on slices of rows unknown to us
+        self._sliced: set[tuple[Op, int]] = set()  # inputs that may be handed IndexedSlices
         self._found: dict[Edge, Gradient] = {}
         losses = zip(backward.losses, backward.seeds, strict=False)
         self._seeds = {candidates[0]: (Term(seed),) for candidates, seed in losses}
@@ -64,18 +64,25 @@ class GradientMap:
     def _resolve(self, edge: Edge) -> Gradient:
         op, consumers = edge.op, self._consumers[edge]
         handed = summed([self._seeds.get(edge, ()), *(self._handed(*use) for use in consumers)])
-        sliced = bool(handed) and all(term.rows is not None for term in handed or ())
-        lost_rows = any(consumer in self._stay_sparse for consumer, _ in consumers)
-        if sliced or lost_rows:
-            steps = self._pass.steps.get(op, ())
-            dense = [step for step in steps if step.type == "UnsortedSegmentSum"]
-            if not dense and not (sliced and self._pass.passes_through(op, 0)):
-                self._stay_sparse.add(op)
-            return None if lost_rows else handed
         entries = self._pass.entries(op)
         outputs = [e for e in op.outputs if e in self._forward and carries_gradient(e)]
-        if len(entries) == len(outputs) == 1:
-            return (Term(entries[0]),)
+        entry = entries[0] if len(entries) == len(outputs) == 1 else None
+        sliced = bool(handed) and all(term.rows is not None for term in handed or ())
+        sliced |= not self._sliced.isdisjoint(consumers)
+        if entry is not None and (not sliced or entry.op.type == "AddN"):  # such a sum is dense
+            return (Term(entry),)
+        if sliced:
+            # The step takes in IndexedSlices. It makes them dense, hands them on, or both.
+            readers = [] if entry is None else entry.consumers()
+            dense = [
+                reader.outputs[0]
+                for reader in readers
+                if reader.type == "UnsortedSegmentSum" and self._pass.owner.get(reader) is op
+            ]
+            for position in range(len(op.inputs)):
+                if not dense or self._pass.passes_through(op, position):
+                    self._sliced.add((op, position))
+            return (Term(dense[0]),) if dense else handed
         if handed and len(handed) > 1 and all(term.rows is None for term in handed):
             total = self._sums.get(frozenset(term.values for term in handed))
             if total and len(total.inputs) == len(handed):
@@ -92,12 +99,14 @@ class GradientMap:
             return arriving
         if position == 0 and not custom and _takes_rows(op):
             if arriving is None or any(term.rows is not None for term in arriving):
-                self._stay_sparse.add(op)
+                self._sliced.add((op, position))
                 return None
             return tuple(Term(term.values, op.inputs[1]) for term in arriving)
         takers = self._takers(op)
         if position not in takers:
             return ()
+        if (op, position) in self._sliced:
+            return None
         if exits := self._exits(op):
             return self._match(op, position, takers, exits)
         if not custom or arriving == ():
