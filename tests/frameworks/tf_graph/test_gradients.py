@@ -37,7 +37,8 @@ def shared(x):
 def embedding(x):
     table, other = weight("table", 6, 3), weight("other", 6, 3)
     twice = tf.gather(table, [1, 1, 4, 0, 1]) * tf.reduce_sum(tf.gather(table, [[1, 2]]), 1)
-    rows = tf.gather(tf.tanh(dense(x, "a")), [4, 4, 0, 1, 2])
+    wide = tf.cast(tf.tanh(dense(x, "a")), tf.float64)
+    rows = tf.cast(tf.gather(wide, [4, 4, 0, 1, 2]), tf.float32)
     picked = tf.gather_nd(tf.sin(rows), [[0], [0], [3], [1], [2]])
     return twice + picked * tf.gather(other, [2, 2, 2, 3, 3]) + tf.nn.l2_loss(other)
 
@@ -125,7 +126,12 @@ def tangle(seed):
 def check(model, batch, gate, optimizer=v1.train.AdamOptimizer):
     x = v1.placeholder(tf.float32, [batch, 3])
     loss = tf.reduce_mean(tf.square(model(x)))
-    edges = [e for op in x.graph.get_operations() for e in op.outputs if e.dtype == tf.float32]
+    edges = [
+        e
+        for op in x.graph.get_operations()
+        for e in op.outputs
+        if e.dtype in (tf.float32, tf.float64)
+    ]
     optimizer = optimizer(0.1)
     pairs = optimizer.compute_gradients(loss, gate_gradients=gate)
     gradients, variables = zip(*pairs, strict=True)

@@ -106,7 +106,7 @@ class GradientMap:
         if position not in takers:
             return ()
         if (op, position) in self._sliced:
-            return None
+            return arriving if op.type == "Cast" and not custom else None
         if exits := self._exits(op):
             return self._match(op, position, takers, exits)
         if not custom or arriving == ():
