@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test quick lint
+
+demo: .venv/demo.installed
+	$(BIN)/gradsight run examples/digits.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadscope
+
+quick: lint
+	$(BIN)/pytest -n 2 --dist loadscope -m "not slow"
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# One environment, filled with a dependency group of pyproject.toml.
+.venv/%.installed: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --group $* --editable ".[tensorboard]"
+	touch $@
