@@ -95,3 +95,13 @@ def test_help_imports_nothing_heavy():
     imports = subprocess.run(command, text=True, capture_output=True, check=True).stderr.split()
     assert "click" in imports
     assert not {"numpy", "pyarrow", "pandas", "numba", "rich"} & set(imports)
+
+
+@pytest.mark.slow
+def test_the_demo_shows_every_hidden_layers_gradient(tmp_path):
+    # It imports Keras, and so TensorFlow from inside Keras's own import.
+    demo = Path(__file__).parents[2] / "examples" / "digits.py"
+    command = [sys.executable, "-m", "gradsight", "run", "--dir", tmp_path, demo]
+    assert "hidden3" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    layers = ["hidden1", "hidden2", "hidden3", "out:logits"]
+    assert gs.load(tmp_path).names("activation_grad") == layers

@@ -11,6 +11,7 @@ from gradsight import _frameworks
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Adapter, Attachment, unique
 from gradsight._core.patterns import Patterns
+from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Every, Schedule
 from gradsight._recording.selection import Selection
@@ -38,9 +39,11 @@ class Watcher:
         with ExitStack() as on_failure:
             on_failure.callback(self._close, complain=False)
             self._attach_to(target, optimizer)
+            events = None if isinstance(tensorboard, bool) else _path(tensorboard, "tensorboard")
             self.dir = _new_folder() if dir is None else _path(dir, "dir")
             """The run's folder."""
-            recorder.open(self.dir, _event_writer(self.dir, tensorboard))
+            events = self.dir / "tensorboard" if tensorboard is True else events
+            recorder.open(self.dir, EventWriter(events) if events else None)
             on_failure.pop_all()
         atexit.register(self.close)
 
@@ -182,12 +185,3 @@ def _new_folder() -> Path:
         except OSError as error:
             raise GradsightError(f"Cannot make '{folder}' ({error}). Pass a dir.") from None
         return folder
-
-
-def _event_writer(run: Path, tensorboard: bool | PathLike) -> Any:
-    if tensorboard is False:
-        return None
-    from gradsight._export.tensorboard import EventWriter
-
-    folder = run / "tensorboard" if tensorboard is True else _path(tensorboard, "tensorboard")
-    return EventWriter(folder)

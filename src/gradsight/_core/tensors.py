@@ -1,6 +1,7 @@
 """A named tensor of a training step, as an adapter hands it over."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -14,6 +15,7 @@ Kind = Literal[
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 WEIGHT_KINDS: tuple[Kind, ...] = ("weight", "weight_grad", "update")
+STATE_KINDS: tuple[Kind, ...] = ("state", "state_grad")
 
 INPUT, OUTPUT, TARGET = ":input", ":output", ":target"
 
@@ -106,10 +108,23 @@ class Tensor:
     values: Values
     feature_axis: int = -1
     scale: float = 1.0  # the loss scale that is still in the values
+    # A state is (batch, time, ...) in input order. This is (batch, time), and False where padded.
+    mask: Array | None = None
+    is_gate: bool = False
 
     def whole(self) -> Array:
-        """A copy of the true values."""
-        return np.array(dense(divided(self.values, self.scale)))
+        """A copy of the true values, with zeros where a state is padded."""
+        whole = np.array(dense(divided(self.values, self.scale)))
+        if self.mask is not None:
+            whole[~self.mask] = 0
+        return whole
+
+    def with_gates(self, gates: Sequence[str]) -> Iterator["Tensor"]:
+        """Itself, then each of the equal parts of its last axis, as `name:gate`."""
+        yield self
+        parts = np.split(dense(self.values), len(gates), axis=-1) if gates else []
+        for gate, part in zip(gates, parts, strict=True):
+            yield replace(self, name=f"{self.name}:{gate}", values=part, is_gate=True)
 
 
 def joined_batches(first: Array, second: Array) -> Array:

@@ -37,5 +37,15 @@ def when_in_play(callback: Callable[[Adapter], None]) -> None:
     """
     import wrapt
 
+    def hook(folder: str) -> Callable[[object], None]:
+        return lambda _: callback(_load(folder))
+
     for folder, module in _FRAMEWORKS.items():
-        wrapt.register_post_import_hook(lambda _, folder=folder: callback(_load(folder)), module)
+        wrapt.register_post_import_hook(hook(folder), module)
+    for keras in ("keras", "tf_keras"):  # either may finish loading after TensorFlow does
+        wrapt.register_post_import_hook(_follow_keras, keras)
+
+
+def _follow_keras(_: object) -> None:
+    if tf_eager := sys.modules.get(f"{__name__}.tf_eager"):
+        tf_eager.follow_keras()

@@ -33,7 +33,7 @@ class RecordDraft:
             if self._selection.wants_whole(tensor.name):
                 record.whole = tensor.whole()
             self._pool(record)
-            if tensor.kind in WEIGHT_KINDS:
+            if tensor.kind in WEIGHT_KINDS and not tensor.is_gate:
                 self._selection.learn_weights({tensor.name: record.shape})
                 if (places := self._selection.places(tensor.name)) is not None:
                     record.element_value = _pick(tensor.values, places) / tensor.scale

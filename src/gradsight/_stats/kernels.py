@@ -87,3 +87,10 @@ def channel_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
             high = _greater(high, part[3])
             zeros[channel] += part[4]
     return total, squares, zeros, low, high
+
+
+def readable(array: Array) -> Array:
+    """A contiguous, read-only view, so that one compiled kernel serves all memory."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view

@@ -1,15 +1,16 @@
 """Everything that is kept of one tensor at one step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradsight._core.tensors import WEIGHT_KINDS, Array, Sparse, Tensor, dense
+from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS, Array, Sparse, Tensor, dense
 from gradsight._stats import kernels
 from gradsight._stats.histogram import Histogram
 from gradsight._stats.moments import SAFE, Moments
 from gradsight._stats.neurons import Neurons
+from gradsight._stats.profile import Profile
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Summary:
     moments: Moments
     histogram: Histogram
     neurons: Neurons | None = None
+    profile: Profile | None = None
 
     def pooled(self, other: "Summary") -> "Summary":
         """The summary of both tensors, joined along the batch."""
@@ -24,10 +26,15 @@ class Summary:
             self.moments.pooled(other.moments),
             self.histogram.pooled(other.histogram),
             self.neurons and other.neurons and self.neurons.pooled(other.neurons),
+            self.profile and other.profile and self.profile.pooled(other.profile),
         )
 
 
 def summarize(tensor: Tensor) -> Summary:
+    if tensor.kind in STATE_KINDS:
+        states, mask = dense(tensor.values), tensor.mask
+        summary = _of_array(states if mask is None else states[mask], -1, tensor.scale)
+        return replace(summary, profile=Profile.of(states, mask).divided(tensor.scale))
     by_neuron = tensor.kind not in WEIGHT_KINDS and len(tensor.values.shape) > 0
     if isinstance(tensor.values, Sparse):
         return _of_sparse(tensor.values, by_neuron, tensor.scale)
@@ -35,8 +42,7 @@ def summarize(tensor: Tensor) -> Summary:
 
 
 def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
-    flat = array.ravel()
-    flat.flags.writeable = False  # one compiled kernel serves writable and read-only memory
+    flat = kernels.readable(array).ravel()
     if feature_axis is None:
         moments, neurons = _moments(flat), None
     else:

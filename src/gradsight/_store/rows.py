@@ -20,6 +20,7 @@ KEYS = ["optimizer", "step", "name", "kind"]
 STATISTICS = ["count", "mean", "std", "min", "max", "norm", "zeros", "nans", "infs"]
 HISTOGRAM = ["bin_starts", "bin_counts", "bin_shift"]
 NEURONS = ["neuron_mean", "neuron_rms", "neuron_zeros", "neuron_finite"]
+PROFILE = ["time_index", "time_norm"]
 NEURON_VALUES = {"mean": "neuron_mean", "rms": "neuron_rms", "zeros": "neuron_zeros"}  # as shown
 
 _FLOATS, _INTEGERS = pa.list_(pa.float64()), pa.list_(pa.int64())
@@ -44,6 +45,7 @@ SCHEMA = pa.schema(
         "neuron_rms": _FLOATS,
         "neuron_zeros": _INTEGERS,
         "neuron_finite": _INTEGERS,
+        "time_index": _INTEGERS,
         "time_norm": _FLOATS,
         "element_index": _INTEGERS,
         "element_value": _FLOATS,
@@ -105,6 +107,7 @@ def _record_columns(entries: Sequence[Entry]) -> dict[str, Sequence[Any]]:
         **_columns(STATISTICS, [summary.moments for summary in summaries]),
         **_columns(HISTOGRAM, [summary.histogram for summary in summaries]),
         **_columns(NEURONS, [summary.neurons or (None,) * 4 for summary in summaries]),
+        **_columns(PROFILE, [summary.profile or (None, None) for summary in summaries]),
     }
     for name in ("shape", "element_index", "element_value", "tensor_file"):
         columns[name] = [getattr(record, name) for record in records]

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from gradsight._core import patterns
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.patterns import ElementPattern, Patterns
-from gradsight._core.tensors import KINDS, Array, require_kind
+from gradsight._core.tensors import KINDS, STATE_KINDS, Array, require_kind
 from gradsight._stats.histogram import Histogram
 from gradsight._store import layout
 from gradsight._store.reader import Reader
-from gradsight._store.rows import HISTOGRAM, NEURON_VALUES, SCALAR, STATISTICS, STEP
+from gradsight._store.rows import HISTOGRAM, NEURON_VALUES, PROFILE, SCALAR, STATISTICS, STEP
 from gradsight._store.shaping import in_forward_order, in_step_order, long
 
 
@@ -81,6 +81,17 @@ class Run:
             "For single weights, record with elements= and read with elements().",
         )
         return long(table, ["step"], "neuron", NEURON_VALUES).to_pandas()
+
+    def timesteps(self, name: str, kind: str = "state_grad") -> pd.DataFrame:
+        """`step, time, norm` of a recurrent layer: L2 over batch and units, in input order.
+
+        Padded steps are left out, and so is a time at which every example is padded.
+        """
+        if kind not in STATE_KINDS:
+            raise GradsightError(f"Only {listing(STATE_KINDS)} have time steps, and not {kind!r}.")
+        lists = {"time": "time_index", "norm": "time_norm"}
+        table = long(self._series(name, kind, PROFILE), ["step"], "place", lists)
+        return table.drop_columns("place").to_pandas()
 
     def elements(self, name: str, kind: str = "weight") -> pd.DataFrame:
         """`step, element, value` for the weights chosen with `elements=`. An index narrows them."""

@@ -211,6 +211,7 @@ def test_saving_cloning_and_evaluating_work_during_a_watch_and_after(watch, tmp_
         folder.mkdir()
         model.save(folder / "model.keras")
         model.export(folder / "exported", verbose=False)
+        exported = tf.saved_model.load(folder / "exported")
         expected = model.predict(X, verbose=0)
         copies = [
             keras.models.load_model(folder / "model.keras"),
@@ -219,7 +220,7 @@ def test_saving_cloning_and_evaluating_work_during_a_watch_and_after(watch, tmp_
         for other in (
             *copies,
             copy.deepcopy(model),
-            tf.saved_model.load(folder / "exported").serve,
+            exported.serve,
         ):
             np.testing.assert_allclose(other(X), expected, atol=1e-6)
         fit(copies[0])

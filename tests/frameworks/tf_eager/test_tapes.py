@@ -71,7 +71,7 @@ def test_a_gan_with_a_gradient_penalty(compiled, watch):
 
 
 def test_optimizer_keeps_to_one_optimizers_steps(watch):
-    model, chosen = network(), keras.optimizers.Adam()
+    model, chosen = network(), keras.optimizers.Adam(name="adam")
     steps = [step_of(model, lambda: tf.reduce_mean(model(X)), each) for each in (None, chosen)]
     with watch(model, chosen, start_step=10):
         for step in steps * 2:

@@ -45,7 +45,7 @@ def batch_counter(optimizer: Any) -> Any:
 def learning_rate(optimizer: Any) -> Any:
     """The rate that the next update will use."""
     inner = inner_optimizer(optimizer)
-    rate = getattr(inner, "_learning_rate", None)
+    rate: Any = getattr(inner, "_learning_rate", None)
     if rate is None:
         rate = getattr(inner, "learning_rate", None)
     if hasattr(rate, "get_config"):  # a schedule
@@ -79,3 +79,13 @@ def all_weights(model: Any) -> list[Any]:
 def optimizer_name(optimizer: Any) -> str:
     inner = inner_optimizer(optimizer)
     return getattr(inner, "name", None) or getattr(inner, "_name", type(inner).__name__)
+
+
+def shared_calls(model: Any) -> list[tuple[Any, list[int]]]:
+    """A Functional model's shared layers. For each call as run, when it was written."""
+    calls: dict[int, tuple[Any, list[int]]] = {}
+    for _, nodes in sorted(getattr(model, "_nodes_by_depth", {}).items(), reverse=True):
+        for node in nodes:
+            layer = node.operation if hasattr(node, "operation") else node.layer
+            calls.setdefault(id(layer), (layer, []))[1].append(layer._inbound_nodes.index(node))
+    return [(layer, places) for layer, places in calls.values() if len(places) > 1]

@@ -8,8 +8,6 @@ out of any `tf.function` (functions.py) to each observer's listener (listener.py
 from collections.abc import Sequence
 from typing import Any
 
-import wrapt
-
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Attachment, Observer
 from gradsight._core.patches import Patches
@@ -49,9 +47,6 @@ def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     for target in targets:
         for module in [] if names.is_variable(target) else names.modules_of(target):
             forward.follow_module(_hooks[0], module)
-    if not targets:
-        for flavour in ("keras", "tf_keras"):
-            wrapt.register_post_import_hook(lambda _: _install_keras(), flavour)
     return _Attachment(listener)
 
 
@@ -63,10 +58,11 @@ def _install() -> None:
     _hooks.append(Patches())
     for part in (forward, backward, updates, functions):
         part.install(_hooks[0])
-    _install_keras()
+    follow_keras()
 
 
-def _install_keras() -> None:
+def follow_keras() -> None:
+    """Hook into each Keras that has been imported by now."""
     for keras in flavours() if _hooks else ():
         on_tensorflow = keras.backend.backend() == "tensorflow"
         if on_tensorflow and not _hooks[0].has(keras.layers.Layer, "__call__"):

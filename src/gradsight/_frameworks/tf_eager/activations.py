@@ -79,9 +79,9 @@ def _report_missing(note: Backward, names: Names, observer: Observer) -> None:
         names.reported.update(new)
         observer.warn(
             f"not captured: {new}",
-            f"the activations of {listing(new, 20)} are not captured, or not their gradients. A layer "
-            "is out of the tape's sight inside tf.while_loop, tf.cond, tf.recompute_grad or a "
-            "tf.function of its own, and when its weights are used without calling it. Weights and "
-            "their gradients are still recorded. Call the layer directly under the tape, or mark "
-            "its result with gs.tap.",
+            f"the activations of {listing(new, 20)} are not captured, or not their gradients. "
+            "A layer is out of the tape's sight inside tf.while_loop, tf.cond, tf.recompute_grad "
+            "or a tf.function of its own, and when its weights are used without calling it. "
+            "Weights and their gradients are still recorded. Call the layer directly under the "
+            "tape, or mark its result with gs.tap.",
         )

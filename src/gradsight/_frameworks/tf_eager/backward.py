@@ -145,7 +145,7 @@ def _fill(
     note.gradients = [None if gradient is None else parcel.put(gradient) for gradient in gradients]
     note.hidden = list(log.hidden)
     made: dict[int, tuple[Output, Any]] = {}  # the first call to give each tensor, and that tensor
-    for sighting in log.sightings:
+    for sighting in sorted(log.sightings, key=lambda sighting: sighting.turn):
         note.calls.append(_call_of(sighting, parcel, found, made))
 
 

@@ -73,9 +73,9 @@ def _prepare(model: Any) -> bool:
         if obstacle:
             listener.observer.warn(
                 "traced",
-                f"the training step of {model.name!r} was traced before watch, and tracing it again "
-                f"would change training, because {obstacle}. It is not recorded. Call watch before "
-                "the first fit, or compile the model again.",
+                f"the training step of {model.name!r} was traced before watch, and tracing it "
+                f"again would change training, because {obstacle}. It is not recorded. Call watch "
+                "before the first fit, or compile the model again.",
             )
     return bool(unseen and listeners and not obstacle)
 

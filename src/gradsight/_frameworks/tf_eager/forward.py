@@ -1,5 +1,6 @@
 """Notes what each layer, module, tap and loss gives while a tape is recording."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.patches import Patches
 from gradsight._core.tensors import TARGET
 from gradsight._frameworks.keras import layers
+from gradsight._frameworks.keras import private as keras_private
 from gradsight._frameworks.tf_eager import audience, functions, private
 
 
@@ -25,6 +27,20 @@ class Sighting:
     inputs: dict[str, Any] = field(default_factory=dict)
     outermost: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
+    turn: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass
+class _Frame:
+    """A call of a layer or module, with the calls that it made."""
+
+    subject: Any
+    calls: list["_Frame"] = field(default_factory=list)
+    sighting: Sighting | None = None
+
+    def sightings(self) -> list[Sighting]:
+        below = [sighting for call in self.calls for sighting in call.sightings()]
+        return sorted(filter(None, [*below, self.sighting]), key=lambda sighting: sighting.turn)
 
 
 @dataclass
@@ -40,7 +56,7 @@ class TapeLog:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.tapes: list[Any] = []
-        self.callers: list[Any] = []
+        self.frames: list[_Frame] = []
         self.differentiating = False
 
 
@@ -72,8 +88,7 @@ def follow_module(patches: Patches, module: Any) -> None:
     if owner is None or layers.is_a(module, "Layer") or patches.has(owner, "__call__"):
         return
     if isinstance(method := vars(owner)["__call__"], private.Function):
-        # A proxy, so that it can still be exported and asked for its concrete functions.
-        patches.replace(owner, "__call__", wrapt.FunctionWrapper(method, _call_traced_module))
+        patches.replace(owner, "__call__", _TracedMethod(method))
     else:
         audience.hook(patches, owner, "__call__", _call_module)
 
@@ -118,37 +133,60 @@ def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwa
     return _call_layer(private.converted(original), module, *args, **kwargs)
 
 
-def _call_traced_module(bound: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
-    return _observe(module, lambda: bound(*args, **kwargs), args, kwargs)
+class _TracedMethod(wrapt.ObjectProxy):
+    """A proxy of a `tf.function`, which can still be exported and asked for its traces."""
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        bound = self.__wrapped__.__get__(module, owner)
+
+        def call(_: Any, __: Any, args: Any, kwargs: Any) -> Any:
+            return _observe(module, lambda: bound(*args, **kwargs), args, kwargs)
+
+        return bound if module is None else wrapt.FunctionWrapper(bound, call)
 
 
 def _observe(subject: Any, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-    callers = this_thread.callers
-    again = bool(callers) and callers[-1] is subject  # a subclass calling up to its parent's
-    callers.append(subject)
+    frames = this_thread.frames
+    if frames and frames[-1].subject is subject:  # a subclass calling up to its parent's
+        return call()
+    frames.append(frame := _Frame(subject))
     try:
         result = call()
     finally:
-        callers.pop()
-    if not again and (this_thread.tapes or not callers):
+        frames.pop()
+    if this_thread.tapes or not frames:
         with audience.guard(f"capturing the output of a {type(subject).__name__}"):
-            _note_call(subject, result, args[0] if args else next(iter(kwargs.values()), None))
+            _note_call(frame, result, args[0] if args else next(iter(kwargs.values()), None))
     return result
 
 
-def _note_call(subject: Any, result: Any, first_argument: Any) -> None:
-    callers = this_thread.callers
+def _note_call(frame: _Frame, result: Any, first_argument: Any) -> None:
+    frames = this_thread.frames
     if not this_thread.tapes:
-        if _parts(result):
-            for listener in audience.listeners:
-                listener.names.sight(subject)
-    elif not any(map(layers.is_opaque, callers)):
-        _note(Sighting(subject, _parts(result), _parts(first_argument), outermost=not callers))
+        for listener in audience.listeners if _parts(result) else ():
+            listener.names.sight(frame.subject)
+    elif not any(layers.is_opaque(outer.subject) for outer in frames):
+        _number_as_written(frame)
+        frame.sighting = Sighting(frame.subject, _parts(result), _parts(first_argument), not frames)
+        _note(frame.sighting)
+        if frames:
+            frames[-1].calls.append(frame)
+
+
+def _number_as_written(model: _Frame) -> None:
+    """A Functional model may run a shared layer's second call before its first."""
+    for layer, places in keras_private.shared_calls(model.subject):
+        calls = [frame for frame in model.calls if frame.subject is layer]
+        if len(calls) == len(places):
+            written = [calls[places.index(place)] for place in sorted(places)]
+            sightings = [sighting for frame in written for sighting in frame.sightings()]
+            for sighting, turn in zip(sightings, sorted(s.turn for s in sightings), strict=True):
+                sighting.turn = turn
 
 
 def _call_loss(original: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(loss, *args, **kwargs)
-    if this_thread.tapes and not this_thread.callers:
+    if this_thread.tapes and not this_thread.frames:
         with audience.guard("capturing the targets"):
             given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
             targets, predictions = (_parts(given.get(key)) for key in ("y_true", "y_pred"))

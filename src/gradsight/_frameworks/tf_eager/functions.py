@@ -157,9 +157,9 @@ def _report_if_unseen_step(concrete: Any, trace: Trace, inputs: list[Any]) -> No
         ):
             listener.observer.warn(
                 "traced",
-                f"the tf.function {concrete.graph.name!r} was traced before watch, so its steps are "
-                "not recorded. Call watch before its first call, or wrap the step in tf.function "
-                "again.",
+                f"the tf.function {concrete.graph.name!r} was traced before watch, so its steps "
+                "are not recorded. Call watch before its first call, or wrap the step in "
+                "tf.function again.",
             )
 
 

@@ -127,8 +127,8 @@ class Listener:
         if self._heard and (unused := list(filter(self.observer.wants_name, unused))):
             self.observer.warn(
                 "taps",
-                f"{listing(unused)} was tapped, but not under the tape of a recorded step, so it is "
-                "not recorded. Call gs.tap on a real tensor, inside the tape's block.",
+                f"{listing(unused)} was tapped, but not under the tape of a recorded step, so it "
+                "is not recorded. Call gs.tap on a real tensor, inside the tape's block.",
             )
 
     def _is_ours(self, weight: Any) -> bool:
@@ -255,8 +255,8 @@ class Listener:
         cause = (
             "began without notice, so that step has no activations. Pass it to watch as optimizer="
             if seen
-            else "got gradients that no watched tf.GradientTape gave, so its steps have no loss and "
-            "no activations, and their gradients are those that it was handed. Use a tape, and "
+            else "got gradients that no watched tf.GradientTape gave, so its steps have no loss "
+            "and no activations, and their gradients are those that it was handed. Use a tape, and "
             "call watch before the function that holds it is first called"
         )
         self.observer.warn("pass", f"the optimizer {trainer.clock.optimizer!r} {cause}.")

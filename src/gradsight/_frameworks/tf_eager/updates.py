@@ -26,8 +26,9 @@ _this_thread = _Thread()
 
 def install(patches: Patches) -> None:
     audience.hook(patches, tf.compat.v1.train.Optimizer, "apply_gradients", _apply_gradients)
-    for method in _ASSIGNMENTS:
-        audience.hook(patches, private.BaseVariable, method, _assign)
+    for variable in (private.ResourceVariable, private.BaseVariable):
+        for method in _ASSIGNMENTS:
+            audience.hook(patches, variable, method, _assign)
 
 
 def install_keras(patches: Patches, keras: Any) -> None:
@@ -101,7 +102,7 @@ def _observe(
 
 
 def _before(optimizer: Any | None, pairs: Sequence[tuple[Any, Any]], counter: Any) -> Parcel:
-    weights = [backward.as_weight(variable) for _, variable in pairs]
+    weights = [keras_private.backend_variable(variable) for _, variable in pairs]
     gradients = [gradient for gradient, _ in pairs]
     sources = {backward.origins.get(gradient) for gradient in gradients if gradient is not None}
     note = Update(optimizer, weights, sources.pop() if len(sources) == 1 else None)
