@@ -17,12 +17,13 @@ class Recording:
         self._clocks = {}
 
     def step(self, tensors=None, optimizer="adam", **scalars):
-        """One step, from arrays by (name, kind). With none, only its scalars are recorded."""
+        """One step, from arrays or `Tensor`s by (name, kind). With none, it has only scalars."""
         if optimizer not in self._clocks:
             self._clocks[optimizer] = self.recorder.new_clock(optimizer, 0)
         draft = self.recorder.draft() if tensors else None
         for (name, kind), values in (tensors or {}).items():
-            draft.add(Tensor(name, kind, np.asarray(values)))
+            ready = isinstance(values, Tensor)
+            draft.add(values if ready else Tensor(name, kind, np.asarray(values)))
         self.recorder.finish_step(self._clocks[optimizer], scalars, draft)
 
     def __enter__(self):
@@ -30,6 +31,11 @@ class Recording:
 
     def __exit__(self, *_):
         self.recorder.close(complain=False)
+
+
+def states(norms):
+    """One example with one unit, which has these norms through time."""
+    return np.reshape(norms, (1, -1, 1)).astype(np.float64)
 
 
 def network(step):

@@ -5,7 +5,7 @@ import pytest
 from rich.cells import cell_len
 
 from gradsight import GradsightWarning
-from tests.synthetic import Recording, write_run
+from tests.synthetic import Recording, states, write_run
 
 
 def one_step(dir, tensors, **scalars):
@@ -108,3 +108,26 @@ def test_a_refusal_is_one_line_and_exit_2(gradsight, tmp_path, monkeypatch, comm
     assert (result.exit_code, result.stdout) == (2, "")
     assert cause in line
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize(("length", "rate", "steps"), [(5, 0.2, 3), (5000, 0.99, 459)])
+def test_recurrent_layers_get_a_plot_and_their_reach(gradsight, tmp_path, length, rate, steps):
+    norms = rate ** np.arange(length)
+    profiles = {"ahead": norms[::-1], "back": norms, "back:c": norms}
+    with Recording(tmp_path) as recording:
+        recording.recorder.describe("back", backwards=True)
+        recording.step({(name, "state_grad"): states(x) for name, x in profiles.items()})
+    output = gradsight("show", tmp_path).stdout
+    assert max(map(cell_len, output.splitlines()[1:])) <= 80
+    assert f"ahead: the gradient falls 100-fold in {steps} steps from its peak" in output
+    assert output.count("1.0e+00 |") == 3
+    assert gradsight("show", tmp_path, charset="latin-1").stdout.count("\\u") == 0
+    found = json.loads(gradsight("show", tmp_path, "--json").stdout)["optimizers"][0]["recurrent"]
+    assert [
+        (state["name"], state["reach"]["start"], state["reach"]["steps"]) for state in found
+    ] == [
+        ("ahead", length - 1, steps),
+        ("back", 0, steps),
+        ("back:c", 0, steps),
+    ]
+    assert found[1]["norm"] == norms.tolist()

@@ -19,7 +19,7 @@ def assert_holds(path, expected, **series):
 
 def test_a_folder_gets_the_runs_tables_to_the_last_bit(tmp_path):
     run = gs.load(write_run(tmp_path / "run", elements="out/kernel[1:3]"))
-    stats, scalars, elements, neurons = export(Reader(run.dir), tmp_path / "new/csv")
+    stats, scalars, elements, neurons, _ = export(Reader(run.dir), tmp_path / "new/csv")
     assert_holds(stats, run.stats())
     assert_holds(scalars, run.scalars())
     assert_holds(elements, run.elements("out/kernel", "update"), name="out/kernel", kind="update")
@@ -36,7 +36,7 @@ def test_a_csv_name_gets_the_statistics_alone(tmp_path):
 
 def test_a_run_without_steps_gives_headers(tmp_path):
     paths = export(Reader(write_run(tmp_path, steps=0)), tmp_path / "csv")
-    assert [pd.read_csv(path).columns[0] for path in paths] == ["step"] * 4
+    assert [pd.read_csv(path).columns[0] for path in paths] == ["step"] * 5
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,8 @@ def test_a_run_without_steps_gives_headers(tmp_path):
 )
 def test_a_name_is_one_cell_and_never_a_formula(tmp_path, name, cell):
     with Recording(tmp_path, elements="*") as recording:
-        recording.step({(name, "activation"): [-1.0], (name, "weight"): [-1.0]}, name, **{name: 1})
+        tensors = {(name, kind): [[[-1.0]]] for kind in ("activation", "weight", "state")}
+        recording.step(tensors, name, **{name: 1})
     for path in export(Reader(tmp_path), tmp_path / "csv"):
         with path.open(newline="") as file:
             assert {(r["name"], r["optimizer"]) for r in csv.DictReader(file)} == {(cell, cell)}

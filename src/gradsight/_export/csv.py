@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from pyarrow.csv import CSVWriter
 
 from gradsight._core.patterns import element_labels
-from gradsight._core.tensors import KINDS, WEIGHT_KINDS
+from gradsight._core.tensors import KINDS, STATE_KINDS, WEIGHT_KINDS
 from gradsight._store import layout, shaping
 from gradsight._store.reader import Reader
-from gradsight._store.rows import NEURON_VALUES, SCALAR, SCHEMA, STATISTICS
+from gradsight._store.rows import NEURON_VALUES, PROFILE, SCALAR, SCHEMA, STATISTICS
 
 _SERIES = ["step", "name", "kind"]
 _ROWS_AT_ONCE = 1024  # each may become thousands of lines
@@ -37,6 +37,11 @@ def _neurons(table: pa.Table) -> pa.Table:
     return shaping.long(table, _SERIES, "neuron", NEURON_VALUES)
 
 
+def _timesteps(table: pa.Table) -> pa.Table:
+    lists = {"time": "time_index", "norm": "time_norm"}
+    return shaping.long(table, _SERIES, "position", lists).drop_columns("position")
+
+
 def _elements(table: pa.Table) -> pa.Table:
     table = table.filter(pc.field("element_index").is_valid())
     labels = [
@@ -55,6 +60,7 @@ _SHEETS = {
     "neurons": _Sheet(
         [kind for kind in KINDS if kind not in WEIGHT_KINDS], [*NEURON_VALUES.values()], _neurons
     ),
+    "timesteps": _Sheet(STATE_KINDS, PROFILE, _timesteps),
 }
 
 

@@ -10,10 +10,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from gradsight._core.errors import GradsightError, listing
-from gradsight._core.tensors import WEIGHT_KINDS
+from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS
+from gradsight._stats.profile import Profile
+from gradsight._stats.reach import Reach, reach
 from gradsight._store.description import Description
 from gradsight._store.reader import Reader
-from gradsight._store.rows import SCALAR, STEP
+from gradsight._store.rows import PROFILE, SCALAR, STEP
+from gradsight._store.shaping import in_forward_order
 
 TREND_STEPS = 12
 
@@ -36,6 +39,17 @@ class Layer:
 
 
 @dataclass
+class Recurrent:
+    """The gradient that reaches one state of a recurrent layer, against time in input order."""
+
+    name: str
+    backwards: bool
+    reach: Reach
+    time: list[int]
+    norm: list[float]
+
+
+@dataclass
 class Section:
     """One optimizer's part of the table."""
 
@@ -44,6 +58,7 @@ class Section:
     trend_steps: list[int]
     scalars: dict[str, float]
     layers: list[Layer]
+    recurrent: list[Recurrent]
 
 
 @dataclass
@@ -59,7 +74,7 @@ def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
     """At this step, or at each optimizer's last. Only the steps of the trend lines are read."""
     trends = {name: _spread(steps) for name, steps in _steps_up_to(reader, step).items()}
     wanted = sorted({step for steps in trends.values() for step in steps})
-    found = reader.read(["value", "count", "norm", "zeros", "nans", "infs"], step=wanted)
+    found = reader.read(["value", "count", "norm", "zeros", "nans", "infs", *PROFILE], step=wanted)
     description = reader.description()  # after the rows, so that it has every name of a live run
     sections = [
         _section(name, trends[name], found.filter(pc.field("optimizer") == name), description)
@@ -99,13 +114,15 @@ def _section(optimizer: str, steps: list[int], found: Any, description: Descript
     homes = {name: _layer_of(name, description) for name in description.names("weight")}
     cells: dict[tuple[str, str, int], list[_Row]] = defaultdict(list)
     scalars, present = {}, set()
-    for row in found.filter(pc.field("step").isin(steps)).to_pylist():
+    for row in found.drop_columns(PROFILE).filter(pc.field("step").isin(steps)).to_pylist():
         name, kind = row["name"], row["kind"]
         if kind == SCALAR:
             if row["step"] == steps[-1]:
                 scalars[name] = row["value"]
-        elif kind != STEP:
+        elif kind not in (STEP, *STATE_KINDS):
             if kind in WEIGHT_KINDS:
+                if kind in description.kinds.get(_whole(name), ()):
+                    continue  # a gate, whose elements are counted with the whole weight
                 name = homes.setdefault(name, _layer_of(name, description))
             cells[name, kind, row["step"]].append(row)
             present.add(name)
@@ -131,11 +148,36 @@ def _section(optimizer: str, steps: list[int], found: Any, description: Descript
         )
 
     layers = [layer(name) for name in _forward_order(description, homes) if name in present]
-    return Section(optimizer, steps[-1], steps, scalars, layers)
+    return Section(
+        optimizer, steps[-1], steps, scalars, layers, _recurrent(found, steps[-1], description)
+    )
+
+
+def _recurrent(found: Any, step: int, description: Description) -> list[Recurrent]:
+    table = found.filter((pc.field("kind") == "state_grad") & (pc.field("step") == step))
+    states = []
+    for row in in_forward_order(table, description.names()).to_pylist():
+        time, norm = row["time_index"], row["time_norm"]
+        if time:
+            backwards = bool(_fact(row["name"], "backwards", description))
+            measured = reach(Profile(np.array(time), np.array(norm)), backwards)
+            states.append(Recurrent(row["name"], backwards, measured, time, norm))
+    return states
+
+
+def _whole(name: str) -> str:
+    """What `lstm:c` or `kernel:forget` is a part of; "" for a name that is no part."""
+    return name.rpartition(":")[0]
+
+
+def _fact(name: str, fact: str, description: Description) -> Any:
+    """A part has the facts of the whole, unless it has its own."""
+    facts = description.facts
+    return (facts.get(_whole(name) or name, {}) | facts.get(name, {})).get(fact)
 
 
 def _layer_of(weight: str, description: Description) -> str:
-    return description.facts.get(weight, {}).get("layer") or weight.rpartition("/")[0] or weight
+    return _fact(weight, "layer", description) or weight.rpartition("/")[0] or weight
 
 
 def _forward_order(description: Description, homes: dict[str, str]) -> list[str]:

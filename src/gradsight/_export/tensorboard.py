@@ -3,6 +3,7 @@
 import itertools
 import math
 import struct
+import textwrap
 import time
 import uuid
 from collections.abc import Iterator
@@ -15,9 +16,11 @@ import pyarrow.compute as pc
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import element_labels
+from gradsight._export.time_plot import plot
 from gradsight._stats.histogram import Histogram
+from gradsight._stats.profile import Profile
 from gradsight._store.reader import Reader
-from gradsight._store.rows import HISTOGRAM, KEYS, SCALAR, STATISTICS, STEP
+from gradsight._store.rows import HISTOGRAM, KEYS, PROFILE, SCALAR, STATISTICS, STEP
 
 try:
     import google_crc32c
@@ -27,7 +30,9 @@ except ImportError as error:
 else:
     _MISSING = None
 
-COLUMNS = [*KEYS, "value", *STATISTICS, *HISTOGRAM, "shape", "element_index", "element_value"]
+_ELEMENTS = ["shape", "element_index", "element_value"]
+COLUMNS = [*KEYS, "value", *STATISTICS, *HISTOGRAM, *PROFILE, *_ELEMENTS]
+_PERCENTS = (0, 25, 50, 75, 100)  # of the way through a sequence
 _ROWS_AT_ONCE = 1024  # as Python objects
 
 _Row = dict[str, Any]
@@ -80,6 +85,8 @@ class EventWriter:
             add_value(tag=tag + ending, simple_value=value)
         if row["bin_starts"]:
             add_value(tag=f"{row['kind']}/{row['name']}{ending}", histo=_histogram(row))
+        if row["time_index"]:
+            add_value(tag=f"{row['kind']}/{row['name']}/through_time{ending}", **_plot(row))
 
     def _scalars(self, row: _Row) -> Iterator[tuple[str, float]]:
         name, kind = row["name"], row["kind"]
@@ -94,6 +101,10 @@ class EventWriter:
         for statistic in ("nans", "infs"):
             if row[statistic]:
                 yield f"{kind}/{name}/{statistic}", row[statistic]
+        if norms := row["time_norm"]:
+            for percent in _PERCENTS:
+                place = (len(norms) - 1) * percent // 100
+                yield f"{kind}/{name}/norm_at_time/{percent}%", norms[place]
         if row["element_index"]:
             stem = name if kind == "weight" else f"{kind}/{name}"
             for label, value in zip(self._labels_of(row), row["element_value"], strict=True):
@@ -135,6 +146,16 @@ def _histogram(row: _Row) -> dict[str, Any]:
         "sum_squares": row["norm"] * row["norm"],
         "bucket_limit": edges[1:].tolist(),
         "bucket": counts.tolist(),
+    }
+
+
+def _plot(row: _Row) -> dict[str, Any]:
+    """For the Text tab, as a Markdown code block. TensorBoard would rebin a histogram."""
+    lines = plot(Profile(np.array(row["time_index"]), np.array(row["time_norm"])))
+    text = "L2 norm against time, on a log scale:\n\n" + textwrap.indent("\n".join(lines), "    ")
+    return {
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": "DT_STRING", "string_val": [text.encode()]},
     }
 
 

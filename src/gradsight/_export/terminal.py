@@ -4,12 +4,15 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from gradsight._export.layer_table import TREND_STEPS, Layer, LayerTable, Section
+from gradsight._export import time_plot
+from gradsight._export.layer_table import TREND_STEPS, Layer, LayerTable, Recurrent, Section
 from gradsight._export.text import printable
+from gradsight._stats.profile import Profile
 
 _ALARM = "bold reverse red"
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
@@ -25,6 +28,7 @@ _NUMBERS_WIDTH = _HEADINGS[1].index("trend") + TREND_STEPS
 def print_table(table: LayerTable, repeat_warnings: bool = True) -> None:
     console = Console()
     bars = _ASCII_BARS if console.options.ascii_only else _BARS
+    blocks = time_plot.ASCII_BLOCKS if console.options.ascii_only else time_plot.BLOCKS
 
     def write(line: Text, wrap: bool = False) -> None:
         line.plain = line.plain.encode(console.encoding, "backslashreplace").decode(
@@ -32,13 +36,19 @@ def print_table(table: LayerTable, repeat_warnings: bool = True) -> None:
         )
         console.print(line, soft_wrap=not wrap)
 
-    state = "" if table.closed else " (still running, or stopped without closing)"
-    write(Text.assemble((printable(table.dir), "bold"), state))
+    status = "" if table.closed else " (still running, or stopped without closing)"
+    write(Text.assemble((printable(table.dir), "bold"), status))
     for section in table.optimizers:
         write(Text())
         write(_title(section), wrap=True)
         for line in _rows(section.layers, console.width, bars):
             write(line)
+        for state in section.recurrent:
+            write(Text())
+            write(_reach(state), wrap=True)
+            profile = Profile(np.array(state.time), np.array(state.norm))
+            for row in time_plot.plot(profile, console.width, blocks):
+                write(Text(row))
     write(Text())
     write(_legend(table), wrap=True)
     if table.gaps:
@@ -59,7 +69,19 @@ def _span(first: int, last: int) -> str:
 def _legend(table: LayerTable) -> Text:
     if not table.optimizers:
         return Text("No step's tensors have been recorded.")
-    return Text("Gradients are RMS too. upd/wgt is the RMS of the update over the weights'.", "dim")
+    legend = "Gradients are RMS too. upd/wgt is the RMS of the update over the weights'."
+    if any(section.recurrent for section in table.optimizers):
+        legend += "\nPlots: the L2 norm of the state's gradient, on a log scale. 0 is exactly 0."
+    return Text(legend, "dim")
+
+
+def _reach(state: Recurrent) -> Text:
+    return Text.assemble(
+        (printable(state.name), "bold"),
+        " (reads backwards)" if state.backwards else "",
+        ": the gradient ",
+        (time_plot.in_words(state.reach), _ALARM if state.reach.outcome == "not-finite" else ""),
+    )
 
 
 def _title(section: Section) -> Text:

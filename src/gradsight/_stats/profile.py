@@ -17,14 +17,14 @@ class Profile(NamedTuple):
 
     @classmethod
     def of(cls, states: Array, mask: Array | None) -> "Profile":
-        """A time step with a NaN or Inf has that as its norm."""
+        """A time step with a NaN or Inf has that as its norm, and NaN if it has both."""
         block = states.reshape(*states.shape[:2], math.prod(states.shape[2:]))
         if mask is not None:
             block = np.where(mask[..., None], block, 0)
         if block.dtype == np.float32 and block.size:  # whose squares float64 always holds
             norm = np.sqrt(kernels.channel_sums(kernels.readable(block))[1])
         else:
-            norm = np.hypot.reduce(block.astype(np.float64), axis=(0, 2), initial=0)
+            norm = _norm(block.astype(np.float64), axis=(0, 2))
         time = np.arange(len(norm)) if mask is None else np.flatnonzero(mask.any(axis=0))
         return cls(time, norm[time])
 
@@ -33,8 +33,14 @@ class Profile(NamedTuple):
 
     def pooled(self, other: "Profile") -> "Profile":
         time = np.union1d(self.time, other.time)
-        norm = np.zeros(len(time))
-        for part in (self, other):
-            places = np.searchsorted(time, part.time)
-            norm[places] = np.hypot(norm[places], part.norm)
-        return Profile(time, norm)
+        norms = np.zeros((2, len(time)))
+        for row, part in zip(norms, (self, other), strict=True):
+            row[np.searchsorted(time, part.time)] = part.norm
+        return Profile(time, _norm(norms, axis=(0,)))
+
+
+def _norm(values: Array, axis: tuple[int, ...]) -> Array:
+    """Without squares, which could underflow. `hypot` alone lets an Inf hide a NaN."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        norm = np.hypot.reduce(values, axis=axis, initial=0)
+    return np.where(np.isnan(values).any(axis=axis), np.nan, norm)
