@@ -1,6 +1,7 @@
 """Temporary changes to other people's classes and objects."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ class Patches:
                 return around(original, *args, **kwargs)
             return original(*args, **kwargs)
 
+        # Some frameworks read a method's arguments without looking through wrappers.
+        setattr(wrapper, "__signature__", inspect.signature(original))  # noqa: B010
         self.replace(owner, attribute, wrapper)
         return wrapper
 

@@ -89,3 +89,32 @@ def shared_calls(model: Any) -> list[tuple[Any, list[int]]]:
             layer = node.operation if hasattr(node, "operation") else node.layer
             calls.setdefault(id(layer), (layer, []))[1].append(layer._inbound_nodes.index(node))
     return [(layer, places) for layer, places in calls.values() if len(places) > 1]
+
+
+def dropout_getters(keras: ModuleType) -> list[tuple[type, str]]:
+    """The methods through which a recurrent cell gets the masks that it keeps for a sequence."""
+    suffix = "" if keras.__name__ == "keras" else "_for_cell"
+    names = [f"get_dropout_mask{suffix}", f"get_recurrent_dropout_mask{suffix}"]
+    mixin = next(cls for cls in keras.layers.LSTMCell.__mro__ if names[0] in vars(cls))
+    return [(mixin, name) for name in names]
+
+
+def loop_inputs(layer: Any, given: dict[str, Any], batch_size: Any) -> tuple[Any, Any, Any]:
+    """The sequences, first state and constants that the arguments of an RNN's `call` come to."""
+    state = given.get("initial_state")
+    if hasattr(layer, "_process_inputs"):  # tf_keras
+        return layer._process_inputs(given["inputs"], state, given.get("constants"))
+    if state is None and layer.stateful:
+        state = layer.states
+    elif state is None:
+        state = layer.get_initial_state(batch_size(given["sequences"]))
+    return given["sequences"], state if isinstance(state, list | tuple) else [state], None
+
+
+def all_layers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers())
+
+
+def draws_of_its_own(layer: Any) -> bool:
+    """Whether a tf_keras layer keeps random state outside any variable."""
+    return hasattr(layer, "_random_generator")

@@ -20,6 +20,7 @@ from gradsight._frameworks.tf_eager import (
     forward,
     functions,
     names,
+    recurrent,
     updates,
 )
 from gradsight._frameworks.tf_eager.listener import Listener
@@ -66,7 +67,7 @@ def follow_keras() -> None:
     for keras in flavours() if _hooks else ():
         on_tensorflow = keras.backend.backend() == "tensorflow"
         if on_tensorflow and not _hooks[0].has(keras.layers.Layer, "__call__"):
-            for part in (forward, updates, fit):
+            for part in (forward, recurrent, updates, fit):
                 part.install_keras(_hooks[0], keras)
 
 

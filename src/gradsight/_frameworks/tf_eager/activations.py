@@ -2,86 +2,135 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
 
 from gradsight._core.errors import listing
 from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Tensor
-from gradsight._frameworks.keras import layers
+from gradsight._frameworks.keras import layers, recurrent
 from gradsight._frameworks.tf_eager.names import Names
 from gradsight._frameworks.tf_eager.parcels import Backward, Call, Output, Parcel
+from gradsight._frameworks.tf_eager.replay import Replays
 
 
-def draft_of(parcel: Parcel, note: Backward, names: Names, observer: Observer) -> Draft:
-    draft = observer.draft()
-    scale = float(parcel.scalars.get("scale", 1))
-    named: dict[int, str] = {}
-    for name, call, output in _in_forward_order(note, names):
-        named[id(output)] = name
-        if not observer.wants_name(name):
-            continue
-        axis = output.feature_axis
-        draft.add(Tensor(name, "activation", parcel.get(output.value), axis))
-        if output.gradient is not None:
-            draft.add(Tensor(name, "activation_grad", parcel.get(output.gradient), axis, scale))
-        if call is not None:
-            facts = (
-                call.facts if isinstance(call.subject, str) else layers.layer_facts(call.subject)
+class Activations:
+    def __init__(self, names: Names, observer: Observer) -> None:
+        self._names, self._observer = names, observer
+        self._replays = Replays()
+        self._reported: set[str] = set()
+
+    def draft_of(self, parcel: Parcel, note: Backward) -> Draft:
+        draft = self._observer.draft()
+        scale = float(parcel.scalars.get("scale", 1))
+        named: dict[int, str] = {}
+        for stem, call, outputs in self._in_forward_order(note):
+            for output in outputs:
+                name = named[id(output)] = stem + output.part
+                if not self._observer.wants_name(name):
+                    continue
+                axis = output.feature_axis
+                draft.add(Tensor(name, "activation", parcel.get(output.value), axis))
+                if output.gradient is not None:
+                    draft.add(
+                        Tensor(name, "activation_grad", parcel.get(output.gradient), axis, scale)
+                    )
+                if call is not None:
+                    inputs = [named[id(feed)] for feed in call.fed_by if id(feed) in named]
+                    self._observer.describe(name, **_facts(call), inputs=inputs)
+            if call and layers.is_a(call.subject, "RNN") and self._observer.wants_layer(stem):
+                with self._observer.guard(f"following {stem!r} through time"):
+                    for tensor in self._through_time(stem, call, parcel, scale):
+                        draft.add(tensor)
+        self._report_missing(note)
+        return draft
+
+    def _in_forward_order(self, note: Backward) -> Iterator[tuple[str, Call | None, list[Output]]]:
+        """A model's call ends after those of its layers, so its input is moved ahead of them."""
+        calls: Counter[str] = Counter()
+        losses = sum(call.subject is TARGET for call in note.calls)
+        waiting: list[tuple[str, Call | None, list[Output]]] = []
+        for call in note.calls:
+            if (name := self._name(call.subject)) is None:
+                continue
+            calls[name] += 1
+            repeat = f"#{calls[name]}" if calls[name] > 1 else ""
+            if is_root := self._names.is_root(call.subject):
+                yield name + INPUT + repeat, None, call.inputs
+                name += OUTPUT
+            elif call.subject is TARGET and losses > 1:
+                repeat = f":{calls[name] - 1}"
+            waiting.append((name + repeat, call, [x for x in call.outputs if _is_named(x, call)]))
+            if call.outermost or is_root:
+                yield from waiting
+                waiting = []
+        yield from waiting
+
+    def _through_time(
+        self, name: str, call: Call, parcel: Parcel, scale: float
+    ) -> Iterator[Tensor]:
+        layer, through = call.subject, None
+        outputs = [output for output in call.outputs if not output.is_logits]
+        if call.loop:
+            given = tf.nest.map_structure(parcel.tensor, call.loop.given)
+            results = [parcel.tensor(output.value) for output in outputs]
+            upstream = [None if x.gradient is None else parcel.tensor(x.gradient) for x in outputs]
+            through = self._replays.run(layer, given, call.loop.training, results, upstream)
+        if through is None:
+            self._observer.warn(
+                f"time: {name}",
+                f"the states of {name!r} are not recorded, because its steps cannot be run again "
+                "as they were. Pad and mask ragged input, and let a custom cell draw random numbers "
+                "only through Keras 3's seed generators or its dropout= arguments.",
             )
-            inputs = [named[id(feed)] for feed in call.fed_by if id(feed) in named]
-            observer.describe(name, **facts, inputs=inputs)
-    _report_missing(note, names, observer)
-    return draft
-
-
-def _in_forward_order(note: Backward, names: Names) -> Iterator[tuple[str, Call | None, Output]]:
-    """A model's call ends after those of its layers, so its input is moved ahead of them."""
-    calls: Counter[str] = Counter()
-    losses = sum(call.subject is TARGET for call in note.calls)
-    waiting: list[tuple[str, Call | None, Output]] = []
-    for call in note.calls:
-        name = call.subject if isinstance(call.subject, str) else names.of(call.subject)
-        if name is None:
-            continue
-        calls[name] += 1
-        repeat = f"#{calls[name]}" if calls[name] > 1 else ""
-        outputs = [out for out in call.outputs if _is_worth_a_name(out, call)]
-        if names.is_root(call.subject):
-            yield from ((name + INPUT + repeat + x.part, None, x) for x in call.inputs)
-            name += OUTPUT
-        elif call.subject is TARGET and losses > 1:
-            repeat = f":{calls[name] - 1}"
-        waiting += [(name + repeat + output.part, call, output) for output in outputs]
-        if call.outermost or names.is_root(call.subject):
-            yield from waiting
-            waiting = []
-    yield from waiting
-
-
-def _is_worth_a_name(output: Output, call: Call) -> bool:
-    """Logits belong to the head, and only where the loss has read them in place of its output."""
-    if not output.is_logits:
-        return True
-    return output.gradient is not None and not layers.is_model(call.subject)
-
-
-def _report_missing(note: Backward, names: Names, observer: Observer) -> None:
-    reached = {
-        names.of(call.subject)
-        for call in note.calls
-        if not isinstance(call.subject, str)
-        and any(output.gradient is not None for output in call.outputs)
-    }
-    trained = [w for w, g in zip(note.weights, note.gradients, strict=True) if g is not None]
-    missing = [name for name in map(names.owner, trained) if name not in reached]
-    missing += [name if isinstance(name, str) else names.of(name) for name in note.hidden]
-    wanted = [name for name in dict.fromkeys(missing) if name and observer.wants_name(name)]
-    if new := [name for name in wanted if name not in names.reported]:
-        names.reported.update(new)
-        observer.warn(
-            f"not captured: {new}",
-            f"the activations of {listing(new, 20)} are not captured, or not their gradients. "
-            "A layer is out of the tape's sight inside tf.while_loop, tf.cond, tf.recompute_grad "
-            "or a tf.function of its own, and when its weights are used without calling it. "
-            "Weights and their gradients are still recorded. Call the layer directly under the "
-            "tape, or mark its result with gs.tap.",
+            return
+        repeat = name.removeprefix(self._names.of(layer) or "")
+        names = recurrent.state_names(
+            layer.cell,
+            name,
+            count=lambda sizes: len(tf.nest.flatten(sizes)),
+            name_of=lambda cell: f"{self._names.of(cell)}{repeat}",
         )
+        for state, values, gradient in zip(names, through.states, through.gradients, strict=True):
+            self._observer.describe(state, type=type(layer).__name__, backwards=layer.go_backwards)
+            yield Tensor(state, "state", values, mask=through.mask)
+            if any(output.gradient is not None for output in outputs):
+                yield Tensor(state, "state_grad", gradient, scale=scale, mask=through.mask)
+
+    def _name(self, subject: Any) -> str | None:
+        return subject if isinstance(subject, str) else self._names.of(subject)
+
+    def _report_missing(self, note: Backward) -> None:
+        reached = {
+            self._name(call.subject)
+            for call in note.calls
+            if any(output.gradient is not None for output in call.outputs)
+        }
+        trained = [w for w, g in zip(note.weights, note.gradients, strict=True) if g is not None]
+        missing = [name for name in map(self._names.owner, trained) if name not in reached]
+        missing += map(self._name, note.hidden)
+        wanted = [
+            name for name in dict.fromkeys(missing) if name and self._observer.wants_name(name)
+        ]
+        if new := [name for name in wanted if name not in self._reported]:
+            self._reported.update(new)
+            self._observer.warn(
+                f"not captured: {new}",
+                f"the activations of {listing(new, 20)} are not captured, or not their gradients. "
+                "A layer is out of the tape's sight inside tf.while_loop, tf.cond, "
+                "tf.recompute_grad or a tf.function of its own, and when its weights are used "
+                "without calling it. Weights and their gradients are still recorded. Call the "
+                "layer directly under the tape, or mark its result with gs.tap.",
+            )
+
+
+def _facts(call: Call) -> dict[str, Any]:
+    return call.facts if isinstance(call.subject, str) else layers.layer_facts(call.subject)
+
+
+def _is_named(output: Output, call: Call) -> bool:
+    """Logits belong to the head, and only where the loss has read them in place of its output."""
+    return not output.is_logits or (
+        output.gradient is not None and not layers.is_model(call.subject)
+    )

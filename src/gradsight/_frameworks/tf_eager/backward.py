@@ -14,7 +14,7 @@ from gradsight._frameworks.keras import layers
 from gradsight._frameworks.keras import private as keras_private
 from gradsight._frameworks.tf_eager import audience, forward, functions, private
 from gradsight._frameworks.tf_eager.forward import Sighting, TapeLog, this_thread
-from gradsight._frameworks.tf_eager.parcels import Backward, Call, Output, Parcel, Place
+from gradsight._frameworks.tf_eager.parcels import Backward, Call, Loop, Output, Parcel, Place
 
 awaiting_update: IdentityMap[None] = IdentityMap()  # weights whose gradient no optimizer has taken
 origins: IdentityMap[object] = IdentityMap()  # of the gradients that tapes have given
@@ -49,7 +49,7 @@ def _gradient(
     unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
 ) -> Any:
     log = forward.logs.get(tape)
-    if log is None or this_thread.differentiating:
+    if log is None or this_thread.unseen:
         return original(tape, target, sources, output_gradients, unconnected_gradients)
 
     note, extras = None, []
@@ -59,18 +59,17 @@ def _gradient(
         extras = _extra_sources(log) if full else []
 
     stoppers: list[str] = []
-    this_thread.differentiating = True
-    try:
-        with private.forgiving_missing_gradients(stoppers) if log.widened else nullcontext():
-            if extras:
-                given, found = original(tape, target, [sources, extras], output_gradients)
-            else:
-                given = original(tape, target, sources, output_gradients, unconnected_gradients)
-                found = []
-    finally:
-        this_thread.differentiating = False
-        if private.is_fresh(tape):
-            del forward.logs[tape]
+    forgiving = private.forgiving_missing_gradients(stoppers) if log.widened else nullcontext()
+    with forward.unseen(), forgiving:
+        if extras:
+            given, found = original(tape, target, [sources, extras], output_gradients)
+        else:
+            given, found = (
+                original(tape, target, sources, output_gradients, unconnected_gradients),
+                [],
+            )
+    if private.is_fresh(tape):
+        del forward.logs[tape]
 
     with audience.guard("reading a backward pass"), private.stop_recording():
         _report_stoppers(stoppers)
@@ -162,6 +161,8 @@ def _call_of(
     feeds = [made[id(value)] for value in sighting.inputs.values() if id(value) in made]
     call = Call(subject, [], fed_by=[output for output, _ in feeds], outermost=sighting.outermost)
     call.facts = sighting.facts
+    if loop := sighting.loop:
+        call.loop = Loop(tf.nest.map_structure(parcel.put, loop.given), loop.training)
     for part, value in sighting.outputs.items():
         alike = (out.feature_axis for out, x in feeds if x.shape.rank == value.shape.rank)
         inherited = made[id(value)][0].feature_axis if id(value) in made else next(alike, -1)

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from gradsight._core.tensors import TARGET
 from gradsight._frameworks.keras import layers
 from gradsight._frameworks.keras import private as keras_private
 from gradsight._frameworks.tf_eager import audience, functions, private
+from gradsight._frameworks.tf_eager.parcels import Loop
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Sighting:
     inputs: dict[str, Any] = field(default_factory=dict)
     outermost: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
+    loop: Loop | None = None
     turn: int = field(default_factory=itertools.count().__next__)
 
 
@@ -37,6 +40,7 @@ class _Frame:
     subject: Any
     calls: list["_Frame"] = field(default_factory=list)
     sighting: Sighting | None = None
+    loop: Loop | None = None
 
     def sightings(self) -> list[Sighting]:
         below = [sighting for call in self.calls for sighting in call.sightings()]
@@ -57,7 +61,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.tapes: list[Any] = []
         self.frames: list[_Frame] = []
-        self.differentiating = False
+        self.unseen = False
 
 
 this_thread = _Thread()
@@ -97,6 +101,23 @@ def open_logs() -> list[TapeLog]:
     return [logs[tape] for tape in this_thread.tapes]
 
 
+def frame_of(layer: Any) -> _Frame | None:
+    """The call under way, if it is this layer's and a tape is recording it."""
+    frames = this_thread.frames
+    seen = this_thread.tapes and not this_thread.unseen
+    return frames[-1] if seen and frames and frames[-1].subject is layer else None
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Calls in the block are no part of a forward pass: a backward pass or we make them."""
+    earlier, this_thread.unseen = this_thread.unseen, True
+    try:
+        yield
+    finally:
+        this_thread.unseen = earlier
+
+
 def tap(value: Any, name: str) -> None:
     if audience.listeners and not audience.out_of_reach():
         with audience.guard(f"tapping {name!r}"):
@@ -108,7 +129,7 @@ def tap(value: Any, name: str) -> None:
 def _tape_on(original: Callable[[Any], None], tape: Any) -> None:
     fresh = private.is_fresh(tape)
     original(tape)
-    if this_thread.differentiating or audience.out_of_reach():
+    if this_thread.unseen or audience.out_of_reach():
         return
     graph = functions.current_graph()
     if fresh or tape not in logs:
@@ -154,7 +175,7 @@ def _observe(subject: Any, call: Callable[[], Any], args: Any, kwargs: Any) -> A
         result = call()
     finally:
         frames.pop()
-    if this_thread.tapes or not frames:
+    if (this_thread.tapes or not frames) and not this_thread.unseen:
         with audience.guard(f"capturing the output of a {type(subject).__name__}"):
             _note_call(frame, result, args[0] if args else next(iter(kwargs.values()), None))
     return result
@@ -168,6 +189,7 @@ def _note_call(frame: _Frame, result: Any, first_argument: Any) -> None:
     elif not any(layers.is_opaque(outer.subject) for outer in frames):
         _number_as_written(frame)
         frame.sighting = Sighting(frame.subject, _parts(result), _parts(first_argument), not frames)
+        frame.sighting.loop = frame.loop
         _note(frame.sighting)
         if frames:
             frames[-1].calls.append(frame)
@@ -196,7 +218,7 @@ def _call_loss(original: Callable[..., Any], loss: Any, /, *args: Any, **kwargs:
 
 def _note(sighting: Sighting) -> None:
     graph = functions.current_graph()
-    if this_thread.differentiating or not sighting.outputs or _is_shape_inference(graph):
+    if this_thread.unseen or not sighting.outputs or _is_shape_inference(graph):
         return
     if not any(listener.names.wants(sighting.subject) for listener in audience.listeners):
         return

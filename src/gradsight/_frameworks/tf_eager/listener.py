@@ -10,7 +10,7 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Clock, Observer
 from gradsight._core.tensors import Change, Tensor, Values, divided, total
 from gradsight._frameworks.keras.private import inner_optimizer, optimizer_name
-from gradsight._frameworks.tf_eager import activations
+from gradsight._frameworks.tf_eager.activations import Activations
 from gradsight._frameworks.tf_eager.names import Names
 from gradsight._frameworks.tf_eager.parcels import Backward, Note, Parcel, Update
 from gradsight._frameworks.tf_eager.passes import Pass, Passes, distinct, total_loss
@@ -52,6 +52,7 @@ class Listener:
         self._assigned: dict[int, Any] = {}  # the weights of an unfinished step by hand
         self._trained: IdentityMap[None] = IdentityMap()
         self._passes = Passes()
+        self._activations = Activations(self.names, observer)
         self._heard = 0
         self._taps: dict[str, bool] = {}  # whether each was seen in a step
         self._logged: dict[str, int] = {}
@@ -150,7 +151,7 @@ class Listener:
             )
             subjects = [*(call.subject for call in note.calls), *note.hidden]
             self._taps |= {subject: True for subject in subjects if isinstance(subject, str)}
-            new.draft = activations.draft_of(parcel, note, self.names, self.observer)
+            new.draft = self._activations.draft_of(parcel, note)
             new.gradients = {
                 id(weight): divided(parcel.get(place), scale)
                 for weight, place in zip(note.weights, note.gradients, strict=True)
@@ -221,7 +222,8 @@ class Listener:
                 if name := self._name(weight):
                     step.before.setdefault(name, parcel.get(before))
                     step.after[name] = parcel.get(after)
-                    self.observer.describe(name, layer=self.names.owner(weight))
+                    for part in (name, *(f"{name}:{g}" for g in self.names.gates.get(name, ()))):
+                        self.observer.describe(part, layer=self.names.owner(weight))
         return step.whole
 
     def _add_passes(
@@ -270,10 +272,13 @@ class Listener:
             for part in step.drafts:
                 draft.absorb(part)
             for name, before in step.before.items():
-                draft.add(Tensor(name, "weight", before))
-                if name in step.gradients:
-                    draft.add(Tensor(name, "weight_grad", step.gradients[name], scale=step.batches))
-                draft.add(Tensor(name, "update", Change(before, step.after[name])))
+                tensors = [Tensor(name, "weight", before)]
+                if (gradient := step.gradients.get(name)) is not None:
+                    tensors.append(Tensor(name, "weight_grad", gradient, scale=step.batches))
+                tensors.append(Tensor(name, "update", Change(before, step.after[name])))
+                for tensor in tensors:
+                    for part in tensor.with_gates(self.names.gates.get(name, ())):
+                        draft.add(part)
         self._heard += 1
         trainer.last_heard, self.recorded_last = self._heard, step.whole
         self.observer.finish_step(trainer.clock, scalars, draft)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Observer, unique
 from gradsight._core.tensors import INPUT, OUTPUT
-from gradsight._frameworks.keras import layers
+from gradsight._frameworks.keras import layers, recurrent
 from gradsight._frameworks.keras.private import backend_variable, sublayers, weights_of
 
 
@@ -27,7 +27,7 @@ class Names:
         self._owners: IdentityMap[str] = IdentityMap()  # the layer that answers for each weight
         self._sighted: IdentityMap[None] = IdentityMap()
         self._taken: set[str] = set()
-        self.reported: set[str] = set()  # as not captured
+        self.gates: dict[str, tuple[str, ...]] = {}  # of the fused weights, by name
         self._adopt(targets)
 
     def of(self, thing: Any) -> str | None:
@@ -112,6 +112,8 @@ class Names:
                 self._walk(child, name, owner if opaque else name, seen)
         for label, variable in _variables(module):  # those of its children have their names by now
             self._name_weight(variable, below + label, owner)
+            if gates := recurrent.gates(module, label):
+                self.gates[below + label] = gates
 
     def _name_weight(self, variable: Any, name: str, owner: str) -> None:
         weight = backend_variable(variable)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from gradsight._core.tensors import Sparse, Values
+from gradsight._core.tensors import Sparse, Values, dense
 from gradsight._frameworks.tf_eager import private
 
 
@@ -36,6 +36,14 @@ class Output:
 
 
 @dataclass
+class Loop:
+    """What a recurrent layer's call began from: a nest of tensors, or in a note their places."""
+
+    given: dict[str, Any]
+    training: Any
+
+
+@dataclass
 class Call:
     """One call of a layer, a module, `tap` or a loss, made while a tape was recording."""
 
@@ -45,6 +53,7 @@ class Call:
     fed_by: list[Output] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     outermost: bool = False
+    loop: Loop | None = None
 
 
 @dataclass
@@ -103,6 +112,12 @@ class Parcel:
             rows = positions.reshape(-1, 1) if positions.ndim == 1 else positions
             return Sparse.summed(rows, values, tuple(shape.tolist()))
         return _view(self.tensors[place])
+
+    def tensor(self, place: Place) -> Any:
+        """The same as a dense tensor, where it lies."""
+        if isinstance(place, SparsePlace):
+            return tf.cast(dense(self.get(place)), self.tensors[place.values].dtype)
+        return self.tensors[place]
 
     def contents(self, full: bool) -> list[Any]:
         return [*self.scalars.values(), *(self.tensors if full else ())]

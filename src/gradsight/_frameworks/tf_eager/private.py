@@ -53,6 +53,18 @@ def tapes_are_recording() -> bool:
     return record.could_possibly_record()
 
 
+@contextmanager
+def recording_allowed() -> Iterator[None]:
+    """Lift any `stop_recording` around us, under which a new tape would silently give zeros."""
+    stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        if stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
 def on_a_tape(tensors: Sequence[Any]) -> bool:
     return record.should_record_backprop(tensors)
 
@@ -137,6 +149,11 @@ def call_with_more_outputs(
         outputs = _call_flat(extended, arguments, captures)
     own = len(concrete.function_type.flat_outputs)
     return concrete.function_type.pack_output(outputs[:own]), outputs[own:]
+
+
+def call_with_captures(concrete: Any, arguments: list[Any], captures: list[Any]) -> Any:
+    """Run a function on other variables than those that it was traced with."""
+    return concrete._inference_function.call_preflattened([*arguments, *captures])
 
 
 def keep_running(concrete: Any, extended: Any) -> None:
