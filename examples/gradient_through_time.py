@@ -11,7 +11,7 @@ LENGTH, UNITS = 100, 32
 
 def long_memory(shape, dtype=None):
     """An LSTM's bias, with the forget gate, the second of four, held open."""
-    return keras.ops.repeat(keras.ops.array([0.0, 4.0, 0.0, 0.0], dtype), UNITS)
+    return keras.ops.repeat(keras.ops.array([0.0, 2.5, 0.0, 0.0], dtype), UNITS)
 
 
 keras.utils.set_random_seed(0)

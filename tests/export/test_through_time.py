@@ -39,8 +39,8 @@ def test_a_long_plot_keeps_a_single_spike_and_a_single_nan():
 @pytest.mark.parametrize(
     ("norms", "words"),
     [
-        ([1, 0.5, 1], "does not fall 100-fold within the sequence, which has 2 steps beyond its"),
-        ([2, 1], "does not fall 100-fold within the sequence, which ends at its peak at time 0"),
+        ([1, 0.5, 1], "lasts: it does not fall 100-fold in the 2 steps from its peak"),
+        ([2, 1], "lasts: it does not fall 100-fold on the way to its peak at time 0"),
         ([50, 1], "grows 50-fold on the way to its peak at time 0"),
         ([0.1, 50, 1], "grows 50-fold on the way to its peak at time 1, then falls 100-fold in 1"),
         ([0.5, 0, 1], "drops to exactly 0 (underflow, or a cut) in 1 step from its peak"),

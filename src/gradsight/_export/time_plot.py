@@ -71,8 +71,8 @@ def in_words(reach: Reach) -> str:
     if reach.outcome == "grows":
         return rise
     if reach.outcome == "lasts":
-        rest = f"has {steps} beyond" if reach.steps else "ends at"
-        return f"does not fall {FALL}-fold within the sequence, which {rest} {peak}"
+        span = f"in the {steps} from" if reach.steps else "on the way to"
+        return f"lasts: it does not fall {FALL}-fold {span} {peak}"
     if reach.outcome == "falls":
         fall = f"falls {FALL}-fold in {steps}"
     else:

@@ -34,5 +34,4 @@ for dialect in ("resource", "ref"):
             sess.run(train, feed)
         for key, value in zip(keys, expected, strict=True):
             assert_close(seen.tensors[0][key], value, key[0])
-        (message,) = seen.warned.values()
-        assert "'rnn/while/" in message and "No gradient" not in message, message
+        assert not seen.warned, seen.warned

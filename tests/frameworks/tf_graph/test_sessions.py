@@ -253,7 +253,8 @@ def test_a_tap_before_the_watch_reaches_the_store(graph, tmp_path):
 
 
 @pytest.mark.slow
-def test_dynamic_rnn_and_legacy_layers(pytestconfig):
-    program = [sys.executable, "-m", "tests.frameworks.tf_graph.legacy_layers"]
+@pytest.mark.parametrize("name", ["legacy_layers", "legacy_cells"])
+def test_code_that_needs_legacy_keras(pytestconfig, name):
+    program = [sys.executable, "-m", f"tests.frameworks.tf_graph.{name}"]
     environment = {**os.environ, "TF_USE_LEGACY_KERAS": "1"}
     subprocess.run(program, env=environment, cwd=pytestconfig.rootpath, check=True)

@@ -81,8 +81,8 @@ class Activations:
             self._observer.warn(
                 f"time: {name}",
                 f"the states of {name!r} are not recorded, because its steps cannot be run again "
-                "as they were. Pad and mask ragged input, and let a custom cell draw random numbers "
-                "only through Keras 3's seed generators or its dropout= arguments.",
+                "as they were. Pad and mask ragged input, and let a custom cell draw random "
+                "numbers only through Keras 3's seed generators or its dropout= arguments.",
             )
             return
         repeat = name.removeprefix(self._names.of(layer) or "")

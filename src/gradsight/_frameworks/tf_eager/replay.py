@@ -1,8 +1,8 @@
 """The gradient through time, from a side pass over one recurrent layer.
 
-The layer's own loop is fused or traced, and its states cannot be tapped. So its cell is run again on
-the step's own inputs and dropout masks, and the gradient that reached the layer's outputs is carried
-back one time step at a time. It runs on copies of the variables, so it changes nothing.
+The layer's own loop is fused or traced, and its states cannot be tapped. So its cell is run again
+on the step's own inputs and dropout masks, and the gradient that reached the layer's outputs is
+carried back one time step at a time. It runs on copies of the variables, so it changes nothing.
 """
 
 import inspect

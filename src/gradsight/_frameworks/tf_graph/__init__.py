@@ -1,4 +1,4 @@
-"""The adapter for `tf.compat.v1` graphs and sessions. It never adds an op to a graph."""
+"""The adapter for `tf.compat.v1` graphs and sessions. It never changes an op of a graph."""
 
 from collections.abc import Sequence
 from itertools import count

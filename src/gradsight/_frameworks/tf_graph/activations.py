@@ -48,6 +48,7 @@ class Activations:
             between -= set(self._onward[objective.scaling[0]])
         graph = objective.variables[0].op.graph
         taps = {graph.get_tensor_by_name(key): name for key, name in TAPS.get(graph, {}).items()}
+        self.tapped = {edge.name for edge in taps}
         given = self._ends(fed) | taps
         # A loss may hold gradients, as a penalty does. Those are no activations.
         inner = tuple(f"{scope}/" for e in objective.forward if (scope := seed_scope(e.op)))

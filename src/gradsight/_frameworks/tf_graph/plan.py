@@ -13,6 +13,7 @@ from gradsight._frameworks.tf_graph.activations import Activations
 from gradsight._frameworks.tf_graph.fetching import RunAnatomy
 from gradsight._frameworks.tf_graph.gradients import Gradient, Term
 from gradsight._frameworks.tf_graph.objectives import GraphObjective
+from gradsight._frameworks.tf_graph.recurrent import Recurrence
 from gradsight._frameworks.tf_graph.wiring import Edge, constant, enclosed
 
 Results = Mapping[Edge, Array]
@@ -48,12 +49,16 @@ class StepPlan:
         self._scale = [objective.scaling[1]] if objective.scaling else []
         self._constants: dict[str, float] = {}
         self._scalars = self._find_scalars()
+        self._recurrence = Recurrence(objective, run, observer)
+        for name in self._recurrence.missed:
+            self._miss(_NO_PROFILE, name)
         self._weights = self._find_weights()
         self._activations = self._find_activations()
         scalars = [edge for edges in self._scalars.values() for edge in edges]
         gradients = [edge for probe in self._weights for edge in _edges(probe.gradient)]
         activations = [edge for probe in self._activations for edge in probe.edges()]
-        self.full = self._schedule([*scalars, *self._scale, *gradients, *activations])
+        states = [edge for profile in self._recurrence.profiles for edge in profile.edges()]
+        self.full = self._schedule([*scalars, *self._scale, *gradients, *activations, *states])
         self.full.after = [probe.value for probe in self._weights]
         self.full.before += self.full.after
         self.light = self._schedule(scalars)
@@ -77,6 +82,14 @@ class StepPlan:
             yield Tensor(probe.name, "activation", value, probe.feature_axis)
             if (gradient := self._gradient(probe, value.shape, results)) is not None:
                 yield Tensor(probe.name, "activation_grad", gradient, probe.feature_axis, scale)
+        for profile in self._recurrence.profiles:
+            yield from profile.tensors(results, scale)
+        for tensor in self._weight_tensors(results, before, after, scale):
+            yield from tensor.with_gates(self._recurrence.gates.get(tensor.name, ()))
+
+    def _weight_tensors(
+        self, results: Results, before: Results, after: Results, scale: float
+    ) -> Iterator[Tensor]:
         for probe in self._weights:
             value = np.asarray(before[probe.value])
             yield Tensor(probe.name, "weight", value)
@@ -122,7 +135,8 @@ class StepPlan:
         return scalars
 
     def _find_weights(self) -> list[_Probe]:
-        wanted = [v for v in self.objective.variables if self._observer.wants_name(v.name)]
+        wants = self._observer.wants_name
+        wanted = [v for v in self.objective.variables if any(map(wants, self._parts(v.name)))]
         gradients = {v.name: self.objective.weight_gradient(v) for v in wanted}
         usable = self._usable(gradients) if self.objective.passes else {}
         probes = []
@@ -133,21 +147,28 @@ class StepPlan:
                 probes.append(_Probe(variable.name, reader, usable.get(variable.name, ())))
         return probes
 
+    def _parts(self, weight: str) -> list[str]:
+        return [weight, *(f"{weight}:{gate}" for gate in self._recurrence.gates.get(weight, ()))]
+
     def _find_activations(self) -> list[_Probe]:
         found, wants = Activations(self.objective, self._run.fed), self._observer.wants_name
         names = {e: name for e, name in (found.names | found.optional).items() if wants(name)}
         fetchable, hidden = self._run.fetchable(names), enclosed(edge.op for edge in names)
         for edge, name in names.items():
             if edge.op in hidden:
-                self._miss(_ENCLOSED, name)
+                if edge.name in found.tapped or not self._recurrence.covers(edge.name):
+                    self._miss(_ENCLOSED, name)
             elif edge not in fetchable and edge not in found.optional:
                 self._miss(_NOT_RUN, name)
         for op in found.calls:
-            if wants(f"{op.name}/*"):
+            if wants(f"{op.name}/*") and not self._recurrence.covers(f"{op.name}/"):
                 self._miss(_ENCLOSED, f"{op.name}/*")
         names = {edge: name for edge, name in names.items() if edge in fetchable}
         for name, facts in found.facts(names):
             self._observer.describe(name, **facts)
+        for weight, cell in self._recurrence.layers.items():
+            for part in self._parts(weight):
+                self._observer.describe(part, layer=cell)
         inner = {edge: name for edge, name in names.items() if name not in (INPUT, TARGET)}
         usable = self._usable({name: self.objective.gradient(e) for e, name in inner.items()})
         return [
@@ -177,6 +198,11 @@ def _edges(gradient: Iterable[Term]) -> list[Edge]:
 _ENCLOSED = (
     "A session cannot fetch from inside a loop, branch or function, so {} are not recorded. "
     "Return a tensor from there to see it, or leave them out with exclude=."
+)
+_NO_PROFILE = (
+    "No state is recorded through time for {}. Use the cell in one dynamic_rnn, or in a static_rnn "
+    "without sequence_length, with tanh, sigmoid or relu and no projection or clipping. "
+    "Or leave it out with exclude=."
 )
 _NOT_RUN = (
     "Not recorded, because fetching would need another feed or run an op with side effects: {}. "

@@ -1,6 +1,7 @@
 """Every private TensorFlow name that this adapter uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -9,9 +10,11 @@ from gradsight._core.errors import GradsightError
 
 try:
     from tensorflow.python.client.session import BaseSession, _FetchMapper
+    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+    from tensorflow.python.ops import control_flow_ops
     from tensorflow.python.training.monitored_session import _MonitoredSession
 
-    BaseSession._run, tf.Graph._get_function  # noqa: B018
+    BaseSession._run, tf.Graph._get_function, control_flow_ops._Enter  # noqa: B018
 except (ImportError, AttributeError) as error:
     raise GradsightError(
         f"Sessions of TensorFlow {tf.__version__} cannot be watched ({error}). "
@@ -36,3 +39,54 @@ def fetched_elements(graph: tf.Graph, fetches: Any) -> list[Any]:
 
 def function_definition(graph: tf.Graph, name: str) -> Any:
     return graph._get_function(name).cached_definition
+
+
+def loop_body(loop: Any) -> Any:
+    """A copy of a functional loop's body, as a graph of its own."""
+    definition = function_definition(loop.graph, loop.get_attr("body").name)
+    with loop.graph.as_default():
+        body = function_def_to_graph(definition)
+    body._building_function = False  # or its tensors could not be hashed
+    return body
+
+
+def loop_context(op: Any) -> Any:
+    """The Switch-Merge loop that an op is directly in, unless an import has lost it."""
+    context = op._get_control_flow_context()
+    return context if context and context.IsWhileContext() else None
+
+
+def push_in_loop(member: Any, empty: Any, value: Any) -> Any:
+    """Give the Switch-Merge loop of `member` one more variable: a list of each step's value."""
+    context = loop_context(member)
+    context.Enter()
+    try:
+        context.AddName(empty.name)
+        entered = control_flow_ops._Enter(
+            empty, context.name, parallel_iterations=context.parallel_iterations
+        )
+        merged = control_flow_ops.merge([entered, entered])[0]
+        done, going = control_flow_ops.switch(merged, context.pivot)
+        pushed = tf.raw_ops.TensorListPushBack(input_handle=going, tensor=value)
+        merged.op._update_input(1, control_flow_ops._NextIteration(pushed))
+        filled = control_flow_ops.exit(done)
+        context.ExitResult([filled])
+    finally:
+        context.Exit()
+    return filled
+
+
+@contextmanager
+def aside(graph: tf.Graph) -> Iterator[None]:
+    """Add ops, even to a finalized graph, without shifting the names of later ones."""
+    finalized, graph._finalized = graph.finalized, False
+    try:
+        with (
+            graph.as_default(),
+            graph.control_dependencies(None),
+            graph.name_scope(None),
+            graph.name_scope("gradsight"),
+        ):
+            yield
+    finally:
+        graph._finalized = finalized
