@@ -2,12 +2,13 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from gradsight._core.errors import GradsightError, GradsightWarning
+from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import Tensor
 
 
@@ -17,6 +18,20 @@ class Clock:
 
     optimizer: str
     step: int  # the number that its next step will have
+
+
+@dataclass(frozen=True)
+class StepCall:
+    """A training step as the user names one: a train op, a compiled model or a function."""
+
+    step: Any
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    optimizers: Sequence[Any] = ()  # if any, only their steps are reported
+
+
+# Gives a function that takes the step. On leaving, all that those steps changed is put back.
+Rehearsal = AbstractContextManager[Callable[[], object]]
 
 
 class Draft(Protocol):
@@ -74,6 +89,17 @@ class Observer(ABC):
         """Whether any call or part of this layer's output may be of use."""
         return True
 
+    def wants_ops(self) -> bool:
+        """Whether the next step is wanted op by op. Asked before it is known whose step it is."""
+        return False
+
+    def on_ops(self, ops: OpGraph, again: Callable[[], "StepCall | None"]) -> None:  # noqa: B027
+        """Learn the ops of the step that is about to end.
+
+        Until it has ended, `again` gives a call that takes it once more, unless it is written
+        inline in a loop. That call stays good after the program has been stopped.
+        """
+
     def announce(self, weights: Mapping[str, tuple[int, ...]]) -> None:  # noqa: B027
         """Learn the weights' shapes before any step. Raises if a request cannot be met."""
 
@@ -129,6 +155,15 @@ class Adapter(Protocol):
 
     def tap(self, value: object, name: str) -> None:
         """Note a tensor to be recorded. Does nothing with another framework's value."""
+
+    def rehearse(self, observer: Observer, call: StepCall) -> Rehearsal | None:
+        """Report this step to this observer alone. None if it cannot be this framework's."""
+
+    def trace(self, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+        """The ops behind a loss, and the name of `x` among them. None for another's `x`."""
+
+    def count_optimizers(self) -> int:
+        """How many optimizers the program has made so far."""
 
 
 def unique(name: str, taken: Sequence[str] | set[str]) -> str:

@@ -1,12 +1,13 @@
 """One adapter a framework. An adapter is imported only once the user has imported its framework."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
-from typing import cast
+from typing import Any, cast
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Adapter
+from gradsight._core.snapshot import Objective
 
 # Each adapter's folder, with the module that brings it into play.
 _FRAMEWORKS = {"tf_graph": "tensorflow", "tf_eager": "tensorflow"}
@@ -28,6 +29,19 @@ def for_target(target: object) -> Adapter:
         f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, variables, "
         "a list of these, or a tf.compat.v1 session."
     )
+
+
+def objectives_in_graph(graph_or_op: Any) -> list[Objective] | None:
+    """Read without running anything. None for what is not a graph or a part of one."""
+    if "tensorflow" not in sys.modules:
+        return None
+    return import_module(f"{__name__}.tf_graph").objectives(graph_or_op)
+
+
+def gradients_in_graph(loss: Any, tensors: Sequence[Any]) -> list[Any | None]:
+    if "tensorflow" not in sys.modules:
+        raise GradsightError("gs.gradients is for a TensorFlow graph. Use gs.snapshot elsewhere.")
+    return import_module(f"{__name__}.tf_graph").gradients(loss, tensors)
 
 
 def when_in_play(callback: Callable[[Adapter], None]) -> None:

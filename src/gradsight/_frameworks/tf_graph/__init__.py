@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._core.observer import Attachment, Observer
+from gradsight._core.observer import Attachment, Observer, Rehearsal, StepCall
+from gradsight._core.ops import OpGraph
+from gradsight._core.snapshot import Objective
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.activations import TAPS
 from gradsight._frameworks.tf_graph.hook import SessionAttachment
@@ -28,3 +30,19 @@ def tap(value: Any, name: str) -> None:
         others = {taken for tensor, taken in taps.items() if tensor != value.name}
         calls = (name if call == 1 else f"{name}#{call}" for call in count(1))
         taps[value.name] = next(call for call in calls if call not in others)
+
+
+def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
+    return None
+
+
+def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+    return None
+
+
+def objectives(graph_or_op: Any) -> list[Objective] | None:
+    return None
+
+
+def count_optimizers() -> int:
+    return 0

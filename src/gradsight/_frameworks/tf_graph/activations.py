@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import tensorflow as tf
 
 from gradsight._core.tensors import INPUT, TARGET
+from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph.backward import gradient_override, seed_scope
 from gradsight._frameworks.tf_graph.objectives import GraphObjective
 from gradsight._frameworks.tf_graph.wiring import (
@@ -16,7 +17,6 @@ from gradsight._frameworks.tf_graph.wiring import (
     Edge,
     is_call,
     origin,
-    reach,
 )
 
 # Tapped tensors by name, since a tensor would keep its graph alive.

@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.wiring import (
     IDENTITIES,
     Edge,
     Op,
     carries_gradient,
-    reach,
     sources,
 )
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph.variables import Variable
-from gradsight._frameworks.tf_graph.wiring import CARRIERS, Edge, Op, reach
+from gradsight._frameworks.tf_graph.wiring import CARRIERS, Edge, Op
 
 _SUMS = ("Add", "AddV2")
 _ACTIVATIONS = ("Tanh", "Sigmoid", "Relu")

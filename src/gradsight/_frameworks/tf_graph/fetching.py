@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence, Set
 
+from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph import private
-from gradsight._frameworks.tf_graph.variables import is_write, writes
+from gradsight._frameworks.tf_graph.variables import writes
 from gradsight._frameworks.tf_graph.wiring import (
     VARIABLES,
     Edge,
@@ -14,8 +15,8 @@ from gradsight._frameworks.tf_graph.wiring import (
     is_call,
     origin,
     prerequisites,
-    reach,
 )
+from gradsight._frameworks.tf_nodes.roles import is_write
 
 _READS = VARIABLES | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 # Their output shares the memory of their input, which a ref variable's update overwrites.

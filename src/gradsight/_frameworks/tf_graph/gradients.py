@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph.backward import BackwardPass, gradient_override
 from gradsight._frameworks.tf_graph.variables import Variable, variable_behind
-from gradsight._frameworks.tf_graph.wiring import Edge, Op, carries_gradient, is_call, origin, reach
+from gradsight._frameworks.tf_graph.wiring import Edge, Op, carries_gradient, is_call, origin
 
 
 @dataclass(frozen=True)

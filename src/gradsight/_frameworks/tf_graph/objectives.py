@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
+from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph.backward import BackwardPass, backward_passes, is_sum
 from gradsight._frameworks.tf_graph.gradients import Gradient, GradientMap, Term, summed
 from gradsight._frameworks.tf_graph.variables import (
     Variable,
     Write,
-    is_write,
     variable_behind,
     writes,
 )
@@ -28,9 +28,9 @@ from gradsight._frameworks.tf_graph.wiring import (
     constant,
     is_call,
     origin,
-    reach,
     sources,
 )
+from gradsight._frameworks.tf_nodes.roles import is_write
 
 _OPTIMIZER_SCOPE = re.compile(r"(.+?)/update_")
 

@@ -1,6 +1,5 @@
 """A graph's variables, and the ops that write them."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +15,7 @@ from gradsight._frameworks.tf_graph.wiring import (
     is_call,
     origin,
 )
-
-_RULE = re.compile(r"(?:Resource)?(?:Sparse)?Apply(?:Keras)?(\w+?)(?:V2|WithAmsgrad)?")
-_ASSIGNMENT = re.compile(
-    r"Assign(Add|Sub)?(VariableOp)?|(Resource)?StridedSliceAssign"
-    r"|(Resource)?Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)"
-)
+from gradsight._frameworks.tf_nodes.roles import RULE, is_write
 
 
 @dataclass(frozen=True)
@@ -66,10 +60,6 @@ def variable_behind(edge: Edge) -> Variable | None:
     return Variable(op) if op.type in VARIABLES else None
 
 
-def is_write(op_type: str) -> bool:
-    return bool(_RULE.fullmatch(op_type) or _ASSIGNMENT.fullmatch(op_type))
-
-
 def writes(ops: Iterable[Op]) -> Iterator[Write]:
     for op in ops:
         if is_call(op):
@@ -78,7 +68,7 @@ def writes(ops: Iterable[Op]) -> Iterator[Write]:
             written = [(0, op.type)] if is_write(op.type) else []
         for position, op_type in written:
             if variable := variable_behind(op.inputs[position]):
-                rule = _RULE.fullmatch(op_type)
+                rule = RULE.fullmatch(op_type)
                 yield Write(op, variable, rule[1] if rule else None)
 
 

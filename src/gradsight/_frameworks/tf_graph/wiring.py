@@ -1,13 +1,14 @@
 """Walks over a graph. They only read it."""
 
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
+from gradsight._core.walk import reach
+
 Op = Any  # tf.Operation
 Edge = Any  # a symbolic tf.Tensor
-Node = TypeVar("Node", bound=Hashable)
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 IDENTITIES = frozenset({"Identity", "RefIdentity", "Snapshot", "ReadVariableOp"})
@@ -15,28 +16,6 @@ ENTERS = frozenset({"Enter", "RefEnter"})
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 # Ops whose output is their first input, unchanged.
 CARRIERS = IDENTITIES | ENTERS | SWITCHES
-
-
-def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """The starts and all that they lead to, each after its neighbours (cycles aside)."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    for start in starts:
-        if start in seen:
-            continue
-        seen.add(start)
-        stack = [(start, iter(neighbours(start)))]
-        while stack:
-            node, rest = stack[-1]
-            for other in rest:
-                if other not in seen:
-                    seen.add(other)
-                    stack.append((other, iter(neighbours(other))))
-                    break
-            else:
-                order.append(node)
-                stack.pop()
-    return order
 
 
 def prerequisites(op: Op, fed: Container[Edge] = ()) -> list[Op]:

@@ -1,0 +1,39 @@
+"""`gs.gradients` and `gs.why_none`."""
+
+from typing import Any
+
+from gradsight import _frameworks
+from gradsight._checks.why import why_no_gradient
+from gradsight._core.errors import GradsightError
+from gradsight._core.findings import Finding
+
+
+def why_none(loss: Any, x: Any) -> Finding | None:
+    """Say why `x` gets no gradient, or return None if it gets one.
+
+    Args:
+        loss: A graph's tensor, or a function that computes the loss and takes no arguments.
+        x: A variable or a tensor.
+    """
+    for adapter in _frameworks.in_play():
+        if traced := adapter.trace(loss, x):
+            return why_no_gradient(*traced)
+    raise GradsightError(
+        "why_none takes a graph's tensor or a function that computes the loss, and then a variable "
+        f"or a tensor. It got a {type(loss).__name__} and a {type(x).__name__}. For eager code, "
+        "write gs.why_none(lambda: loss_of(batch), x)."
+    )
+
+
+def gradients(loss: Any, tensors: Any) -> list[Any]:
+    """As `tf.gradients`, but a gather or slice of a variable gets its part of that gradient.
+
+    A tensor with no path to the loss raises, with the cause.
+    """
+    tensors = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    found = _frameworks.gradients_in_graph(loss, tensors)
+    for tensor, gradient in zip(tensors, found, strict=True):
+        if gradient is None:
+            cause = why_none(loss, tensor)
+            raise GradsightError(str(cause or f"{tensor.name!r} gets no gradient."))
+    return found

@@ -1,0 +1,214 @@
+"""`gs.snapshot`, `gs.objective`, `gs.objectives` and `gs.check`: one step, taken and undone."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradsight import _checks, _frameworks
+from gradsight._checks.case import Case
+from gradsight._core import patterns
+from gradsight._core.errors import GradsightError, listing
+from gradsight._core.findings import Report, as_codes
+from gradsight._core.observer import StepCall
+from gradsight._core.patterns import Patterns
+from gradsight._core.snapshot import Objective, Snapshot
+from gradsight._recording.collector import Collector
+
+# Accumulation updates once in many calls, and loss scaling skips its first steps.
+_MOST_CALLS = 64
+
+
+def snapshot(
+    step: Any, /, *args: Any, ops: bool = False, optimizer: Any = None, **kwargs: Any
+) -> Snapshot:
+    """Take one training step, keep all its tensors, and undo it.
+
+    Args:
+        step: A train op, with `feed_dict=` and `session=`; a compiled Keras model, with a batch; or
+            a function that takes one training step, with its arguments.
+        ops: Also keep every op's output and gradient.
+        optimizer: The optimizer or its name, where the step has several.
+    """
+    with Steps.of(StepCall(step, args, kwargs), optimizer, ops) as steps:
+        firsts = steps.firsts()
+    if len(firsts) > 1:
+        raise GradsightError(_several([first.optimizer for first in firsts]))
+    return firsts[0]
+
+
+def objective(step: Any, /, *args: Any, optimizer: Any = None, **kwargs: Any) -> Objective:
+    """The loss that a training step minimises, and the variables that it trains.
+
+    A train op needs no feed and no session. Other steps are taken and undone, as by `snapshot`.
+    """
+    found = _objectives(StepCall(step, args, kwargs), optimizer)
+    if not found:
+        raise GradsightError(
+            f"{getattr(step, 'name', step)!r} trains nothing: it updates no variable from a "
+            "gradient. gs.objectives(graph) lists the train ops of a graph."
+        )
+    if len(found) > 1:
+        names = [each.optimizer for each in found]
+        raise GradsightError(f"{_several(names)} gs.objectives gives them all.")
+    return found[0]
+
+
+def objectives(graph_or_step: Any, /, *args: Any, **kwargs: Any) -> list[Objective]:
+    """Every objective of a graph, or of a training step."""
+    return _objectives(StepCall(graph_or_step, args, kwargs), None)
+
+
+def check(
+    step: Any,
+    /,
+    *args: Any,
+    frozen: Any = (),
+    ignore: str | Iterable[str] = (),
+    optimizer: Any = None,
+    **kwargs: Any,
+) -> Report:
+    """Test a training step. It is taken a few times, and undone.
+
+    Args:
+        step: As for `snapshot`.
+        frozen: Variables that are meant not to train, or patterns of their names.
+        ignore: Codes of findings to leave out.
+        optimizer: The optimizer or its name. By default each of the step's is checked.
+    """
+    codes = as_codes(ignore)
+    with Steps.of(StepCall(step, args, kwargs), optimizer, ops=True) as steps:
+        firsts = [steps.unskipped(first) for first in steps.firsts()]
+        note_other_optimizers([*firsts, *steps.of_others])
+        names = _frozen_names(frozen, firsts)
+        cases = [Case(first, names, steps.follower(first)) for first in firsts]
+        return judge_all(cases, codes)
+
+
+def judge_all(cases: Sequence[Case], ignore: set[str]) -> Report:
+    findings = {}
+    for case in cases:
+        with case:
+            for finding in _checks.judge(case, ignore):
+                # Two optimizers may share a forward pass, and so a fault.
+                key = finding.code, finding.name, finding.severity
+                findings.setdefault(key, replace(finding, step=case.first.step))
+    return Report(findings.values(), [reason for case in cases for reason in case.unchecked])
+
+
+def note_other_optimizers(steps: Sequence[Snapshot]) -> None:
+    weights = [weight for step in steps if step.ops for weight in step.ops.weights.items()]
+    held = {name for name, weight in weights if weight.is_held}
+    for name, weight in weights:
+        weight.is_held_elsewhere |= name in held and not weight.is_held
+
+
+class Steps:
+    """The steps that a call takes, when it is made over and over."""
+
+    def __init__(self, take: Callable[[], object], collector: Collector, only: str | None) -> None:
+        self._take, self._waiting, self._only = take, collector.snapshots, only
+        self.of_others: list[Snapshot] = []  # the first steps of the optimizers not picked
+
+    @classmethod
+    @contextmanager
+    def of(cls, call: StepCall, optimizer: Any, ops: bool) -> Iterator["Steps"]:
+        name = optimizer if isinstance(optimizer, str) else None
+        if optimizer is not None and name is None:
+            call = replace(call, optimizers=[optimizer])
+        collector = Collector(ops)
+        with ExitStack() as undo:
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())
+            # A function may be any framework's, so each of them stands by.
+            rehearsals = (each.rehearse(collector, call) for each in _frameworks.in_play())
+            takers = [undo.enter_context(each) for each in rehearsals if each is not None]
+            if not takers:
+                raise GradsightError(
+                    f"A {type(call.step).__name__} is no training step. Pass a train op, a "
+                    "compiled Keras model and a batch, or a function that takes one step."
+                )
+            yield cls(takers[0], collector, name)
+
+    def firsts(self) -> list[Snapshot]:
+        """Each optimizer's first step."""
+        if not self._wait_for(lambda: bool(self._waiting)):
+            raise GradsightError(
+                "The step updated no weight, so there is nothing to look at. It must compute a "
+                "loss, take its gradients and apply them. If they are all None, ask gs.why_none."
+            )
+        names = list(dict.fromkeys(each.optimizer for each in self._waiting))
+        if self._only not in (None, *names):
+            raise GradsightError(f"optimizer= takes one of {listing(names)}, not {self._only!r}.")
+        firsts = list(filter(None, map(self.next_of, names)))
+        self.of_others = [first for first in firsts if self._only not in (None, first.optimizer)]
+        return [first for first in firsts if first not in self.of_others]
+
+    def next_of(self, optimizer: str) -> Snapshot | None:
+        def find() -> Snapshot | None:
+            return next((each for each in self._waiting if each.optimizer == optimizer), None)
+
+        if found := self._wait_for(find):
+            self._waiting.remove(found)
+        return found
+
+    def unskipped(self, step: Snapshot) -> Snapshot:
+        """This step, or the first after it that loss scaling did not skip, if there is one."""
+        later: Snapshot | None = step
+        for _ in range(_MOST_CALLS):
+            if later is None or not later.scalars.get("skipped"):
+                return later or step
+            later = self.next_of(step.optimizer)
+        return step
+
+    def follower(self, first: Snapshot) -> Callable[[], Snapshot | None]:
+        def take_next() -> Snapshot | None:
+            later = self.next_of(first.optimizer)
+            return later and self.unskipped(later)
+
+        return take_next
+
+    def _wait_for(self, find: Callable[[], Any]) -> Any:
+        for _ in range(_MOST_CALLS):
+            if find():
+                break
+            self._take()
+        return find()
+
+
+def _objectives(call: StepCall, optimizer: Any) -> list[Objective]:
+    found = _frameworks.objectives_in_graph(call.step)
+    if found is not None:
+        return [each for each in found if optimizer in (None, each.optimizer)]
+    with Steps.of(call, optimizer, ops=True) as steps:
+        return [
+            Objective(step.loss, _trained(step), step.optimizer, train_op=call.step)
+            for step in steps.firsts()
+        ]
+
+
+def _trained(step: Snapshot) -> list[Any]:
+    weights = step.ops.weights if step.ops else {}
+    return [
+        w.variable for name, w in weights.items() if w.is_held and (name, "weight_grad") in step
+    ]
+
+
+def _frozen_names(frozen: Any, steps: Sequence[Snapshot]) -> set[str]:
+    weights = {name: w for step in steps if step.ops for name, w in step.ops.weights.items()}
+    known = [*weights, *(name for step in steps for name in step.names())]
+    given = list(frozen) if isinstance(frozen, list | tuple | set) else [frozen]
+    texts: Patterns = [each.removesuffix(":0") for each in given if isinstance(each, str)]
+    names = {name for name, w in weights.items() if any(w.variable is each for each in given)}
+    for pattern in texts:
+        if not any(patterns.covers(pattern, name) for name in known):
+            raise GradsightError(f"frozen=: {patterns.no_match(pattern, known)}")
+        names.update(name for name in weights if patterns.covers(pattern, name))
+    return names
+
+
+def _several(optimizers: Sequence[str]) -> str:
+    return f"The step has several objectives, of {listing(optimizers)}. Pick one with optimizer=."

@@ -1,0 +1,110 @@
+"""What `check` and `diagnose` answer with."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from gradsight._core.errors import GradsightError, nearest
+
+Severity = Literal["error", "warning", "note"]
+Code = Literal[
+    "non-finite",
+    "shape-broadcast",
+    "output-loss-mismatch",
+    "wrong-gradient",
+    "wrong-direction",
+    "stale-gradients",
+    "replica-drift",
+    "identical-neurons",
+    "no-gradient",
+    "not-updated",
+    "unused-input",
+    "batch-mixing",
+    "unscaled-inputs",
+    "penalty-dominates",
+    "linear-stack",
+    "learning-rate-high",
+    "learning-rate-low",
+    "exploding-gradients",
+    "dead-neurons",
+    "saturated-neurons",
+    "vanishing-gradients",
+    "stalled",
+    "stopped-early",
+    "overfitting",
+]
+CODES: tuple[Code, ...] = get_args(Code)
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong, or worth knowing."""
+
+    code: Code
+    severity: Severity
+    name: str | None
+    """The tensor, layer or op where it shows first."""
+    message: str
+    fix: str
+    step: int | None = None
+    source: str | None = None
+    """`file:line` in the user's code, where known."""
+
+    def __str__(self) -> str:
+        place = [self.name, None if self.step is None else f"step {self.step}", self.source]
+        heading = "  ".join(filter(None, [self.severity.ljust(7), self.code, *place]))
+        return "\n".join([heading, _indented(self.message), _indented(f"Fix: {self.fix}")])
+
+
+class Report:
+    """Findings, the most serious first, and the rules that could not run."""
+
+    def __init__(self, findings: Iterable[Finding], unchecked: Iterable[str] = ()) -> None:
+        self.findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+        self.unchecked = list(dict.fromkeys(unchecked))
+        """Each as `code: reason`."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def assert_ok(self) -> None:
+        """Fail a test, with the findings and their fixes, unless `ok`."""
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def __bool__(self) -> bool:
+        raise GradsightError("A report is neither true nor false. Use report.ok or assert_ok().")
+
+    def __repr__(self) -> str:
+        counts = {s: sum(f.severity == s for f in self.findings) for s in SEVERITIES}
+        tally = ", ".join(f"{n} {s}{'s' * (n > 1)}" for s, n in counts.items() if n)
+        if not tally:
+            tally = "No findings from the rules that could run" if self.unchecked else "No findings"
+        parts = [f"{tally}.", *map(str, self.findings)]
+        if self.unchecked:
+            parts.append("\n".join(["Not checked:", *map(_indented, self.unchecked)]))
+        return "\n\n".join(parts)
+
+
+def as_codes(codes: str | Iterable[str]) -> set[str]:
+    """The codes given as `ignore=`."""
+    chosen = {codes} if isinstance(codes, str) else set(codes)
+    for code in chosen.difference(CODES):
+        raise GradsightError(f"ignore=: {code!r} is not a code. {nearest(str(code), CODES)}")
+    return chosen
+
+
+def _indented(text: str) -> str:
+    return textwrap.fill(
+        text,
+        width=100,
+        initial_indent="    ",
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

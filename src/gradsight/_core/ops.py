@@ -1,0 +1,203 @@
+"""A training step op by op, in words that are the same for every framework."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from gradsight._core.source import Frame, Stack
+from gradsight._core.tensors import Array
+from gradsight._core.walk import reach
+
+# What an op does, as far as a rule cares.
+Role = Literal[
+    "weight",  # a trainable variable. The op, its one output and the weight share a name
+    "input",  # an argument of the step, a fed tensor, or a batch from an iterator
+    "constant",  # any other value from outside, such as a frozen variable
+    "random",
+    "copy",  # the first input again: read, cast, reshaped, transposed or broadcast
+    "move",  # elements picked or joined: slices, concatenation, padding
+    "lookup",  # rows of the first input, chosen by the second
+    "shape",  # depends on the input's shape and not on its values
+    "stop",  # a copy that is meant to pass no gradient
+    "step",  # constant in pieces: round, sign, argmax, a comparison
+    "select",  # a condition, then two branches
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "negate",
+    "square",
+    "squared_difference",
+    "root",  # a square root or its reciprocal
+    "exp",
+    "log",
+    "log1p",
+    "clip",  # maximum, minimum, or both
+    "sum",  # over some axes, as is "mean"
+    "mean",
+    "product",  # of matrices
+    "convolution",
+    "relu",
+    "sigmoid",
+    "tanh",
+    "softplus",
+    "softmax",
+    "log_softmax",
+    "softmax_loss",  # cross-entropy of logits, then labels as distributions
+    "sparse_softmax_loss",  # the same with labels as class numbers
+    "batch_norm",  # fused. Outputs 1 and 2 are the batch's statistics
+    "custom",  # hands on a function's results, and has that function's own gradient
+    "call",  # a loop, a branch or a function whose inside is not listed
+    "write",  # changes a variable
+    "other",
+]
+
+
+class Spec(NamedTuple):
+    shape: tuple[int | None, ...] | None  # None for what is not known
+    dtype: str
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+
+@dataclass(eq=False)
+class Op:
+    """Its first output bears its name, and the others are `name:1`, `name:2`..."""
+
+    name: str
+    type: str  # in the framework's own words
+    role: Role
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    stack: Stack = ()  # the user's frames only
+    layer: str | None = None  # the innermost layer that ran it
+    layer_type: str | None = None
+    is_backward: bool = False
+    differentiates: str | None = None  # the forward op, of a backward one
+    is_taped: bool = True  # False if automatic differentiation was not looking
+    controls: Sequence[str] = ()  # ops that it waits for, and takes nothing from
+    attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def source(self) -> str | None:
+        return str(self.stack[-1]) if self.stack else None
+
+
+class Term(NamedTuple):
+    """One summand of a gradient. With `rows`, the values belong to those rows only."""
+
+    values: str
+    rows: str | None = None
+
+
+@dataclass
+class Weight:
+    """A trainable variable that the step reads, or that belongs to a model that it runs."""
+
+    variable: Any = field(repr=False)  # the framework's own object
+    model: str | None = None  # the same for the weights of one model; None for a bare variable
+    is_held: bool = False  # this step's optimizer was given it, with a gradient or with None
+    is_held_elsewhere: bool = False  # another optimizer trains it
+    is_restricted: bool = False  # `restrict` chose which of its elements may move
+    applied: tuple[Term, ...] = ()  # the gradient that the optimizer was given
+
+
+class Replica(Protocol):
+    """The forward and backward pass as a pure function, in float64, with random draws frozen."""
+
+    coarse: Sequence[str]  # ops between the weights and the loss that still run in float32
+
+    def evaluate(self, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
+        """Compute some tensors, with others replaced. The rest are as in the real step."""
+
+
+@dataclass
+class OpGraph:
+    """The ops of one step, in the order in which they ran. Tensors are known by name."""
+
+    ops: dict[str, Op]
+    specs: dict[str, Spec]
+    losses: list[str]  # their elements add up to what was differentiated, loss scale included
+    weights: dict[str, Weight]
+    # Whether the framework carries a gradient from the op's outputs to the input at this place.
+    passes: Callable[[Op, int], bool] = field(repr=False)
+    # Raises GradsightError, with the reason, where there can be no replica.
+    replicate: Callable[["OpGraph"], AbstractContextManager[Replica]] = field(repr=False)
+    values: dict[str, Array] = field(default_factory=dict, repr=False)  # those that could be had
+    gradients: dict[str, tuple[Term, ...]] = field(default_factory=dict, repr=False)
+    loss_scale: float = 1.0
+    # Each array that the step was given, as the user knows it, and the tensors that stand for it.
+    arguments: dict[str, list[str]] = field(default_factory=dict)
+    escapes: dict[str, Frame | None] = field(default_factory=dict)  # tensors read out as NumPy
+
+    @cached_property
+    def producers(self) -> dict[str, Op]:
+        return {tensor: op for op in self.ops.values() for tensor in op.outputs}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, list[Op]]:
+        found = defaultdict(list)
+        for op in self.ops.values():
+            for tensor in dict.fromkeys(op.inputs):
+                found[tensor].append(op)
+        return found
+
+    @cached_property
+    def forward(self) -> list[str]:
+        """All that the loss is computed from, each tensor after its sources."""
+        return self.upstream(self.losses)
+
+    def upstream(self, tensors: Iterable[str]) -> list[str]:
+        """These tensors, and all whose values they depend on."""
+
+        def sources(tensor: str) -> Sequence[str]:
+            op = self.producers[tensor]
+            return () if op.role == "shape" else op.inputs
+
+        return reach(tensors, sources)
+
+    def downstream(self, tensors: Iterable[str]) -> set[str]:
+        """These tensors, and all that depend on their values."""
+
+        def results(tensor: str) -> Iterable[str]:
+            users = (op for op in self.consumers[tensor] if op.role != "shape")
+            return (output for op in users for output in op.outputs)
+
+        return set(reach(tensors, results))
+
+    def gradient(self, tensor: str) -> Array | None:
+        """dLoss/dTensor, dense and with the loss scale divided out, if it is known."""
+        whole = self.add_up(self.gradients.get(tensor, ()), tensor, self.values)
+        return whole if whole is None or self.loss_scale == 1 else whole / self.loss_scale
+
+    def add_up(
+        self, terms: Sequence[Term], tensor: str, values: Mapping[str, Array]
+    ) -> Array | None:
+        """The dense sum of a gradient's terms, whose values may also be a replica's."""
+        shape = self.specs[tensor].shape
+        if not terms or not all(name in values for name in tensors_of(terms)):
+            return None
+        if len(terms) == 1 and terms[0].rows is None:
+            return values[terms[0].values]
+        if shape is None or None in shape:
+            return None
+        whole = np.zeros([size or 0 for size in shape])
+        with np.errstate(invalid="ignore", over="ignore"):
+            for term in terms:
+                if term.rows is None:
+                    whole += values[term.values]
+                else:
+                    rows = values[term.rows].ravel()
+                    np.add.at(whole, rows, values[term.values].reshape(len(rows), *whole.shape[1:]))
+        return whole
+
+
+def tensors_of(terms: Iterable[Term]) -> list[str]:
+    return [name for term in terms for name in term if name is not None]

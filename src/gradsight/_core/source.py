@@ -1,0 +1,49 @@
+"""Places in the user's own code."""
+
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
+    str(Path(__file__).parents[1]) + "/",
+    "<frozen",
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+Stack = tuple[Frame, ...]  # the outermost call first
+
+
+@cache
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES) and "site-packages" not in file
+
+
+def users_frames(frames: Iterable[tuple[str, int, str]]) -> Stack:
+    return tuple(Frame(*frame) for frame in frames if is_users(frame[0]))
+
+
+def live_frames() -> Iterator[FrameType]:
+    """The calls under way, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def stack_now() -> Stack:
+    own = (frame for frame in live_frames() if is_users(frame.f_code.co_filename))
+    return tuple(Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in own)[::-1]
