@@ -113,6 +113,7 @@ class Replica(Protocol):
     """The forward and backward pass as a pure function, in float64, with random draws frozen."""
 
     coarse: Sequence[str]  # ops between the weights and the loss that still run in float32
+    stopping: Sequence[str]  # calls between them that stop or bypass a gradient inside
 
     def evaluate(self, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
         """Compute some tensors, with others replaced. The rest are as in the real step."""

@@ -1,6 +1,6 @@
 """Every private TensorFlow name that is used on single ops."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,9 +8,12 @@ import tensorflow as tf
 from gradsight._core.errors import GradsightError
 
 try:
-    from tensorflow.python.framework import op_def_library, op_def_registry
+    from tensorflow.core.protobuf.config_pb2 import CallableOptions
+    from tensorflow.python.framework import kernels, op_def_library, op_def_registry
 
     op_definition = op_def_registry.get
+    registered_kernels = kernels.get_registered_kernels_for_op
+    _make_callable = tf.compat.v1.Session._make_callable_from_options
     _attr_value = op_def_library.value_to_attr_value
 except (ImportError, AttributeError) as error:
     raise GradsightError(
@@ -26,3 +29,12 @@ def attr_values(op_type: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
         for formal in op_definition(op_type).attr
         if attributes.get(formal.name) is not None
     }
+
+
+def runner(
+    session: Any, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str] = ()
+) -> Callable[..., list[Any]]:
+    """A function from the feeds' values to the fetches', which goes around `Session.run`."""
+    options = CallableOptions(feed=feeds, fetch=fetches, target=targets)
+    run: Callable[..., list[Any]] = _make_callable(session, options)
+    return run
