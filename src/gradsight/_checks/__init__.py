@@ -1,11 +1,73 @@
 """The rules that judge one training step. One family a file."""
 
 from collections.abc import Set
+from dataclasses import replace
 
-from gradsight._checks.case import Case
-from gradsight._core.findings import Finding
+import numpy as np
+
+from gradsight._checks import flow, non_finite, penalties, symmetry, updates
+from gradsight._checks.case import Case, Rule
+from gradsight._core.errors import GradsightError
+from gradsight._core.findings import CODES, Code, Finding
+
+_RULES: list[tuple[Code, Rule]] = [
+    ("non-finite", non_finite.non_finite),
+    ("wrong-direction", updates.wrong_direction),
+    ("stale-gradients", updates.stale_gradients),
+    ("identical-neurons", symmetry.identical_neurons),
+    ("no-gradient", flow.missing_gradients),
+    ("no-gradient", flow.zero_gradients),
+    ("not-updated", flow.left_out),
+    ("not-updated", updates.never_moving),
+    ("penalty-dominates", penalties.penalty_dominates),
+]
+# What such a rule finds is a symptom, if an error with one of these codes came before it.
+_CAUSES: dict[Rule, tuple[Code, ...]] = {
+    updates.wrong_direction: ("wrong-gradient",),
+    flow.zero_gradients: ("identical-neurons", "output-loss-mismatch"),
+}
+# These may be why a step is not finite. All other rules need its numbers.
+_DESPITE_NON_FINITE = ("shape-broadcast", "output-loss-mismatch", "unscaled-inputs")
+_NEED_THE_LOSS = {
+    "no-gradient": "its cause, and a gradient that is a penalty's alone, cannot be told",
+    "not-updated": "weights that the optimizer was not given cannot be told",
+    "penalty-dominates": "it cannot be split into terms",
+}
 
 
 def judge(case: Case, ignore: Set[str]) -> list[Finding]:
     """Every rule's findings, causes first. What could not be checked is added to the case."""
-    return []
+    findings: list[Finding] = []
+    for code, rule in sorted(_RULES, key=lambda entry: CODES.index(entry[0])):
+        if code in ignore:
+            continue
+        is_poisoned = any(f.code == "non-finite" and f.step == case.first.step for f in findings)
+        if is_poisoned and code not in _DESPITE_NON_FINITE:
+            case.skip(code, "the step holds NaN or Inf; fix that first")
+            continue
+        if not case.ops.losses and code in _NEED_THE_LOSS:
+            case.skip(code, f"the loss was not found among the ops, so {_NEED_THE_LOSS[code]}")
+        for finding in _run(rule, code, case):
+            if finding.code not in ignore:
+                _add(findings, finding, _CAUSES.get(rule, ()))
+    return findings
+
+
+def _run(rule: Rule, code: Code, case: Case) -> list[Finding]:
+    found: list[Finding] = []
+    try:
+        with np.errstate(all="ignore"):  # a faulty step overflows in our sums too
+            found.extend(rule(case))
+    except GradsightError as error:
+        case.skip(code, str(error))
+    except Exception as error:  # noqa: BLE001
+        case.skip(code, f"the rule failed ({type(error).__name__}: {error}). Please report this.")
+    return found
+
+
+def _add(findings: list[Finding], new: Finding, causes: tuple[Code, ...]) -> None:
+    for index, cause in enumerate(findings):
+        if cause.code in causes and cause.severity == "error":
+            findings[index] = replace(cause, message=f"{cause.message} As a result: {new.message}")
+            return
+    findings.append(new)
