@@ -12,7 +12,7 @@ from gradsight import _checks, _frameworks
 from gradsight._checks.case import Case
 from gradsight._core import patterns
 from gradsight._core.errors import GradsightError, listing
-from gradsight._core.findings import Report, as_codes
+from gradsight._core.findings import Finding, Report, as_codes
 from gradsight._core.observer import StepCall
 from gradsight._core.patterns import Patterns
 from gradsight._core.snapshot import Objective, Snapshot
@@ -89,7 +89,7 @@ def check(
 
 
 def judge_all(cases: Sequence[Case], ignore: set[str]) -> Report:
-    findings = {}
+    findings: dict[object, Finding] = {}
     for case in cases:
         with case:
             for finding in _checks.judge(case, ignore):
@@ -192,9 +192,8 @@ def _objectives(call: StepCall, optimizer: Any) -> list[Objective]:
 
 def _trained(step: Snapshot) -> list[Any]:
     weights = step.ops.weights if step.ops else {}
-    return [
-        w.variable for name, w in weights.items() if w.is_held and (name, "weight_grad") in step
-    ]
+    trained = set(step.names("weight_grad"))
+    return [w.variable for name, w in weights.items() if w.is_held and name in trained]
 
 
 def _frozen_names(frozen: Any, steps: Sequence[Snapshot]) -> set[str]:

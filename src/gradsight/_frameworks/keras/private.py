@@ -118,3 +118,14 @@ def all_layers(layer: Any) -> list[Any]:
 def draws_of_its_own(layer: Any) -> bool:
     """Whether a tf_keras layer keeps random state outside any variable."""
     return hasattr(layer, "_random_generator")
+
+
+def counting_seeds() -> list[tuple[type, str]]:
+    """The method by which a tf_keras layer moves its seed on, outside any variable."""
+    backend = sys.modules.get("tf_keras.src.backend")
+    return [(backend.RandomGenerator, "make_legacy_seed")] if backend else []
+
+
+def is_part_of_optimizer(thing: Any) -> bool:
+    """A wrapped optimizer, or what lists an optimizer's variables."""
+    return hasattr(type(thing), "apply_gradients") or type(thing).__name__ == "Tracker"

@@ -5,27 +5,21 @@ and read the weights around the update (updates.py). What they find travels as p
 out of any `tf.function` (functions.py) to each observer's listener (listener.py).
 """
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Attachment, Observer
-from gradsight._core.patches import Patches
 from gradsight._frameworks.keras import layers
-from gradsight._frameworks.keras.private import flavours
-from gradsight._frameworks.tf_eager import (
-    audience,
-    backward,
-    fit,
-    forward,
-    functions,
-    names,
-    recurrent,
-    updates,
-)
+from gradsight._frameworks.keras.private import inner_optimizer
+from gradsight._frameworks.tf_eager import hooks, names, updates
+from gradsight._frameworks.tf_eager.forward import tap
+from gradsight._frameworks.tf_eager.hooks import follow_keras
 from gradsight._frameworks.tf_eager.listener import Listener
+from gradsight._frameworks.tf_eager.rehearsal import rehearse, trace
 
-_hooks: list[Patches] = []  # in place while anyone listens
+__all__ = ["attach", "claims", "count_optimizers", "follow_keras", "rehearse", "tap", "trace"]
 
 
 def claims(target: object) -> bool:
@@ -42,33 +36,15 @@ def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     listener = Listener(observer, targets, optimizers)
     if all(names.is_variable(t) or (layers.is_a(t, "Layer") and t.built) for t in targets):
         observer.announce(listener.names.shapes())
-    if not audience.listeners:
-        _install()
-    audience.listeners.append(listener)
-    for target in targets:
-        for module in [] if names.is_variable(target) else names.modules_of(target):
-            forward.follow_module(_hooks[0], module)
+    models = [target for target in targets if not names.is_variable(target)]
+    hooks.add(listener, [type(module) for model in models for module in names.modules_of(model)])
     return _Attachment(listener)
 
 
-def tap(value: object, name: str) -> None:
-    forward.tap(value, name)
-
-
-def _install() -> None:
-    _hooks.append(Patches())
-    for part in (forward, backward, updates, functions):
-        part.install(_hooks[0])
-    follow_keras()
-
-
-def follow_keras() -> None:
-    """Hook into each Keras that has been imported by now."""
-    for keras in flavours() if _hooks else ():
-        on_tensorflow = keras.backend.backend() == "tensorflow"
-        if on_tensorflow and not _hooks[0].has(keras.layers.Layer, "__call__"):
-            for part in (forward, recurrent, updates, fit):
-                part.install_keras(_hooks[0], keras)
+def count_optimizers() -> int:
+    classes = tuple(owner for owner, _ in updates.update_methods() if "keras" in owner.__module__)
+    made = (thing for thing in gc.get_objects() if issubclass(type(thing), classes))
+    return len({id(inner_optimizer(optimizer)) for optimizer in made})
 
 
 class _Attachment:
@@ -79,10 +55,8 @@ class _Attachment:
         self._listener.flush()
 
     def close(self) -> None:
-        audience.listeners.remove(self._listener)
-        if not audience.listeners:
-            _hooks.pop().undo()
-            with self._listener.observer.guard("resetting Keras's training step"):
-                fit.forget_callbacks()
-        self._listener.flush()
+        try:
+            self._listener.flush()
+        finally:
+            hooks.remove(self._listener)
         self._listener.report_unused_taps()

@@ -1,7 +1,8 @@
 """The watchers that are listening. The hooks are shared by them all."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
 listeners: list["Listener"] = []
 
 
+class _Thread(threading.local):
+    at_work = False
+
+
+_this_thread = _Thread()
+
+
 def wants(notes: Sequence[Note]) -> bool:
     """Whether anyone will record the steps that these notes are about to describe."""
     with guard("choosing the steps to record"):
@@ -28,9 +36,13 @@ def may_record() -> bool:
     return any(listener.may_record() for listener in listeners)
 
 
+def wants_ops() -> bool:
+    return any(listener.observer.wants_ops() for listener in listeners)
+
+
 def receive(parcel: Parcel) -> None:
     for listener in list(listeners):
-        with listener.observer.guard("reading a training step"):
+        with listener.observer.guard("reading a training step"), _working():
             listener.receive(parcel)
 
 
@@ -50,11 +62,22 @@ def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None
 @contextmanager
 def guard(task: str) -> Iterator[None]:
     """`Observer.guard` for work that is done once for all."""
-    if not listeners:
+    with listeners[-1].observer.guard(task) if listeners else nullcontext(), _working():
         yield
-        return
-    with listeners[-1].observer.guard(task):
+
+
+def at_work() -> bool:
+    """Whether the code now running on this thread is ours, and no part of the step."""
+    return _this_thread.at_work
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    earlier, _this_thread.at_work = _this_thread.at_work, True
+    try:
         yield
+    finally:
+        _this_thread.at_work = earlier
 
 
 def hook(patches: Patches, owner: Any, attribute: str, around: Callable[..., Any]) -> None:

@@ -76,7 +76,7 @@ def install(patches: Patches) -> None:
     def init(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         with audience.guard("hooking into a tf.Module"):
-            follow_module(patches, module)
+            follow_module(patches, type(module))
 
     audience.hook(patches, tf.Module, "__init__", init)
 
@@ -86,10 +86,11 @@ def install_keras(patches: Patches, keras: Any) -> None:
     audience.hook(patches, keras.losses.Loss, "__call__", _call_loss)
 
 
-def follow_module(patches: Patches, module: Any) -> None:
+def follow_module(patches: Patches, module: type) -> None:
     """Hook the `__call__` of a tf.Module's class: unlike layers, modules share none."""
-    owner = next((cls for cls in type(module).__mro__ if "__call__" in vars(cls)), None)
-    if owner is None or layers.is_a(module, "Layer") or patches.has(owner, "__call__"):
+    owner = next((cls for cls in module.__mro__ if "__call__" in vars(cls)), None)
+    is_layer = any(issubclass(module, keras.layers.Layer) for keras in keras_private.flavours())
+    if owner is None or is_layer or patches.has(owner, "__call__"):
         return
     if isinstance(method := vars(owner)["__call__"], private.Function):
         patches.replace(owner, "__call__", _TracedMethod(method))

@@ -6,9 +6,11 @@ function is left as it was. Only a step inside a loop or a `cond` has to call ba
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradsight._core.patches import Patches
@@ -90,6 +92,25 @@ def draws_from_seeded_kernels(concrete: Any) -> bool:
         for seed in ("seed", "seed2")
         if seed in node.attr
     )
+
+
+def run_as_python(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of a `tf.function`'s call, which would also have made tensors of NumPy arrays."""
+    if not tf.executing_eagerly():
+        return original(function, *args, **kwargs)
+
+    def convert(given: Any, spec: Any = None) -> Any:
+        if isinstance(spec, tf.TensorSpec):
+            return tf.convert_to_tensor(given, spec.dtype)
+        if not any(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten(given)):
+            return given
+        return tf.nest.map_structure(
+            lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf, given
+        )
+
+    specs = itertools.chain(function.input_signature or (), itertools.repeat(None))
+    named = {key: convert(value) for key, value in kwargs.items()}
+    return function.python_function(*map(convert, args, specs), **named)
 
 
 def _call(

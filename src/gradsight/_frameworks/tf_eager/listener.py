@@ -10,8 +10,10 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Clock, Observer
 from gradsight._core.tensors import Change, Tensor, Values, divided, total
 from gradsight._frameworks.keras.private import inner_optimizer, optimizer_name
+from gradsight._frameworks.tf_eager import audience, calls, oplog
 from gradsight._frameworks.tf_eager.activations import Activations
 from gradsight._frameworks.tf_eager.names import Names
+from gradsight._frameworks.tf_eager.opgraph import GraphMaker
 from gradsight._frameworks.tf_eager.parcels import Backward, Note, Parcel, Update
 from gradsight._frameworks.tf_eager.passes import Pass, Passes, distinct, total_loss
 
@@ -115,7 +117,7 @@ class Listener:
             weights, self._assigned = list(self._assigned.values()), {}
             with self.observer.guard("reading a training step"):
                 self._add_passes(self._by_hand, weights, self._passes.take(weights, None), {})
-                self._finish(self._by_hand, {})
+                self._finish(self._by_hand, None, {})
 
     def log_metrics(self, metrics: dict[str, Any]) -> None:
         for name, value in metrics.items():
@@ -165,6 +167,7 @@ class Listener:
         [weight] = note.weights
         if not self._only and self._is_ours(weight) and self._passes.awaits(weight):
             if self._by_hand is None:
+                self.observer.describe("", framework="tensorflow")
                 self._by_hand = _Trainer(self.observer.new_clock(_BY_HAND, None), self._heard)
             self._assigned[id(weight)] = weight
             self._add_weights(self._by_hand, parcel, note)
@@ -194,7 +197,7 @@ class Listener:
         self._add_passes(trainer, note.weights, passes, handed)
         if (counter + 1) % batches == 0:
             trainer.step.whole &= trainer.step.batches == batches
-            self._finish(trainer, scalars)
+            self._finish(trainer, optimizer, scalars)
 
     def _trainer(self, optimizer: Any, counter: int) -> _Trainer:
         if optimizer not in self._trainers:
@@ -263,7 +266,7 @@ class Listener:
         )
         self.observer.warn("pass", f"the optimizer {trainer.clock.optimizer!r} {cause}.")
 
-    def _finish(self, trainer: _Trainer, scalars: dict[str, float]) -> None:
+    def _finish(self, trainer: _Trainer, optimizer: Any, scalars: dict[str, float]) -> None:
         step, trainer.step = trainer.step, _Step()
         if step.losses:
             scalars = {"loss": sum(step.losses) / len(step.losses), **scalars}
@@ -279,6 +282,17 @@ class Listener:
                 for tensor in tensors:
                     for part in tensor.with_gates(self.names.gates.get(name, ())):
                         draft.add(part)
+        if log := oplog.current:
+            if draft and self.observer.wants_ops():
+                self._report_ops(log, optimizer, step)
+            log.end_step(optimizer)
         self._heard += 1
         trainer.last_heard, self.recorded_last = self._heard, step.whole
         self.observer.finish_step(trainer.clock, scalars, draft)
+        oplog.keep(audience.wants_ops())
+
+    def _report_ops(self, log: oplog.OpLog, optimizer: Any, step: _Step) -> None:
+        with audience.guard("listing a step's ops"):
+            ops = GraphMaker(log, self.names, log.updates.get(id(optimizer), ())).make()
+            ops.values |= {name: step.before[name] for name in ops.weights if name in step.before}
+            self.observer.on_ops(ops, calls.under_way)

@@ -39,6 +39,12 @@ class Names:
     def owner(self, weight: Any) -> str | None:
         return self._owners.get(weight)
 
+    def roots(self) -> list[Any]:
+        return list(self._roots)
+
+    def is_taken(self, name: str) -> bool:
+        return name in self._taken
+
     def is_root(self, subject: Any) -> bool:
         """Whether it is a whole model, whose ends are called `:input` and `:output`."""
         return subject in self._roots and not _is_plain_layer(subject)

@@ -8,14 +8,15 @@ import tensorflow as tf
 import wrapt
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.patches import Patches
 from gradsight._frameworks.keras.private import SUPPORTED as SUPPORTED_KERAS
 
 try:
     from tensorflow.python import pywrap_tfe
-    from tensorflow.python.eager import backprop, record
+    from tensorflow.python.eager import backprop, context, core, execute, record
     from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-    from tensorflow.python.framework import auto_control_deps_utils
-    from tensorflow.python.ops import control_flow_util, resource_variable_ops
+    from tensorflow.python.framework import auto_control_deps_utils, ops
+    from tensorflow.python.ops import control_flow_util, custom_gradient, resource_variable_ops
     from tensorflow.python.saved_model import save_context
 
     ConcreteFunction = concrete_function.ConcreteFunction
@@ -24,6 +25,8 @@ try:
     BaseVariable = resource_variable_ops.BaseResourceVariable
     stop_recording = record.stop_recording
     in_save_context = save_context.in_save_context
+    EagerTensorBase = ops._EagerTensorBase
+    next_tensor_id = ops.uid
     _call_flat = ConcreteFunction._call_flat
     _gradient_function = backprop._gradient_function
 except (ImportError, AttributeError) as error:
@@ -181,3 +184,52 @@ def written_captures(concrete: Any) -> list[Any]:
     captures = concrete.captured_inputs
     first = len(concrete.graph.inputs) - len(captures)
     return [captures[i - first] for i in written_inputs(concrete) if i >= first]
+
+
+def hook_ops(patches: Patches, around: Callable[..., Any]) -> None:
+    """Send each eager op to `around(original, type, outputs, inputs, attrs, ctx, name)`."""
+
+    def decline(*_: Any) -> None:
+        raise core._FallbackException
+
+    # The fast path reads variables in C++, where nothing is seen.
+    patches.replace(pywrap_tfe, "TFE_Py_FastPathExecute", decline)
+    patches.wrap(execute, "execute", around)
+
+
+def hook_backward_steps(patches: Patches, around: Callable[..., Any]) -> None:
+    """Send each to `around(function, op, *gradients)`. `op.attrs` is the forward op's tuple."""
+
+    def lookup(original: Callable[..., Any], registry: Any, op_type: str) -> Any:
+        function = original(registry, op_type)
+        if registry is not ops._gradient_registry or function is None or not tf.executing_eagerly():
+            return function
+        return lambda *arguments: around(function, *arguments)
+
+    patches.wrap(type(ops._gradient_registry), "lookup", lookup)
+
+
+def hook_custom_gradients(
+    patches: Patches, around_call: Callable[..., Any], around_record: Callable[..., Any]
+) -> None:
+    patches.wrap(custom_gradient, "_eager_mode_decorator", around_call)
+    patches.wrap(record, "record_operation", around_record)
+
+
+def hook_variable_reads(patches: Patches, around: Callable[..., Any]) -> None:
+    patches.wrap(resource_variable_ops, "variable_accessed", around)
+
+
+def tensor_id(tensor: Any) -> int:
+    return tensor._id
+
+
+def variable_dtype(handle: Any) -> Any | None:
+    """None for the handle of an iterator or a table."""
+    held = getattr(handle, "_handle_data", None)
+    return tf.as_dtype(held.shape_and_type[0].dtype) if held and held.shape_and_type else None
+
+
+def seed_source() -> Any | None:
+    """The generator that gives each random op its seed, after `tf.random.set_seed`."""
+    return getattr(context.context(), "_rng", None)

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from gradsight._core.patches import Patches
 from gradsight._frameworks.keras import private as keras_private
-from gradsight._frameworks.tf_eager import audience, backward, forward, functions, private
+from gradsight._frameworks.tf_eager import audience, backward, forward, functions, oplog, private
 from gradsight._frameworks.tf_eager.parcels import Parcel, Update
 
 _ASSIGNMENTS = [
@@ -32,16 +33,25 @@ def install(patches: Patches) -> None:
 
 
 def install_keras(patches: Patches, keras: Any) -> None:
+    for optimizer, method in _update_methods_of(keras):
+        audience.hook(patches, optimizer, method, _apply if method == "apply" else _apply_gradients)
+        for scaling in filter(partial(hasattr, optimizer), ("scale_loss", "get_scaled_loss")):
+            audience.hook(patches, optimizer, scaling, _scale_loss)
+
+
+def update_methods() -> list[tuple[type, str]]:
+    """Each class of optimizer, with the method that all its updates go through."""
+    of_keras = (pair for keras in keras_private.flavours() for pair in _update_methods_of(keras))
+    return [(tf.compat.v1.train.Optimizer, "apply_gradients"), *of_keras]
+
+
+def _update_methods_of(keras: Any) -> list[tuple[type, str]]:
+    optimizers = keras.optimizers
     if keras.__name__ == "keras":
-        for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
-            audience.hook(patches, optimizer, "apply", _apply)
-            audience.hook(patches, optimizer, "scale_loss", _scale_loss)
-        return
+        return [(optimizers.Optimizer, "apply"), (optimizers.LossScaleOptimizer, "apply")]
     scalers = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
-    for optimizer in (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer, *scalers):
-        audience.hook(patches, optimizer, "apply_gradients", _apply_gradients)
-    for optimizer in scalers:
-        audience.hook(patches, optimizer, "get_scaled_loss", _scale_loss)
+    classes = optimizers.Optimizer, optimizers.legacy.Optimizer, *scalers
+    return [(optimizer, "apply_gradients") for optimizer in classes]
 
 
 def _scale_loss(original: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
@@ -89,6 +99,8 @@ def _observe(
     parcel = None
     with audience.guard("reading the weights before an update"), private.stop_recording():
         parcel = _before(optimizer, pairs, counter)
+        if oplog.current and tf.executing_eagerly():
+            oplog.current.begin_update(keras_private.inner_optimizer(optimizer), pairs)
     _this_thread.updating = True
     try:
         result = update()

@@ -1,0 +1,321 @@
+"""Notes every op that runs, while an observer wants a step op by op.
+
+A `tf.function` hides its ops, so for that long it is run as the Python function that it wraps.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradsight._core.identity import IdentityMap
+from gradsight._core.ops import Spec
+from gradsight._core.patches import Patches
+from gradsight._core.source import Frame, Stack, stack_now
+from gradsight._core.tensors import Array
+from gradsight._frameworks.keras.private import backend_variable
+from gradsight._frameworks.tf_eager import audience, forward, functions, private
+
+CUSTOM, CALL = "CustomGradient", "Call"
+
+
+@dataclass(eq=False)
+class Value:
+    """One tensor. It keeps its ancestors alive, so ops that lead nowhere are forgotten."""
+
+    spec: Spec
+    array: Array | None
+    tensor_id: int
+    node: "Node | None" = None
+    escapes: list[Frame | None] = field(default_factory=list)
+
+
+Gradient = tuple[Value, Value | None]  # its values, and their rows if it is sparse
+
+
+@dataclass(eq=False)
+class Node:
+    type: str
+    label: str
+    inputs: list[Value]
+    attributes: tuple[Any, ...]  # names and values in turn
+    stack: Stack
+    layers: list[Any]  # the calls under way, the outermost first
+    is_taped: bool
+    is_backward: bool
+    differentiates: "Node | None"
+    outputs: list[Value] = field(default_factory=list)
+    blocked: set[int] = field(default_factory=set)  # inputs to which a custom gradient gave None
+    turn: int = field(default_factory=count().__next__)
+
+
+@dataclass(eq=False)
+class TapePass:
+    losses: list[Value]
+    sources: list[Any]
+    scale: Any
+    gradients: dict[Value, Gradient] = field(default_factory=dict)
+
+
+class OpLog:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []  # from a step's first tape to its end
+        self.passes: list[TapePass] = []
+        self.updates: dict[int, list[tuple[Gradient | None, Any]]] = {}  # by the optimizer's id
+        self.variables: dict[Value, Any] = {}  # by their handles
+        self.arguments: dict[str, Any] = {}
+        self.first_tensor_id = 0  # tensors made earlier came from outside the step
+        self._values: IdentityMap[Value] = IdentityMap()
+        self._by_attributes: dict[int, Node] = {}
+        self._in_step = False
+        self._finished = 0  # how many of the nodes belong to steps that have ended
+        self._pass: TapePass | None = None
+        self._differentiating: Node | None = None
+        self._customs: list[tuple[Any, ...]] = []
+        self._escapes = 0
+        self._thread = threading.get_ident()
+
+    def install(self, patches: Patches) -> None:
+        private.hook_ops(patches, self._if_ours(self._execute))
+        private.hook_backward_steps(patches, self._if_ours(self._differentiate))
+        private.hook_variable_reads(patches, self._if_ours(self._read))
+        private.hook_custom_gradients(
+            patches, self._if_ours(self._call_custom), self._if_ours(self._record_custom)
+        )
+        for owner, method, around in [
+            (tf.GradientTape, private.TAPE_ON, self._tape_on),
+            (tf.GradientTape, "gradient", self._gradient),
+            (private.Function, "__call__", functions.run_as_python),
+            (private.ConcreteFunction, private.CALL, self._call),
+            *((private.EagerTensorBase, m, self._escape) for m in ("numpy", "__array__")),
+        ]:
+            audience.hook(patches, owner, method, self._if_ours(around))
+
+    def value(self, tensor: Any) -> Value:
+        if (known := self._values.get(tensor)) is not None:
+            return known
+        opaque = tensor.dtype in (tf.resource, tf.variant)
+        array = None if opaque else np.asarray(private.host_memory(tensor))
+        spec = Spec(tuple(tensor.shape), tensor.dtype.name)
+        value = self._values[tensor] = Value(spec, array, private.tensor_id(tensor))
+        return value
+
+    def handle(self, variable: Any) -> Value:
+        inner = backend_variable(variable)
+        self.variables[handle := self.value(inner.handle)] = inner
+        return handle
+
+    def begin_update(self, optimizer: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+        self._in_step = True
+        given = [(self._as_gradient(gradient), variable) for gradient, variable in pairs]
+        self.updates.setdefault(id(optimizer), []).extend(given)
+
+    def end_step(self, optimizer: Any) -> None:
+        self.updates.pop(id(optimizer), None)
+        self._in_step, self._finished = False, len(self.nodes)
+
+    def _if_ours(self, around: Callable[..., Any]) -> Callable[..., Any]:
+        def filtered(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            ours = threading.get_ident() == self._thread and not audience.at_work()
+            if ours and tf.executing_eagerly():
+                return around(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return filtered
+
+    def _add(
+        self, type: str, label: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Any
+    ) -> Node:
+        reads = bool(inputs) and inputs[0].dtype == tf.resource and type != CALL
+        node = Node(
+            type,
+            label,
+            [self.value(tensor) for tensor in inputs],
+            attributes or (),
+            stack_now(),
+            [frame.subject for frame in forward.this_thread.frames],
+            private.on_a_tape(inputs[:1]) if reads else private.tapes_are_recording(),
+            self._pass is not None,
+            self._differentiating,
+        )
+        for tensor in outputs:
+            self._values.pop(tensor, None)
+            node.outputs.append(self.value(tensor))
+            node.outputs[-1].node = node
+        if self._in_step:
+            self.nodes.append(node)
+            self._by_attributes[id(attributes)] = node
+        return node
+
+    def _execute(
+        self,
+        original: Callable[..., Any],
+        op_type: bytes | str,
+        outputs: int,
+        inputs: Any,
+        attrs: Any,
+        ctx: Any,
+        name: str | None = None,
+    ) -> Any:
+        results = original(op_type, outputs, inputs, attrs, ctx, name)
+        with audience.guard("noting an op"):
+            kind = tf.compat.as_str(op_type)
+            label = (name or "").rstrip("/").rpartition("/")[2] or kind
+            self._add(kind, label, list(map(tf.convert_to_tensor, inputs)), results or (), attrs)
+        return results
+
+    def _call(
+        self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
+    ) -> Any:
+        result = original(concrete, tensor_inputs, captured_inputs)
+        with audience.guard("noting a function's call"):
+            flat = tf.nest.flatten(result, expand_composites=True)
+            outputs = [each for each in flat if isinstance(each, tf.Tensor)]
+            self._add(CALL, concrete.graph.name, [*tensor_inputs, *captured_inputs], outputs, None)
+        return result
+
+    def _read(self, original: Callable[[Any], None], variable: Any) -> None:
+        self.handle(variable)
+        original(variable)
+
+    def _escape(self, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if tensor.dtype.is_floating:
+            self._escapes += 1
+            self.value(tensor).escapes.append(next(reversed(stack_now()), None))
+        return original(tensor, *args, **kwargs)
+
+    def _tape_on(self, original: Callable[[Any], None], tape: Any) -> None:
+        begins = private.is_fresh(tape) and not forward.this_thread.tapes and self._pass is None
+        original(tape)
+        if begins:
+            self.first_tensor_id = private.next_tensor_id()
+            self._forget_finished_steps()
+        self._in_step = True
+
+    def _forget_finished_steps(self) -> None:
+        if self._finished:
+            for node in self.nodes[: self._finished]:
+                for value in node.outputs:
+                    value.node = None
+            self.nodes, self._finished = self.nodes[self._finished :], 0
+            self.passes, self._by_attributes = [], {}
+
+    def _gradient(
+        self,
+        original: Callable[..., Any],
+        tape: Any,
+        target: Any,
+        sources: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self._pass is not None:  # recomputation takes gradients inside a backward pass
+            return original(tape, target, sources, *args, **kwargs)
+        losses = [self.value(x) for x in tf.nest.flatten(target) if isinstance(x, tf.Tensor)]
+        scales = forward.logs[tape].scales if tape in forward.logs else []
+        taken = TapePass(losses, tf.nest.flatten(sources), scales[-1][1] if scales else 1)
+        self._pass, self._in_step = taken, True
+        try:
+            result = original(tape, target, sources, *args, **kwargs)
+        finally:
+            self._pass = None
+        with audience.guard("noting a backward pass"):
+            for source, given in zip(taken.sources, tf.nest.flatten(result), strict=True):
+                if gradient := self._as_gradient(given):
+                    is_tensor = isinstance(source, tf.Tensor)
+                    taken.gradients[(self.value if is_tensor else self.handle)(source)] = gradient
+            self.passes.append(taken)
+        return result
+
+    def _as_gradient(self, given: Any) -> Gradient | None:
+        if isinstance(given, tf.IndexedSlices):
+            return self.value(given.values), self.value(given.indices)
+        return (self.value(given), None) if isinstance(given, tf.Tensor) else None
+
+    def _differentiate(self, function: Callable[..., Any], op: Any, *arriving: Any) -> Any:
+        with self._backward_step(self._by_attributes.get(id(op.attrs)), arriving):
+            return function(op, *arriving)
+
+    @contextmanager
+    def _backward_step(self, node: Node | None, arriving: Sequence[Any]) -> Iterator[None]:
+        if node and self._pass:
+            for output, given in zip(node.outputs, arriving, strict=False):
+                if output.spec.is_float and (gradient := self._as_gradient(given)):
+                    self._pass.gradients[output] = gradient
+        outer, self._differentiating = self._differentiating, node or self._differentiating
+        try:
+            yield
+        finally:
+            self._differentiating = outer
+
+    def _call_custom(self, original: Callable[..., Any], f: Any, args: Any, kwargs: Any) -> Any:
+        self._customs.append((f, args, kwargs, self._escapes, private.next_tensor_id()))
+        try:
+            return original(f, args, kwargs)
+        finally:
+            self._customs.pop()
+
+    def _record_custom(
+        self,
+        original: Callable[..., None],
+        name: str,
+        outputs: Any,
+        inputs: Any,
+        backward_function: Any,
+        *rest: Any,
+        **options: Any,
+    ) -> None:
+        if not self._customs or name != self._customs[-1][0].__name__:
+            return original(name, outputs, inputs, backward_function, *rest, **options)
+        f, args, kwargs, escapes, first_id = self._customs[-1]
+        attributes: tuple[Any, ...] = ("name", name)
+        node = self._add(CUSTOM, name, [*outputs, *inputs], outputs, None)
+        results = node.inputs[: len(outputs)]
+        if escapes != self._escapes or any(_came_from_numpy(x, first_id) for x in results):
+            attributes += ("forward", _on_arrays(f, args, kwargs))
+        node.attributes, node.blocked = attributes, set(range(len(outputs)))
+
+        def backward(*arriving: Any) -> Any:
+            with self._backward_step(node, arriving):
+                given = backward_function(*arriving)
+            node.blocked |= {len(outputs) + i for i, g in enumerate(given) if g is None}
+            return given
+
+        return original(name, outputs, inputs, backward, *rest, **options)
+
+
+def _came_from_numpy(value: Value, first_id: int) -> bool:
+    """NumPy can read a tensor unseen. What it hands back is then a new constant."""
+    while value.node and value.node.type in ("Identity", "Cast"):
+        value = value.node.inputs[0]
+    return value.node is None and value.tensor_id > first_id
+
+
+def _on_arrays(f: Any, args: Any, kwargs: Any) -> Callable[..., list[Array]]:
+    def run(*arrays: Array) -> list[Array]:
+        pairs = zip(tf.nest.flatten(args), arrays, strict=False)
+        flat = [tf.constant(new, old.dtype) if tf.is_tensor(old) else old for old, new in pairs]
+        result, _ = f(*tf.nest.pack_sequence_as(args, flat), **kwargs)
+        return [np.asarray(each) for each in tf.nest.flatten(result)]
+
+    return run
+
+
+current: OpLog | None = None
+_patches = Patches()
+
+
+def keep(wanted: bool) -> None:
+    """Start or stop the log."""
+    global current, _patches
+    if wanted and current is None:
+        current, _patches = OpLog(), Patches()
+        current.install(_patches)
+    elif current and not wanted:
+        current = None
+        _patches.undo()
