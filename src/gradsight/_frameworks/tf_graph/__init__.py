@@ -6,13 +6,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._core.observer import Attachment, Observer, Rehearsal, StepCall
-from gradsight._core.ops import OpGraph
-from gradsight._core.snapshot import Objective
+from gradsight._core.observer import Attachment, Observer
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.activations import TAPS
-from gradsight._frameworks.tf_graph.hook import SessionAttachment
+from gradsight._frameworks.tf_graph.hook import SEEN_GRAPHS, SessionAttachment
+from gradsight._frameworks.tf_graph.objectives import find_objectives
+from gradsight._frameworks.tf_graph.paths import gradients, trace
+from gradsight._frameworks.tf_graph.rehearsal import rehearse
+from gradsight._frameworks.tf_graph.train_ops import objectives
 from gradsight._frameworks.tf_graph.watch import SessionWatch
+
+# `gradients` and `objectives` are the functions here, and hide the modules of those names.
+__all__ = [
+    "attach", "claims", "count_optimizers", "gradients", "objectives", "rehearse", "tap", "trace",
+]  # fmt: skip
 
 
 def claims(target: object) -> bool:
@@ -32,17 +39,7 @@ def tap(value: Any, name: str) -> None:
         taps[value.name] = next(call for call in calls if call not in others)
 
 
-def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
-    return None
-
-
-def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
-    return None
-
-
-def objectives(graph_or_op: Any) -> list[Objective] | None:
-    return None
-
-
 def count_optimizers() -> int:
-    return 0
+    graphs = {tf.compat.v1.get_default_graph(), *SEEN_GRAPHS}
+    plain = (graph for graph in graphs if not graph.building_function)
+    return sum(len(find_objectives(graph.get_operations())) for graph in plain)

@@ -1,6 +1,9 @@
 """Which tensors can be added to a run without changing it, and when to read them."""
 
 from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, field
+
+import tensorflow as tf
 
 from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph import private
@@ -23,10 +26,29 @@ _READS = VARIABLES | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "V
 _VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "StridedSlice"})
 
 
+@dataclass
+class Fetches:
+    """Tensors to read before, with and after the user's run."""
+
+    before: list[Edge] = field(default_factory=list)
+    pinned: list[Edge] = field(default_factory=list)  # read before, then fed to the run
+    during: list[Edge] = field(default_factory=list)
+    after: list[Edge] = field(default_factory=list)
+
+    def __add__(self, other: "Fetches") -> "Fetches":
+        return Fetches(
+            self.before + other.before,
+            self.pinned + other.pinned,
+            self.during + other.during,
+            self.after + other.after,
+        )
+
+
 class RunAnatomy:
     """One combination of fetches and feeds."""
 
     def __init__(self, roots: Sequence[Op], fed: Set[Edge]) -> None:
+        self.roots = roots
         self.fed = fed
         self._executed = set(ancestors(roots, fed))
         written = list(writes(self._executed))
@@ -34,6 +56,13 @@ class RunAnatomy:
         self._before_writes = set(ancestors((write.op for write in written), fed))
         self._harmless: dict[Op, bool] = dict.fromkeys(self._executed, True)
         self._repeatable: dict[Op, bool] = {}
+
+    def schedule(self, edges: Iterable[Edge]) -> Fetches:
+        """When to read each of these, so that it shows the weights that the step started from."""
+        edges = list(dict.fromkeys(edges))
+        early = {edge for edge in edges if self.is_view(edge) and self.can_precede(edge)}
+        during = [edge for edge in edges if edge not in early]
+        return Fetches(list(early), self.racing(during), during)
 
     def fetchable(self, edges: Iterable[Edge]) -> set[Edge]:
         """Those that have one value in the run, and need no further feed, draw or side effect."""
@@ -56,7 +85,7 @@ class RunAnatomy:
 
     def is_view(self, edge: Edge) -> bool:
         """Whether a fetch beside the update would show the memory after it."""
-        return edge.dtype.is_floating and origin(edge, _VIEWS) in self._written
+        return edge.dtype != tf.resource and origin(edge, _VIEWS) in self._written
 
     def can_precede(self, edge: Edge) -> bool:
         """Whether a run of its own, just before, gives the value that this run starts from."""

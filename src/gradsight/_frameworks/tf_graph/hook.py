@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakSet
 
 import tensorflow as tf
 
@@ -15,6 +16,7 @@ _RUN_ERRORS = (tf.errors.OpError, TypeError, ValueError, RuntimeError)
 
 # Watches share one hook, so that they can close in any order and leave nothing behind.
 _hooks: dict[SessionWatch, Patches] = {}
+SEEN_GRAPHS: WeakSet[tf.Graph] = WeakSet()  # those in which a watch has seen something run
 
 
 class SessionAttachment:
@@ -49,6 +51,7 @@ def _run(
     plans: list[tuple[SessionWatch, StepPlan]] = []
     for watch in list(_hooks):
         if handle is None and watch.covers(session):  # a handle means a partial run
+            SEEN_GRAPHS.add(session.graph)
             with watch.observer.guard("reading the graph"):
                 plans += [(watch, plan) for plan in watch.plans(request)]
     if not plans:

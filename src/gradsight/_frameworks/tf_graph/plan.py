@@ -1,7 +1,7 @@
 """What to fetch for one objective's step, and how the results become named tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -10,23 +10,13 @@ from gradsight._core.errors import listing
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import INPUT, TARGET, Array, Change, Sparse, Tensor, Values, total
 from gradsight._frameworks.tf_graph.activations import Activations
-from gradsight._frameworks.tf_graph.fetching import RunAnatomy
+from gradsight._frameworks.tf_graph.fetching import Fetches, RunAnatomy
 from gradsight._frameworks.tf_graph.gradients import Gradient, Term
 from gradsight._frameworks.tf_graph.objectives import GraphObjective
 from gradsight._frameworks.tf_graph.recurrent import Recurrence
 from gradsight._frameworks.tf_graph.wiring import Edge, constant, enclosed
 
 Results = Mapping[Edge, Array]
-
-
-@dataclass
-class Fetches:
-    """Tensors to read before, with and after the user's run."""
-
-    before: list[Edge] = field(default_factory=list)
-    pinned: list[Edge] = field(default_factory=list)  # read before, then fed to the run
-    during: list[Edge] = field(default_factory=list)
-    after: list[Edge] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,7 +33,7 @@ class _Probe:
 class StepPlan:
     def __init__(self, objective: GraphObjective, run: RunAnatomy, observer: Observer) -> None:
         self.objective = objective
-        self._run = run
+        self.run = run
         self._observer = observer
         self._missed: dict[str, list[str]] = {}
         self._scale = [objective.scaling[1]] if objective.scaling else []
@@ -58,10 +48,10 @@ class StepPlan:
         gradients = [edge for probe in self._weights for edge in _edges(probe.gradient)]
         activations = [edge for probe in self._activations for edge in probe.edges()]
         states = [edge for profile in self._recurrence.profiles for edge in profile.edges()]
-        self.full = self._schedule([*scalars, *self._scale, *gradients, *activations, *states])
+        self.full = run.schedule([*scalars, *self._scale, *gradients, *activations, *states])
         self.full.after = [probe.value for probe in self._weights]
         self.full.before += self.full.after
-        self.light = self._schedule(scalars)
+        self.light = run.schedule(scalars)
         if run.draws_in_functions():
             self.light = Fetches(self.light.before, self.full.pinned, self.full.during)
 
@@ -111,12 +101,6 @@ class StepPlan:
                 return None
         return reduce(total, parts) if parts else None
 
-    def _schedule(self, edges: list[Edge]) -> Fetches:
-        run, edges = self._run, list(dict.fromkeys(edges))
-        early = {edge for edge in edges if run.is_view(edge) and run.can_precede(edge)}
-        during = [edge for edge in edges if edge not in early]
-        return Fetches(list(early), run.racing(during), during)
-
     def _find_scalars(self) -> dict[str, list[Edge]]:
         objective, scalars = self.objective, {}
         losses, rate = objective.losses, objective.learning_rate
@@ -124,13 +108,13 @@ class StepPlan:
             self._miss(_NO_PASS, objective.optimizer)
         elif any(backward.is_weighted for backward in objective.passes):
             self._miss(_WEIGHTED, objective.optimizer)
-        elif self._run.fetchable(losses) == set(losses):
+        elif self.run.fetchable(losses) == set(losses):
             scalars["loss"] = losses
         else:
             self._miss(_NOT_RUN, "loss")
-        if rate is not None and rate not in self._run.fed and (value := constant(rate)) is not None:
+        if rate is not None and rate not in self.run.fed and (value := constant(rate)) is not None:
             self._constants["learning_rate"] = value  # one fetch less at every step
-        elif rate is not None and self._run.fetchable([rate]):
+        elif rate is not None and self.run.fetchable([rate]):
             scalars["learning_rate"] = [rate]
         return scalars
 
@@ -151,9 +135,9 @@ class StepPlan:
         return [weight, *(f"{weight}:{gate}" for gate in self._recurrence.gates.get(weight, ()))]
 
     def _find_activations(self) -> list[_Probe]:
-        found, wants = Activations(self.objective, self._run.fed), self._observer.wants_name
+        found, wants = Activations(self.objective, self.run.fed), self._observer.wants_name
         names = {e: name for e, name in (found.names | found.optional).items() if wants(name)}
-        fetchable, hidden = self._run.fetchable(names), enclosed(edge.op for edge in names)
+        fetchable, hidden = self.run.fetchable(names), enclosed(edge.op for edge in names)
         for edge, name in names.items():
             if edge.op in hidden:
                 if edge.name in found.tapped or not self._recurrence.covers(edge.name):
@@ -177,8 +161,8 @@ class StepPlan:
         ]
 
     def _usable(self, gradients: Mapping[str, Gradient]) -> dict[str, tuple[Term, ...]]:
-        fetchable = self._run.fetchable(e for g in gradients.values() for e in _edges(g or ()))
-        fetchable = {edge for edge in fetchable if not self._run.leaves_idle_loop(edge)}
+        fetchable = self.run.fetchable(e for g in gradients.values() for e in _edges(g or ()))
+        fetchable = {edge for edge in fetchable if not self.run.leaves_idle_loop(edge)}
         usable = {}
         for name, gradient in gradients.items():
             if gradient is not None and fetchable.issuperset(_edges(gradient)):

@@ -1,6 +1,6 @@
 """Every private TensorFlow name that this adapter uses."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,8 @@ import tensorflow as tf
 from gradsight._core.errors import GradsightError
 
 try:
+    from tensorflow.core.framework.variable_pb2 import VariableDef
+    from tensorflow.core.protobuf.config_pb2 import CallableOptions
     from tensorflow.python.client.session import BaseSession, _FetchMapper
     from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
     from tensorflow.python.ops import control_flow_ops
@@ -35,6 +37,35 @@ def fetched_elements(graph: tf.Graph, fetches: Any) -> list[Any]:
     """The ops and tensors that a session would take the fetches to mean."""
     with graph.as_default():
         return list(_FetchMapper.for_fetch(fetches).unique_fetches())
+
+
+def plain_session(session: Any) -> Any:
+    """The session within a monitored one, which calls no hooks. None once that is closed."""
+    if not isinstance(session, MonitoredSession):
+        return None if session._closed else session
+    return None if session._is_closed() else session._tf_sess()
+
+
+def session_config(session: Any) -> Any:
+    return getattr(session, "_config", None)
+
+
+def run_with_any_feed(session: Any, ops: Sequence[Any], feeds: Mapping[Any, Any]) -> None:
+    """`run` refuses to feed a constant whose value Python has looked at."""
+    options = CallableOptions(feed=[edge.name for edge in feeds], target=[op.name for op in ops])
+    session._make_callable_from_options(options)(*feeds.values())
+
+
+def variable_object(handle: Any, reader: Any, initializer: Any) -> Any:
+    definition = VariableDef(
+        variable_name=handle.name,
+        snapshot_name=reader.name,
+        initializer_name=initializer.name,
+        is_resource=handle.dtype == tf.resource,
+        trainable=True,
+    )
+    with handle.graph.as_default():
+        return tf.compat.v1.Variable(variable_def=definition, use_resource=definition.is_resource)
 
 
 def function_definition(graph: tf.Graph, name: str) -> Any:

@@ -17,6 +17,8 @@ from gradsight._frameworks.tf_graph.wiring import (
 )
 from gradsight._frameworks.tf_nodes.roles import RULE, is_write
 
+_KEYS = tf.compat.v1.GraphKeys
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -47,12 +49,54 @@ class Variable:
         reads = (op for op in self.handle.consumers() if op.type == "ReadVariableOp")
         return next((op.outputs[0] for op in reads if not op.control_inputs), None)
 
+    def initializer(self) -> Op | None:
+        """The assignment that was built with it, or else any that waits for nothing."""
+        assignments = [
+            op
+            for op in self.handle.consumers()
+            if op.type in ("Assign", "AssignVariableOp") and op.inputs[0] is self.handle
+        ]
+        own = (op for op in assignments if op.name == f"{self.name}/Assign")
+        return next(own, None) or next((op for op in assignments if not op.control_inputs), None)
+
 
 @dataclass(frozen=True)
 class Write:
     op: Op
     variable: Variable
     rule: str | None  # "Adam" for one of TensorFlow's fused updates, None for an assignment
+
+
+def variables_of(graph: tf.Graph) -> list[Variable]:
+    return [Variable(op) for op in graph.get_operations() if op.type in VARIABLES]
+
+
+def trainable_variables(graph: tf.Graph) -> list[Variable]:
+    return list(_collected(graph, _KEYS.TRAINABLE_VARIABLES))
+
+
+def objects_for(graph: tf.Graph, variables: Iterable[Variable]) -> dict[Variable, Any]:
+    """The `tf.Variable` for each of these, in the order in which they were built."""
+    known = _collected(
+        graph, _KEYS.LOCAL_VARIABLES, _KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES
+    )
+    wanted = set(variables)
+    return {
+        v: known[v] if v in known else _new_object(v) for v in variables_of(graph) if v in wanted
+    }
+
+
+def _collected(graph: tf.Graph, *keys: str) -> dict[Variable, Any]:
+    listed = (each for key in keys for each in graph.get_collection(key))
+    return {Variable(each.op): each for each in listed if isinstance(each, tf.Variable)}
+
+
+def _new_object(variable: Variable) -> Any:
+    """For a variable in no collection, as after `import_graph_def`. It adds no op."""
+    reader, initializer = variable.reader(), variable.initializer()
+    if reader is None or initializer is None:
+        return variable.handle
+    return private.variable_object(variable.handle, reader, initializer)
 
 
 def variable_behind(edge: Edge) -> Variable | None:

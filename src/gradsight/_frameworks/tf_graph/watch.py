@@ -3,19 +3,26 @@
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import tensorflow as tf
 
 from gradsight._core.observer import Clock, Observer
 from gradsight._frameworks.tf_graph import private
-from gradsight._frameworks.tf_graph.fetching import RunAnatomy
+from gradsight._frameworks.tf_graph.capture import OpCapture
+from gradsight._frameworks.tf_graph.fetching import Fetches, RunAnatomy
 from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
-from gradsight._frameworks.tf_graph.plan import Fetches, Results, StepPlan
+from gradsight._frameworks.tf_graph.plan import Results, StepPlan
+from gradsight._frameworks.tf_graph.saved import Saved
 from gradsight._frameworks.tf_graph.variables import Variable
-from gradsight._frameworks.tf_graph.wiring import Edge
+from gradsight._frameworks.tf_graph.wiring import Edge, op_of
 
 _MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
+
+# Those that rehearse a step. Only a watch that names one sees it.
+PRIVATE_SESSIONS: WeakSet[Any] = WeakSet()
 
 
 @dataclass
@@ -34,6 +41,9 @@ class Step:
     plan: StepPlan
     clock: Clock
     fetches: Fetches
+    is_wanted: bool
+    capture: OpCapture | None = None
+    start: Saved | None = None  # with `capture`: the variables before the step
 
 
 class SessionWatch:
@@ -42,12 +52,15 @@ class SessionWatch:
         self._targets = list(targets)
         self._plans: dict[Hashable, tuple[list[StepPlan], object]] = {}
         self._clocks: dict[Hashable, Clock] = {}
+        self._captures: WeakKeyDictionary[StepPlan, OpCapture] = WeakKeyDictionary()
         self._announced: set[tf.Graph] = set()
         self._lock = threading.RLock()  # threads may share a session
         for target in targets:
             self._announce(target.graph, [])
 
     def covers(self, session: Any) -> bool:
+        if session in PRIVATE_SESSIONS:
+            return session in self._targets
         # A monitored session replaces the session within it when it recovers from a failure.
         return not self._targets or any(
             target is session
@@ -72,28 +85,39 @@ class SessionWatch:
         with self._lock:
             clock = self._clock(plan.objective, request)
             wanted = self.observer.wants_step(clock.step)
-        return Step(self, plan, clock, plan.full if wanted else plan.light)
+            step = Step(self, plan, clock, plan.full if wanted else plan.light, wanted)
+            if wanted and self.observer.wants_ops():
+                with self.observer.guard("listing the step's ops"):
+                    if plan not in self._captures:
+                        self._captures[plan] = OpCapture(plan.objective, plan.run)
+                    step.start = Saved.of(request.session, request.read)
+                    step.capture = self._captures[plan]
+                    step.fetches += step.capture.fetches
+        return step
 
     def finish(self, step: Step, results: Results, before: Results, request: Request) -> None:
         observer, draft = self.observer, None
         with self._lock:
-            if step.fetches is step.plan.full:
+            if step.is_wanted:
                 with observer.guard("recording a step"):
                     draft = observer.draft()
                     after = request.read(step.fetches.after)
                     for tensor in step.plan.tensors(results, before, after):
                         draft.add(tensor)
+            if step.capture and step.start:
+                with observer.guard("capturing the step's ops"):
+                    ops = step.capture.op_graph(results, step.start)
+                    observer.on_ops(ops, partial(step.capture.again, ops, step.start))
             with observer.guard("ending a step"):
                 observer.finish_step(step.clock, step.plan.scalars(results), draft)
 
     def _plan(self, graph: tf.Graph, fetches: Any, feeds: list[Any]) -> list[StepPlan]:
         try:
             elements = private.fetched_elements(graph, fetches)
-            parts = (part for feed in feeds for part in _fed_parts(feed))
-            fed = {graph.as_graph_element(part) for part in parts}
+            fed = fed_tensors(graph, feeds)
         except (TypeError, ValueError, KeyError):
             return []  # the session is about to raise this in its own words
-        roots = [e if isinstance(e, tf.Operation) else e.op for e in elements if e not in fed]
+        roots = [op_of(element) for element in elements if element not in fed]
         objectives = find_objectives(roots, fed)
         if not objectives:
             return []
@@ -121,6 +145,12 @@ class SessionWatch:
         if known and graph not in self._announced:
             self._announced.add(graph)
             self.observer.announce(known)
+
+
+def fed_tensors(graph: tf.Graph, keys: Iterable[Any]) -> set[Edge]:
+    """The tensors that the keys of a feed stand for."""
+    parts = (part for key in _leaves(tuple(keys)) for part in _fed_parts(key))
+    return {graph.as_graph_element(part) for part in parts}
 
 
 def _leaves(structure: Any) -> list[Any]:

@@ -18,6 +18,10 @@ SWITCHES = frozenset({"Switch", "RefSwitch"})
 CARRIERS = IDENTITIES | ENTERS | SWITCHES
 
 
+def op_of(element: Op | Edge) -> Op:
+    return element if isinstance(element, tf.Operation) else element.op
+
+
 def prerequisites(op: Op, fed: Container[Edge] = ()) -> list[Op]:
     return [edge.op for edge in op.inputs if edge not in fed] + op.control_inputs
 
@@ -35,6 +39,10 @@ def sources(edges: Iterable[Edge]) -> list[Edge]:
 def carries_gradient(edge: Edge) -> bool:
     dtype = edge.dtype
     return bool(dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant))
+
+
+def is_fetched_as_array(edge: Edge) -> bool:
+    return edge.dtype.base_dtype not in (tf.resource, tf.variant)
 
 
 def origin(edge: Edge, through: Container[str] = CARRIERS) -> Edge:

@@ -1,0 +1,110 @@
+"""A graph's ops in the words of `_core.ops`."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from gradsight._core import ops as neutral
+from gradsight._core.source import users_frames
+from gradsight._core.walk import reach
+from gradsight._frameworks.tf_graph.backward import backward_passes, gradient_override
+from gradsight._frameworks.tf_graph.variables import Variable
+from gradsight._frameworks.tf_graph.wiring import CARRIERS, VARIABLES, Edge, Op
+from gradsight._frameworks.tf_nodes import probe
+from gradsight._frameworks.tf_nodes.roles import role_of
+
+_COPIES = CARRIERS | {"NextIteration", "RefNextIteration", "RefExit"}
+
+
+def name_of(edge: Edge) -> str:
+    return str(edge.name).removesuffix(":0")
+
+
+class Listing:
+    """Some ops and all that they need, back to the fed tensors, each after its sources."""
+
+    def __init__(
+        self, ops: Sequence[Op], losses: Sequence[Edge], weights: Container[Op], fed: Iterable[Edge]
+    ) -> None:
+        # By name, since the tensors of a function's graph cannot be hashed.
+        self._fed = {edge.name: edge.op for edge in fed}
+        self._weights = weights
+        self._computed = set(reach(ops, self._needs))
+        self._forward = set(reach((loss.op for loss in losses), self._sources))
+        listed = self._computed.union(self._fed.values())
+        built = [op for op in ops[0].graph.get_operations() if op in listed]
+        self.order: list[Op] = reach(built, self._precursors)
+        passes = backward_passes(self.order)
+        self._backward = {op for backward in passes for op in backward.ops}
+        self._owners = {op: owner for backward in passes for op, owner in backward.owner.items()}
+        self.ops = {op.name: self._described(op) for op in self.order}
+        self.specs = {name_of(edge): _spec(edge) for op in self.order for edge in op.outputs}
+
+    def passes(self, op: neutral.Op, position: int) -> bool:
+        # A Merge's gradient cannot be built away from its loop or branch.
+        if op.type in ("Merge", "RefMerge"):
+            op = neutral.Op(op.name, op.type, "copy", op.inputs, op.outputs)
+        return probe.passes(op, position, self.specs)
+
+    def _sources(self, op: Op) -> list[Op]:
+        return [edge.op for edge in op.inputs if edge.name not in self._fed]
+
+    def _needs(self, op: Op) -> list[Op]:
+        return self._sources(op) + op.control_inputs
+
+    def _precursors(self, op: Op) -> list[Op]:
+        earlier = [edge.op for edge in op.inputs] + op.control_inputs
+        onward = (other for other in earlier if not other.type.endswith("NextIteration"))
+        return list(onward) if op in self._computed else []
+
+    def _described(self, op: Op) -> neutral.Op:
+        runs = op in self._computed
+        owner = self._owners.get(op)
+        differentiating = op in self._backward or "gradient_tape/" in op.name
+        return neutral.Op(
+            op.name,
+            op.type,
+            self._role(op),
+            inputs=[name_of(edge) for edge in op.inputs if runs],
+            outputs=[name_of(edge) for edge in op.outputs],
+            stack=users_frames((f.filename, f.lineno, f.name) for f in op.traceback or ()),
+            # The gradients within a penalty are part of what the loss is computed from.
+            is_backward=differentiating and op not in self._forward,
+            differentiates=owner.name if owner in self._computed else None,
+            controls=[other.name for other in op.control_inputs if runs],
+            attributes=_Attributes(op),
+        )
+
+    def _role(self, op: Op) -> neutral.Role:
+        if op in self._weights:
+            return "weight"
+        if op not in self._computed:
+            return "input"
+        if op.inputs and gradient_override(op):
+            return "custom"
+        return "copy" if op.type in _COPIES else role_of(op.type)
+
+
+class _Attributes(Mapping[str, Any]):
+    """Read when asked for, since a constant's may be large."""
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._op.get_attr(name)
+        except ValueError:
+            raise KeyError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._op.node_def.attr))
+
+    def __len__(self) -> int:
+        return len(self._op.node_def.attr)
+
+
+def _spec(edge: Edge) -> neutral.Spec:
+    """A variable's handle stands for its value."""
+    typed = Variable(edge.op) if edge.op.type in VARIABLES else edge
+    shape = None if typed.shape.rank is None else tuple(typed.shape.as_list())
+    return neutral.Spec(shape, typed.dtype.base_dtype.name)
