@@ -1,0 +1,83 @@
+"""linear-stack: layers that follow each other with no non-linearity, and so act as one."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from gradsight._checks.case import Case
+from gradsight._checks.dataflow import Dataflow, Meeting, is_batch_norm, place
+from gradsight._core.errors import listing
+from gradsight._core.findings import Finding
+from gradsight._core.walk import reach
+
+# One idle junction is often a projection that was meant. This many in a row are not.
+JUNCTIONS = 2
+# Layers that are built as factors or projections of something larger.
+_FACTORS = ("Depthwise", "Separable", "Attention", "LSTM", "GRU", "RNN")
+
+
+def linear_stack(case: Case) -> Iterator[Finding]:
+    flow = Dataflow(case.ops)
+    layers = {each.result: each for each in flow.meetings if _is_plain(each)}
+    chains: dict[Meeting, list[Meeting]] = {}  # by their last layer
+    for layer in layers.values():
+        before = _feeder(flow, layer, layers)
+        chains[layer] = [*(chains.pop(before, [before]) if before else []), layer]
+    every_weight = {flow.original(each.parameter) for each in flow.meetings}
+    reported = set()
+    for chain in chains.values():
+        idle = sum(not _is_bottleneck(flow, *pair) for pair in pairwise(chain))
+        weights = tuple(flow.original(each.parameter) for each in chain)
+        if not idle or weights in reported:
+            continue
+        reported.add(weights)
+        is_whole = set(weights) == every_weight and _is_first(flow, chain[0].operand)
+        names = [place(each.op) for each in chain]
+        yield Finding(
+            "linear-stack",
+            "warning" if is_whole or idle >= JUNCTIONS else "note",
+            names[0],
+            f"{listing(names)} have no non-linearity between them, so they compute no more than "
+            "one layer could." + " The whole network is linear." * is_whole,
+            "Put an activation, such as relu, after each but the last of them.",
+            source=chain[0].op.source,
+        )
+
+
+def _is_plain(layer: Meeting) -> bool:
+    is_factor = any(word in (layer.op.layer_type or "") for word in _FACTORS)
+    return layer.op.role in ("product", "convolution") and not is_factor
+
+
+def _feeder(flow: Dataflow, layer: Meeting, layers: dict[str, Meeting]) -> Meeting | None:
+    """The layer whose output this one takes through linear ops only, and has to itself."""
+    path = reach([layer.operand], lambda tensor: _linear_sources(flow, tensor))
+    starts = [tensor for tensor in path if not _linear_sources(flow, tensor)]
+    before = layers.get(starts[0]) if len(starts) == 1 else None
+    if before is None or flow.original(before.parameter) == flow.original(layer.parameter):
+        return None
+    allowed = {layer.op, *(flow.ops.producers[tensor] for tensor in path)}
+    return before if all(op in allowed for each in path for op in flow.users(each)) else None
+
+
+def _linear_sources(flow: Dataflow, tensor: str) -> Sequence[str]:
+    """What the tensor is a linear function of. Dropout counts as linear, as it is at test time."""
+    op = flow.ops.producers[tensor]
+    sources = [each for each in op.inputs if each in flow.data]
+    if is_batch_norm(op) or op.role in ("copy", "add", "subtract", "negate", "mean", "sum"):
+        return sources
+    if op.role == "multiply":
+        return sources if len(sources) == 1 else ()
+    if op.role == "divide":
+        return sources if op.inputs[1] not in flow.data else ()
+    return sources if op.role == "select" and op.inputs[0] not in flow.data else ()
+
+
+def _is_first(flow: Dataflow, operand: str) -> bool:
+    """Whether no layer comes before, not even a frozen one."""
+    roles = {flow.ops.producers[each].role for each in flow.ops.upstream([operand])}
+    return roles.isdisjoint(("product", "convolution", "call"))
+
+
+def _is_bottleneck(flow: Dataflow, first: Meeting, second: Meeting) -> bool:
+    """A narrow middle limits the rank, which one layer would not do."""
+    return flow.size(first.result) < min(flow.size(first.operand), flow.size(second.result))
