@@ -76,7 +76,9 @@ def test_a_failure_reads_as_under_python_and_the_report_follows(execute, source)
 
 
 def test_ctrl_c_still_gives_the_report(execute):
-    done = execute(RUN, "import signal\nsignal.raise_signal(signal.SIGINT)")
+    # A job in the background inherits SIGINT ignored.
+    handler = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    done = execute(RUN, handler + "signal.raise_signal(signal.SIGINT)")
     assert done.returncode == 128 + signal.SIGINT
     assert done.stderr.endswith("KeyboardInterrupt\n")
     assert "No step's tensors have been recorded" in done.stdout

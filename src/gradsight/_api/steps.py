@@ -88,15 +88,17 @@ def check(
         return judge_all(cases, codes)
 
 
-def judge_all(cases: Sequence[Case], ignore: set[str]) -> Report:
+def judge_all(cases: Iterable[Case], ignore: set[str]) -> Report:
     findings: dict[object, Finding] = {}
+    unchecked: list[str] = []
     for case in cases:
         with case:
             for finding in _checks.judge(case, ignore):
                 # Two optimizers may share a forward pass, and so a fault.
                 key = finding.code, finding.name, finding.severity
                 findings.setdefault(key, replace(finding, step=case.first.step))
-    return Report(findings.values(), [reason for case in cases for reason in case.unchecked])
+        unchecked += case.unchecked
+    return Report(findings.values(), unchecked)
 
 
 def note_other_optimizers(steps: Sequence[Snapshot]) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypeVar
 
 from gradsight import _frameworks
+from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import Adapter, Attachment, unique
+from gradsight._core.observer import unique
 from gradsight._core.patterns import Patterns
 from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.recorder import Recorder
@@ -18,8 +19,6 @@ from gradsight._recording.selection import Selection
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
-
-_WHATEVER_TRAINS = object()
 
 
 class Watcher:
@@ -34,11 +33,13 @@ class Watcher:
         tensorboard: bool | PathLike,
     ) -> None:
         self._recorder = recorder
-        self._attachments: list[Attachment] = []
+        self._attachments = Attachments(recorder)
         self._closed = False
         with ExitStack() as on_failure:
             on_failure.callback(self._close, complain=False)
-            self._attach_to(target, optimizer)
+            self._attachments.attach(target, optimizer)
+            if complaints := recorder.selection.unmatched_elements():
+                raise GradsightError(" ".join(complaints))
             events = None if isinstance(tensorboard, bool) else _path(tensorboard, "tensorboard")
             self.dir = _new_folder() if dir is None else _path(dir, "dir")
             """The run's folder."""
@@ -46,23 +47,6 @@ class Watcher:
             recorder.open(self.dir, EventWriter(events) if events else None)
             on_failure.pop_all()
         atexit.register(self.close)
-
-    def _attach_to(self, target: Any, optimizer: Any) -> None:
-        if target is _WHATEVER_TRAINS:
-            _frameworks.when_in_play(self._attach_to_all)
-            return
-        targets = _listed(target)
-        adapters = {_frameworks.for_target(each) for each in targets or [target]}
-        if len(adapters) > 1:
-            raise GradsightError("These targets are trained in different ways. Watch each alone.")
-        self._attachments.append(adapters.pop().attach(self._recorder, targets, _listed(optimizer)))
-        if complaints := self._recorder.selection.unmatched_elements():
-            raise GradsightError(" ".join(complaints))
-
-    def _attach_to_all(self, adapter: Adapter) -> None:
-        if not self._closed:
-            with self._recorder.guard("hooking into the framework"):
-                self._attachments.append(adapter.attach(self._recorder, [], []))
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """Record a number of your own at the latest step."""
@@ -77,15 +61,13 @@ class Watcher:
                 f"log({name!r}, ...) takes one number, and got a {type(value).__name__} that is "
                 "not one. Reduce it first, outside any compiled function."
             ) from None
-        for attachment in self._attachments:
-            attachment.flush()
+        self._attachments.flush()
         self._recorder.log(name, number)
 
     def flush(self) -> None:
         """Return when everything so far is on disk."""
         if not self._closed:
-            for attachment in self._attachments:
-                attachment.flush()
+            self._attachments.flush()
             self._recorder.flush()
 
     def close(self) -> None:
@@ -97,10 +79,10 @@ class Watcher:
             return
         self._closed = True
         atexit.unregister(self.close)
-        with ExitStack() as cleanup:  # each part runs even if a warning is raised as an error
-            cleanup.callback(self._recorder.close, complain)
-            for attachment in self._attachments:
-                cleanup.callback(attachment.close)
+        try:
+            self._attachments.close()
+        finally:  # a warning may have been raised as an error
+            self._recorder.close(complain)
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +129,7 @@ def watch(
 
 def watch_program(**options: Any) -> Watcher:
     """As `watch`, for every model and session that this process goes on to train."""
-    return watch(_WHATEVER_TRAINS, **options)
+    return watch(WHATEVER_TRAINS, **options)
 
 
 def tap(x: T, name: str) -> T:
@@ -160,12 +142,6 @@ def tap(x: T, name: str) -> T:
 
 
 setattr(tap, "autograph_info__", None)  # noqa: B010  # tracers need not rewrite our code
-
-
-def _listed(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _path(value: PathLike, argument: str) -> Path:

@@ -4,6 +4,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -13,6 +14,7 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]) + "/",
     "<frozen",
 )
+_TAKES_STEPS = str(Path(__file__).parents[1] / "_api" / "steps.py")
 
 
 class Frame(NamedTuple):
@@ -45,5 +47,7 @@ def live_frames() -> Iterator[FrameType]:
 
 
 def stack_now() -> Stack:
-    own = (frame for frame in live_frames() if is_users(frame.f_code.co_filename))
+    """The user's frames, but for those of a test that called us to take the step."""
+    frames = takewhile(lambda frame: frame.f_code.co_filename != _TAKES_STEPS, live_frames())
+    own = (frame for frame in frames if is_users(frame.f_code.co_filename))
     return tuple(Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in own)[::-1]

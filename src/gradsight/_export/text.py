@@ -12,11 +12,13 @@ def printable(text: str) -> str:
 
 
 def strict_json(data: Any) -> str:
-    """A dataclass as JSON, which has no NaN or Infinity: those become strings of their names."""
-    return json.dumps(_spelled_out(dataclasses.asdict(data)), indent=2, allow_nan=False)
+    """JSON has no NaN or Infinity, so those become strings of their names."""
+    return json.dumps(_spelled_out(data), indent=2, allow_nan=False)
 
 
 def _spelled_out(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
     if isinstance(value, dict):
         return {key: _spelled_out(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -35,7 +35,7 @@ def under_way() -> StepCall | None:
     for frame in frames:
         if frame.f_code.co_name == "train_step" and frame.f_code.co_argcount == 2:
             model, data = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:2])
-            if layers.is_model(model) and model.optimizer is not None:
+            if layers.is_model(model) and getattr(model, "optimizer", None) is not None:
                 return StepCall(model, data if isinstance(data, tuple) else [data])
     for frame in frames:
         if frame.f_code is functions.run_as_python.__code__:

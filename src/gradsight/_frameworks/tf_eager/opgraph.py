@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,7 +62,7 @@ class GraphMaker:
             if variable is not None:
                 label = self._names.of(variable) or variable.name.removesuffix(":0")
                 self._add_leaf(value, self._claim(label), "VarHandleOp", "constant")
-            elif is_old and value.array is not None:
+            elif is_old and value.array is not None and not scope.startswith("gradients/"):
                 self._add_leaf(value, self._claim("input"), "Input", "input")
             else:
                 self._add_leaf(value, self._claim(f"{scope}Const"), "Const", "constant")
@@ -75,9 +74,8 @@ class GraphMaker:
         def concerns(source: Any) -> bool:
             return not isinstance(source, tf.Tensor) and self._log.handle(source) in self._updated
 
-        towards = [
-            p for p in self._log.passes if not self._updated or any(map(concerns, p.sources))
-        ]
+        passes = self._log.passes
+        towards = [p for p in passes if any(map(concerns, p.sources))] if self._updated else passes
         return [taken for taken in towards if taken.losses == towards[-1].losses]
 
     def _add_weights(self, nodes: list[Node], sources: list[Any]) -> None:
@@ -112,9 +110,8 @@ class GraphMaker:
 
     def _models(self, nodes: list[Node]) -> Iterator[tuple[Any, str | None]]:
         """Those that ran, then those that were watched. A lone layer is no model."""
-        called = list(
-            {id(node.layers[0]): node.layers[0] for node in nodes if node.layers}.values()
-        )
+        outermost = (node.layers[0] for node in nodes if node.layers)
+        called = list({id(model): model for model in outermost}.values())
         self._names.discover(called)
         roots = self._names.roots()
         inner = (part for root in roots for part in modules_of(root)[1:] if layers.is_model(part))
@@ -183,8 +180,7 @@ class GraphMaker:
     def _terms(self, gradient: Gradient | None) -> tuple[Term, ...]:
         if gradient is None:
             return ()
-        values, rows = gradient
-        return (Term(self.name(values, "gradients/"), rows and self.name(rows, "gradients/")),)
+        return (Term(*(self.name(value, "gradients/") for value in gradient if value)),)
 
     def _passes(self, op: Op, position: int) -> bool:
         if op.name in self._nodes and position in self._nodes[op.name].blocked:
@@ -194,19 +190,16 @@ class GraphMaker:
 
 def as_lookup(graph: OpGraph, tensor: str) -> None:
     """If the loss never reads the tensor, and it equals some rows of a weight, say so."""
-    rows = graph.values.get(tensor)
-    if rows is None or graph.consumers[tensor] or not rows.size:
+    rows, op = graph.values.get(tensor), graph.ops.get(tensor)
+    if rows is None or not (op and rows.ndim and rows.size):
         return
+    if any(tensor in other.inputs for other in graph.ops.values()):
+        return
+    wanted = {row.tobytes() for row in rows}
     for name in graph.weights:
         table = graph.values[name]
-        if name != tensor and table.ndim and table.shape[1:] == rows.shape[1:] and rows.ndim:
-            if {row.tobytes() for row in table}.issuperset(row.tobytes() for row in rows):
-                graph.ops[tensor] = replace(
-                    graph.ops[tensor], type="Gather", role="lookup", inputs=[name]
-                )
-                del graph.consumers
-                vars(graph).pop("producers", None)
-                return
+        if table.ndim == rows.ndim and wanted.issubset(row.tobytes() for row in table):
+            op.type, op.role, op.inputs = "Gather", "lookup", [name]
 
 
 def _holds(value: Value, given: Any) -> bool:

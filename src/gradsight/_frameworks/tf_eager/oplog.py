@@ -87,13 +87,14 @@ class OpLog:
         private.hook_custom_gradients(
             patches, self._if_ours(self._call_custom), self._if_ours(self._record_custom)
         )
-        for owner, method, around in [
+        methods: list[tuple[type, str, Callable[..., Any]]] = [
             (tf.GradientTape, private.TAPE_ON, self._tape_on),
             (tf.GradientTape, "gradient", self._gradient),
             (private.Function, "__call__", functions.run_as_python),
             (private.ConcreteFunction, private.CALL, self._call),
             *((private.EagerTensorBase, m, self._escape) for m in ("numpy", "__array__")),
-        ]:
+        ]
+        for owner, method, around in methods:
             audience.hook(patches, owner, method, self._if_ours(around))
 
     def value(self, tensor: Any) -> Value:

@@ -1,0 +1,48 @@
+"""Connects an observer to the adapters."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from gradsight import _frameworks
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import Adapter, Attachment, Observer
+
+WHATEVER_TRAINS = object()  # as a target: every model and session that the program goes on to train
+
+
+class Attachments:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._attachments: list[Attachment] = []
+        self._closed = False
+
+    def attach(self, target: Any, optimizer: Any = None) -> None:
+        if target is WHATEVER_TRAINS:
+            _frameworks.when_in_play(self._attach_to_all)
+            return
+        targets = _listed(target)
+        adapters = {_frameworks.for_target(each) for each in targets or [target]}
+        if len(adapters) > 1:
+            raise GradsightError("These targets are trained in different ways. Watch each alone.")
+        self._attachments.append(adapters.pop().attach(self._observer, targets, _listed(optimizer)))
+
+    def _attach_to_all(self, adapter: Adapter) -> None:
+        if not self._closed:
+            with self._observer.guard("hooking into the framework"):
+                self._attachments.append(adapter.attach(self._observer, [], []))
+
+    def flush(self) -> None:
+        for attachment in self._attachments:
+            attachment.flush()
+
+    def close(self) -> None:
+        self._closed = True
+        with ExitStack() as cleanup:  # each is closed even if a warning is raised as an error
+            while self._attachments:
+                cleanup.callback(self._attachments.pop(0).close)
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

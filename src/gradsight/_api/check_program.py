@@ -1,0 +1,80 @@
+"""Checks the first step of each optimizer of a program, and stops the program there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+
+from gradsight import _frameworks
+from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
+from gradsight._api.steps import Steps, judge_all, note_other_optimizers
+from gradsight._checks.case import Case
+from gradsight._core.errors import GradsightError
+from gradsight._core.findings import Report
+from gradsight._core.observer import StepCall
+from gradsight._core.ops import OpGraph
+from gradsight._core.snapshot import Snapshot
+from gradsight._recording.collector import Collector
+
+# How long to wait for a further optimizer, as for a GAN's generator, or for loss scaling to settle.
+_MOST_STEPS = 50
+
+
+class _Enough(BaseException):
+    """Passes through the program's own `except Exception`."""
+
+
+class _FirstSteps(Collector):
+    def __init__(self) -> None:
+        super().__init__(ops=True)
+        self.firsts: dict[str, tuple[Snapshot, StepCall | None]] = {}
+        self.optimizers = 0
+        self._again: Callable[[], StepCall | None] = lambda: None
+        self._steps = 0
+
+    def on_ops(self, ops: OpGraph, again: Callable[[], StepCall | None]) -> None:
+        super().on_ops(ops, again)
+        self._again = again
+
+    def on_snapshot(self, snapshot: Snapshot) -> None:
+        self._steps += 1
+        if snapshot.ops and snapshot.optimizer not in self._done():
+            self.firsts[snapshot.optimizer] = snapshot, self._again()
+            self.optimizers = sum(each.count_optimizers() for each in _frameworks.in_play())
+        if len(self._done()) >= max(self.optimizers, 1) or self._steps >= _MOST_STEPS:
+            raise _Enough
+
+    def _done(self) -> list[str]:
+        return [name for name, (step, _) in self.firsts.items() if not step.scalars.get("skipped")]
+
+
+def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
+    observer = _FirstSteps()
+    with suppress(_Enough), closing(Attachments(observer)) as attachments:
+        attachments.attach(WHATEVER_TRAINS)
+        program()
+    if not observer.firsts:
+        raise GradsightError("The script ended without a training step, so nothing was checked.")
+    note_other_optimizers([first for first, _ in observer.firsts.values()])
+    report = judge_all(_cases(observer), ignore)
+    if (idle := observer.optimizers - len(observer.firsts)) > 0:
+        report.unchecked.append(
+            f"all: {idle} of the script's {observer.optimizers} optimizers took none of its first "
+            f"{_MOST_STEPS} steps. Pass their steps to gs.check."
+        )
+    return report
+
+
+def _cases(observer: _FirstSteps) -> Iterator[Case]:
+    for first, again in observer.firsts.values():
+        with ExitStack() as undo:
+            steps = again and undo.enter_context(Steps.of(again, None, ops=True))
+            later = _later(first, steps) if steps else iter(())
+            yield Case(first, set(), partial(next, later, None))
+
+
+def _later(first: Snapshot, steps: Steps) -> Iterator[Snapshot]:
+    """The steps that move the same weights, whatever their optimizer is called this time."""
+    for step in steps.firsts():
+        if step.names("update") == first.names("update"):
+            yield steps.unskipped(step)
+            yield from iter(steps.follower(step), None)

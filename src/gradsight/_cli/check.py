@@ -1,0 +1,49 @@
+"""`gradsight check`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from gradsight._cli.script import run_script, script_command
+from gradsight._cli.verdict import conclude, ignore_option, json_option
+from gradsight._core.errors import GradsightError
+
+
+@script_command
+@json_option
+@ignore_option
+def check(script: str, args: tuple[str, ...], as_json: bool, ignore: tuple[str, ...]) -> None:
+    """Check a script's first step of each optimizer, then stop it.
+
+    Exits 0 if no finding is an error, 1 if one is, and 2 if nothing could be checked.
+    """
+    from gradsight._api.check_program import check_program
+    from gradsight._core.findings import as_codes
+
+    def program() -> None:
+        try:
+            run_script(script, args)
+        except SystemExit:
+            raise GradsightError("The script failed before it could be checked.") from None
+
+    codes = as_codes(ignore)
+    with _output_to_standard_error() if as_json else nullcontext():
+        report = check_program(program, codes)
+    if not as_json:
+        print()  # a progress bar may have left its line open
+    conclude(report, as_json)
+
+
+@contextmanager
+def _output_to_standard_error() -> Iterator[None]:
+    """By file descriptor, so that it holds for native code and child processes too."""
+    own, stream = os.dup(1), sys.stdout
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout = stream
+        stream.flush()
+        os.dup2(own, 1)
+        os.close(own)

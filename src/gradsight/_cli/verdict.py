@@ -1,0 +1,31 @@
+"""What `check` and `diagnose` share: their options, their output and their exit status."""
+
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+from gradsight._export.text import printable, strict_json
+
+if TYPE_CHECKING:
+    from gradsight._core.findings import Report
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+ignore_option = click.option(
+    "--ignore", multiple=True, metavar="CODE", help="Leave out this finding. May be repeated."
+)
+
+
+def print_report(report: "Report") -> None:
+    for line in str(report).split("\n"):
+        colour = {"error": "red", "warning": "yellow", "note": "cyan"}.get(line.partition(" ")[0])
+        click.secho(printable(line), fg=colour, bold=bool(colour))
+
+
+def conclude(report: "Report", as_json: bool) -> NoReturn:
+    if as_json:
+        verdict = {"ok": report.ok, "findings": report.findings, "unchecked": report.unchecked}
+        click.echo(strict_json(verdict))
+    else:
+        print_report(report)
+    sys.exit(0 if report.ok else 1)
