@@ -1,11 +1,9 @@
 """What to fetch to have a step op by op, and how the results become an `OpGraph`."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
-import tensorflow as tf
 
 from gradsight._core import ops as neutral
 from gradsight._core.observer import StepCall
@@ -25,6 +23,7 @@ from gradsight._frameworks.tf_graph.wiring import (
     is_fetched_as_array,
     sources,
 )
+from gradsight._frameworks.tf_nodes.replica import of_graph
 
 Terms = tuple[Term, ...]
 
@@ -70,7 +69,7 @@ class OpCapture:
             [name_of(loss) for loss in self._losses],
             self._describe_weights(),
             self._listing.passes,
-            partial(_replicate, start.graph, start.variables),
+            partial(of_graph, start.graph, start.variables),
             values,
             gradients,
             loss_scale=float(results[scaling[1]]) if scaling else 1.0,
@@ -136,14 +135,6 @@ class OpCapture:
         overridden = set(sources(source for edge in fed for source in edge.op.inputs))
         names = {name_of(edge) for edge in fed if edge not in overridden}
         return {name: [name] for name, value in values.items() if name in names and value.ndim}
-
-
-def _replicate(
-    graph: tf.Graph, variables: Mapping[str, Array], ops: neutral.OpGraph
-) -> AbstractContextManager[neutral.Replica]:
-    from gradsight._frameworks.tf_nodes.replica import of_graph
-
-    return of_graph(graph, variables, ops)
 
 
 def _has_value(edge: Edge) -> bool:

@@ -31,6 +31,7 @@ class SessionAttachment:
         patches = _hooks.pop(self._watch, None)
         if patches and not _hooks:
             patches.undo()
+            SEEN_GRAPHS.clear()
 
 
 def _install() -> Patches:

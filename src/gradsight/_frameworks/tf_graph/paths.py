@@ -18,7 +18,7 @@ from gradsight._frameworks.tf_graph.variables import (
 from gradsight._frameworks.tf_graph.wiring import IDENTITIES, Edge, Op
 from gradsight._frameworks.tf_nodes.roles import is_write, role_of
 
-_SLICES = frozenset({"StridedSlice", "Slice", "Unpack", "SplitV"})
+_SLICES = frozenset({"StridedSlice", "Slice", "Unpack", "Split", "SplitV"})
 
 
 def gradients(loss: Any, tensors: Sequence[Any]) -> list[Any | None]:
@@ -84,7 +84,7 @@ def _wholes(edge: Edge) -> list[Edge]:
     chain = [edge]
     while (op := chain[-1].op).type in IDENTITIES or _picks(op):
         # One read of a variable has only its own share of the gradient.
-        source = op.inputs[0]
+        source = op.inputs[_whole_at(op)]
         variable = variable_behind(source) if _picks(op) else None
         read = source.op.type == "ReadVariableOp"
         chain.append(variable.handle if variable else source.op.inputs[0] if read else source)
@@ -93,6 +93,10 @@ def _wholes(edge: Edge) -> list[Edge]:
 
 def _picks(op: Op) -> bool:
     return op.type in _SLICES or role_of(op.type) == "lookup"
+
+
+def _whole_at(op: Op) -> int:
+    return int(op.type == "Split")  # which takes its axis first
 
 
 def _first_known(chain: Sequence[Edge], found: Sequence[Any]) -> Any | None:
@@ -113,5 +117,6 @@ def _same_part(part: Edge, gradient: Any) -> Edge:
     if op.type == "ResourceGatherNd":
         return tf.gather_nd(gradient, op.inputs[1])
     attributes = {key: value for key, value in op.node_def.attr.items() if key[0] != "_"}
-    inputs = [gradient, *op.inputs[1:]]
+    inputs = list(op.inputs)
+    inputs[_whole_at(op)] = gradient
     return op.graph.create_op(op.type, inputs, attrs=attributes).outputs[part.value_index]
