@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradsight._checks import flow, non_finite, penalties, symmetry, updates
+from gradsight._checks import flow, non_finite, numerics, penalties, structure, symmetry, updates
 from gradsight._checks.case import Case, Rule
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import CODES, Code, Finding
 
 _RULES: list[tuple[Code, Rule]] = [
     ("non-finite", non_finite.non_finite),
+    ("wrong-gradient", numerics.wrong_gradients),
     ("wrong-direction", updates.wrong_direction),
     ("stale-gradients", updates.stale_gradients),
     ("identical-neurons", symmetry.identical_neurons),
@@ -20,6 +21,7 @@ _RULES: list[tuple[Code, Rule]] = [
     ("not-updated", flow.left_out),
     ("not-updated", updates.never_moving),
     ("penalty-dominates", penalties.penalty_dominates),
+    *structure.RULES.items(),
 ]
 # What such a rule finds is a symptom, if an error with one of these codes came before it.
 _CAUSES: dict[Rule, tuple[Code, ...]] = {
