@@ -157,13 +157,13 @@ class OpLog:
         self,
         original: Callable[..., Any],
         op_type: bytes | str,
-        outputs: int,
+        num_outputs: int,
         inputs: Any,
         attrs: Any,
         ctx: Any,
         name: str | None = None,
     ) -> Any:
-        results = original(op_type, outputs, inputs, attrs, ctx, name)
+        results = original(op_type, num_outputs, inputs, attrs, ctx, name)
         with audience.guard("noting an op"):
             kind = tf.compat.as_str(op_type)
             label = (name or "").rstrip("/").rpartition("/")[2] or kind

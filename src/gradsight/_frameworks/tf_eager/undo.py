@@ -36,7 +36,7 @@ class Undo(ExitStack):
         self,
         original: Callable[..., Any],
         op_type: bytes,
-        outputs: int,
+        num_outputs: int,
         inputs: Any,
         attrs: Any,
         ctx: Any,
@@ -47,7 +47,7 @@ class Undo(ExitStack):
         if attrs and "seed2" in attrs[::2] and attrs[place := 2 * attrs[::2].index("seed2") + 1]:
             # Each pair of seeds has a kernel that counts its draws. The user's must not move on.
             attrs = (*attrs[:place], next(_spare_seeds), *attrs[place + 1 :])
-        return original(op_type, outputs, inputs, attrs, ctx, name)
+        return original(op_type, num_outputs, inputs, attrs, ctx, name)
 
     def _call(
         self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
