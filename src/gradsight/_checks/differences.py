@@ -165,7 +165,7 @@ class Point:
             if error > allowed and error > _MARGIN * (doubt + noise / step):
                 return Verdict("wrong", direction.claimed, 0.0 if is_still else sample.slope)
             samples.append(sample)
-        return Verdict("rough")
+        return Verdict("faint" if direction.size and first == precision.longest else "rough")
 
     def _direction(self, tensor: str, aligned: bool) -> _Direction:
         gradient, scale = self._gradients[tensor], scale_of(self._values[tensor])

@@ -77,10 +77,11 @@ def _widen_node(node: Node, body: Body) -> bool:
     is_bound = node.op in _BOUND_TO_DTYPES
     is_fixed = any(formal.type in _DOUBLE for formal in formals)
     if has_narrow and not recipe and (is_bound or is_fixed or not _has_wide_kernel(node)):
-        _retype(node, {} if is_bound else _SINGLE)
+        is_array = node.op.startswith("TensorArray")  # only its flow, a mere token, is float32
+        _retype(node, _DOUBLE if is_array else {} if is_bound else _SINGLE)
         narrow_inputs = dtypes(node, definition.input_arg)
         body.replace(node, wide_inputs, recipes.between_casts(node, narrow_inputs, _DOUBLE))
-        return False
+        return is_array
     _retype(node, _DOUBLE)
     if recipe:
         body.replace(node, wide_inputs, recipe)
