@@ -89,3 +89,21 @@ def test_a_trace_inside_a_function():
     assert ops.weights[name].variable is w
     assert name in ops.forward
     assert tf_graph.trace(step, w) is None
+
+
+def test_why_none_agrees_with_tensorflow_inside_loops_and_branches(graph):
+    a, b, c, idle = (weight(name, 2) for name in ("a", "b", "c", "idle"))
+    chosen = tf.cond(a[0] > 0, lambda: tf.round(a) + b, lambda: tf.stop_gradient(a))
+    body = lambda i, g, h: (i + 1, g * c, h + g)  # noqa: E731
+    loss = tf.reduce_sum(tf.while_loop(lambda i, *_: i < 2, body, (0, chosen, tf.zeros(2)))[2])
+    v1.train.AdamOptimizer().minimize(loss), v1.train.Saver()
+    assert [gs.why_none(loss, x) is None for x in (a, b, c)] == [False, True, True]
+    assert [g is not None for g in tf.gradients(loss, [a, b, c])] == [False, True, True]
+    assert "the loss never uses it" in gs.why_none(loss, idle).message
+
+
+def test_why_none_sees_an_assignment(graph):
+    w, store = weight("w", 2), weight("store", 2)
+    with tf.control_dependencies([store.assign(w * 2)]):
+        loss = tf.reduce_sum(store.read_value())
+    assert "assigns it to a variable" in gs.why_none(loss, w).message

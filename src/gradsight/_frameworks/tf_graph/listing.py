@@ -6,9 +6,10 @@ from typing import Any
 from gradsight._core import ops as neutral
 from gradsight._core.source import users_frames
 from gradsight._core.walk import reach
+from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.backward import backward_passes, gradient_override
 from gradsight._frameworks.tf_graph.variables import Variable
-from gradsight._frameworks.tf_graph.wiring import CARRIERS, VARIABLES, Edge, Op
+from gradsight._frameworks.tf_graph.wiring import CARRIERS, VARIABLES, Edge, Op, called_functions
 from gradsight._frameworks.tf_nodes import probe
 from gradsight._frameworks.tf_nodes.roles import role_of
 
@@ -30,6 +31,8 @@ class Listing:
         self._weights = weights
         self._computed = set(reach(ops, self._needs))
         self._forward = set(reach((loss.op for loss in losses), self._sources))
+        self._used = {e.name for op in self._forward for e in op.inputs} | {e.name for e in losses}
+        self._calls: dict[str, set[int]] = {}
         listed = self._computed.union(self._fed.values())
         built = [op for op in ops[0].graph.get_operations() if op in listed]
         self.order: list[Op] = reach(built, self._precursors)
@@ -43,7 +46,26 @@ class Listing:
         # A Merge's gradient cannot be built away from its loop or branch.
         if op.type in ("Merge", "RefMerge"):
             op = neutral.Op(op.name, op.type, "copy", op.inputs, op.outputs)
-        return probe.passes(op, position, self.specs)
+        if not probe.passes(op, position, self.specs):
+            return False
+        return op.role != "call" or position in self._passed_by(op.name)
+
+    def receivers(self, tensors: Iterable[str]) -> list[str]:
+        """These tensors, and all that their gradient is carried back to."""
+
+        def carried(tensor: str) -> Iterator[str]:
+            op = self.ops[tensor.partition(":")[0]]
+            return (name for position, name in enumerate(op.inputs) if self.passes(op, position))
+
+        return reach(tensors, carried)
+
+    def _passed_by(self, name: str) -> set[int]:
+        if name not in self._calls:
+            call = self.order[0].graph.get_operation_by_name(name)
+            # Its other outputs are kept for the backward pass.
+            used = [e.value_index for e in call.outputs if e.name in self._used]
+            self._calls[name] = _inputs_behind(call, used or range(len(call.outputs)))
+        return self._calls[name]
 
     def _sources(self, op: Op) -> list[Op]:
         return [edge.op for edge in op.inputs if edge.name not in self._fed]
@@ -82,6 +104,22 @@ class Listing:
         if op.inputs and gradient_override(op):
             return "custom"
         return "copy" if op.type in _COPIES else role_of(op.type)
+
+
+def _inputs_behind(call: Op, outputs: Iterable[int]) -> set[int]:
+    """The inputs of a functional op to which its functions carry the gradient of these outputs."""
+    is_loop = call.type.endswith("While")
+    names = [call.get_attr("body").name] if is_loop else called_functions(call.node_def)
+    skipped = int(call.type.endswith(("If", "Case")))  # the condition is not passed on
+    functions = [private.function_graph(call.graph, name) for name in names]
+    listings = [(f, Listing(f.get_operations(), f.outputs, (), ())) for f in functions]
+
+    def behind(output: int) -> Iterator[int]:
+        for function, listing in listings:
+            reached = set(listing.receivers([name_of(function.outputs[output])]))
+            yield from (i + skipped for i, e in enumerate(function.inputs) if name_of(e) in reached)
+
+    return set(reach(outputs, behind)) if is_loop else {i for o in outputs for i in behind(o)}
 
 
 class _Attributes(Mapping[str, Any]):

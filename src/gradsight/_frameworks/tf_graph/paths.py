@@ -50,12 +50,23 @@ def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
 
     def users(op: Op) -> Iterator[Op]:
         takers = (taker for output in op.outputs for taker in output.consumers())
-        return (op for op in takers if op not in backward and not is_write(op.type))
+        return (op for op in takers if op not in backward and not _is_upkeep(op))
 
-    listing = Listing([loss.op, *reach([edge.op], users)], [loss], weights, fed=())
+    after = set(reach([edge.op], users))
+    # The loss may read a variable that the tensor is assigned to.
+    stores = (op for op in graph.get_operations() if op.type in ("Assign", "AssignVariableOp"))
+    assigned = [op for op in stores if op.inputs[1].op in after]
+    listing = Listing([loss.op, *after, *assigned], [loss], weights, fed=())
     listed = {op.name: Weight(each) for op, each in weights.items() if op.name in listing.ops}
     ops = OpGraph(listing.ops, listing.specs, [name_of(loss)], listed, listing.passes, _no_replica)
     return ops, name_of(edge)
+
+
+def _is_upkeep(op: Op) -> bool:
+    """Whether the op initialises, saves or updates variables."""
+    if is_write(op.type):
+        return True
+    return op.type in ("VarIsInitializedOp", "IsVariableInitialized", "SaveV2")
 
 
 def _no_replica(_: OpGraph) -> NoReturn:

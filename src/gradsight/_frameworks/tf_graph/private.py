@@ -74,8 +74,12 @@ def function_definition(graph: tf.Graph, name: str) -> Any:
 
 def loop_body(loop: Any) -> Any:
     """A copy of a functional loop's body, as a graph of its own."""
-    definition = function_definition(loop.graph, loop.get_attr("body").name)
-    with loop.graph.as_default():
+    return function_graph(loop.graph, loop.get_attr("body").name)
+
+
+def function_graph(graph: tf.Graph, name: str) -> Any:
+    definition = function_definition(graph, name)
+    with graph.as_default():
         body = function_def_to_graph(definition)
     body._building_function = False  # or its tensors could not be hashed
     return body
