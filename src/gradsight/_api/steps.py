@@ -91,14 +91,18 @@ def check(
 def judge_all(cases: Iterable[Case], ignore: set[str]) -> Report:
     findings: dict[object, Finding] = {}
     unchecked: list[str] = []
+    used: set[str | None] = set()  # an argument need only serve one of the optimizers
     for case in cases:
         with case:
-            for finding in _checks.judge(case, ignore):
-                # Two optimizers may share a forward pass, and so a fault.
-                key = finding.code, finding.name, finding.severity
-                findings.setdefault(key, replace(finding, step=case.first.step))
+            found = _checks.judge(case, ignore)
+        for finding in found:
+            # Two optimizers may share a forward pass, and so a fault.
+            key = finding.code, finding.name, finding.severity
+            findings.setdefault(key, replace(finding, step=case.first.step))
+        used |= case.ops.arguments.keys() - {f.name for f in found if f.code == "unused-input"}
         unchecked += case.unchecked
-    return Report(findings.values(), unchecked)
+    kept = (f for f in findings.values() if f.code != "unused-input" or f.name not in used)
+    return Report(kept, unchecked)
 
 
 def note_other_optimizers(steps: Sequence[Snapshot]) -> None:
