@@ -2,9 +2,11 @@
 
 import random
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import gradsight as gs
 
@@ -33,12 +35,13 @@ def linear_step(wrap=lambda step: step):
 
     def step(x):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(tf.square(tf.matmul(x, w, name="product")))
+            loss = tf.reduce_sum(tf.square(tf.matmul(x, w)))
         w.assign_sub(0.5 * tape.gradient(loss, w))
 
     return w, wrap(step)
 
 
+@pytest.mark.parametrize("keras", [keras, tf_keras], ids=["keras", "tf_keras"])
 @pytest.mark.parametrize("warm", [False, True])
 def test_training_goes_on_as_if_nothing_had_looked(keras, warm):
     def train(look):
@@ -57,8 +60,6 @@ def test_training_goes_on_as_if_nothing_had_looked(keras, warm):
 
 
 def test_the_snapshot_is_of_the_step_that_comes_next():
-    import keras
-
     model = noisy_model(keras)
     snap = gs.snapshot(model, X, Y)
     before = model.get_weights()[0]
@@ -76,13 +77,13 @@ def test_ops_have_values_gradients_and_lines(wrap):
     w, step = linear_step(wrap)
     snap = gs.snapshot(step, X, ops=True)
     product = X.astype(float) @ [[1], [2], [3]]
-    np.testing.assert_allclose(snap["product", "activation"], product, rtol=1e-5)
-    np.testing.assert_allclose(snap["product", "activation_grad"], 2 * product, rtol=1e-5)
+    np.testing.assert_allclose(snap["MatMul", "activation"], product, rtol=1e-5)
+    np.testing.assert_allclose(snap["MatMul", "activation_grad"], 2 * product, rtol=1e-5)
     np.testing.assert_allclose(snap["w", "weight_grad"], 2 * X.T @ product, rtol=1e-5)
-    op = snap.ops.ops["product"]
+    op = snap.ops.ops["MatMul"]
     assert op.inputs[0] == "x"
     assert op.source == f"{__file__}:{step_line()}"
-    assert any(other.differentiates == "product" for other in snap.ops.ops.values())
+    assert any(other.differentiates == "MatMul" for other in snap.ops.ops.values())
     assert w.numpy().ravel().tolist() == [1, 2, 3]
 
 
@@ -124,8 +125,6 @@ def test_a_watch_does_not_see_a_snapshots_step(tmp_path):
 
 
 def test_each_optimizer_of_a_step_has_its_objective():
-    import keras
-
     class Scale(tf.Module):
         def __init__(self, name):
             super().__init__(name)
@@ -148,14 +147,12 @@ def test_each_optimizer_of_a_step_has_its_objective():
     assert [(each.optimizer, each.loss) for each in found] == [("one", 12), ("two", -144)]
     assert found[1].variables[0] is second.factor
     assert gs.objective(step, optimizer=optimizers[1]).loss == -144
-    assert gs.snapshot(step, optimizer="one")["first", "activation_grad"] == 2
+    assert gs.snapshot(step, optimizer="one")["first:output", "activation_grad"] == 2
     with pytest.raises(gs.GradsightError, match="optimizer="):
         gs.snapshot(step)
 
 
 def test_accumulated_and_scaled_steps_are_waited_for():
-    import keras
-
     model = noisy_model(keras)
     model.compile(keras.optimizers.SGD(gradient_accumulation_steps=3), "mse")
     assert gs.snapshot(model, X, Y)["out", "activation"].shape == (18, 2)
@@ -166,8 +163,6 @@ def test_accumulated_and_scaled_steps_are_waited_for():
 
 
 def test_what_is_no_step_is_refused():
-    import keras
-
     for arguments, cause in [
         ((3,), "no training step"),
         ((lambda: None,), "updated no weight"),

@@ -167,7 +167,9 @@ class OpLog:
         with audience.guard("noting an op"):
             kind = tf.compat.as_str(op_type)
             label = (name or "").rstrip("/").rpartition("/")[2] or kind
-            self._add(kind, label, list(map(tf.convert_to_tensor, inputs)), results or (), attrs)
+            if kind != "VarHandleOp":  # a variable is a leaf, also if this step made it
+                tensors = list(map(tf.convert_to_tensor, inputs))
+                self._add(kind, label, tensors, results or (), attrs)
         return results
 
     def _call(
