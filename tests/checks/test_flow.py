@@ -60,6 +60,17 @@ def test_a_dead_layer_is_traced_to_its_relu(run):
 
 
 @both
+def test_a_penalty_does_not_hide_a_dead_layer(run):
+    def build():
+        net = Net(lambda h: tf.nn.relu(h - 100))
+        return lambda x, y: net.loss(x, y) + 1e-3 * tf.nn.l2_loss(net.w1), net.weights
+
+    report = run(build)
+    assert serious(report) == [("no-gradient", "w1")]
+    assert "relu(h - 100)" in line_of(report.findings[0])
+
+
+@both
 def test_a_target_network_is_meant_to_get_no_gradient(run):
     def build():
         net, target = Net(), Net()
@@ -139,6 +150,21 @@ def test_the_other_model_of_a_gan_is_left_alone():
     maker.name, critic.name = "maker", "critic"
     step = tape_step(lambda x, y: tf.reduce_mean((critic(maker(x)) - y) ** 2), maker.weights)
     assert serious(check(step, X, Y)) == []
+    step = tape_step(lambda x, y: tf.reduce_mean(critic(maker(x).numpy()) * y), critic.weights)
+    assert [(f.code, f.severity) for f in check(step, X, Y).findings] == [("no-gradient", "note")]
+
+
+def test_a_layer_that_runs_before_the_tape_opens():
+    net, optimizer = Net(), keras.optimizers.SGD()
+
+    def step(x, y):
+        hidden = tf.tanh(x @ net.w1 + net.b1)
+        tape_step(lambda h, y: tf.reduce_mean(h @ net.w2 * y), net.weights, optimizer)(hidden, y)
+
+    [finding] = check(step, X, Y).findings
+    assert (finding.code, finding.name) == ("no-gradient", "w1")
+    assert "outside the tape" in finding.message
+    assert "hidden = " in line_of(finding)
 
 
 def test_a_rule_that_fails_is_listed_and_the_others_go_on(monkeypatch):

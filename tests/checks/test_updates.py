@@ -2,13 +2,26 @@ import keras
 import pytest
 import tensorflow as tf
 
-from tests.checks.tiny_steps import Net, X, Y, check, check_graph, plain, serious, tape_step
+import gradsight as gs
+from gradsight._api.steps import judge_all
+from gradsight._checks.case import Case
+from tests.checks.tiny_steps import (
+    OTHER_CODES,
+    Net,
+    X,
+    Y,
+    check,
+    check_graph,
+    plain,
+    serious,
+    tape_step,
+)
 
 
 @pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, keras.optimizers.Adam])
 def test_negated_gradients_climb(optimizer):
     net = Net()
-    step = tape_step(net.loss, net.weights, optimizer(0.01), lambda gs: [-g for g in gs])
+    step = tape_step(net.loss, net.weights, optimizer(0.01), lambda grads: [-g for g in grads])
     assert serious(check(step, X, Y)) == [("wrong-direction", "w1")]
 
 
@@ -19,7 +32,7 @@ def test_a_negative_rate_climbs_in_a_graph():
 def test_momentum_that_coasts_uphill_is_healthy():
     net, optimizer = Net(), keras.optimizers.SGD(1e-3, momentum=0.9)
     for _ in range(20):
-        tape_step(net.loss, net.weights, optimizer, lambda gs: [-3 * g for g in gs])(X, Y)
+        tape_step(net.loss, net.weights, optimizer, lambda grads: [-3 * g for g in grads])(X, Y)
     step = tape_step(net.loss, net.weights, optimizer)
     assert step(X, Y) < step(X, Y)
     assert serious(check(step, X, Y)) == []
@@ -27,7 +40,7 @@ def test_momentum_that_coasts_uphill_is_healthy():
 
 def test_a_gradient_that_is_masked_away_never_moves_its_weight():
     net = Net()
-    step = tape_step(net.loss, net.weights, edit=lambda gs: [0 * gs[0], *gs[1:]])
+    step = tape_step(net.loss, net.weights, edit=lambda grads: [0 * grads[0], *grads[1:]])
     assert serious(check(step, X, Y)) == [("not-updated", "w1")]
 
 
@@ -52,3 +65,24 @@ def test_clipping_and_accumulation_are_healthy():
     net, optimizer = Net(), keras.optimizers.Adam(gradient_accumulation_steps=2)
     step = tape_step(net.loss, net.weights, optimizer, lambda g: tf.clip_by_global_norm(g, 0.1)[0])
     assert serious(check(step, X, Y)) == []
+
+
+def judged_inline(step):
+    """As for a loop that is written inline, of which one step alone can be had."""
+    case = Case(gs.snapshot(step, X, Y, ops=True), set(), lambda: None)
+    return judge_all([case], set(OTHER_CODES))
+
+
+def test_one_step_shows_a_climb_and_leaves_the_rest_unchecked():
+    net = Net()
+    report = judged_inline(tape_step(net.loss, net.weights, edit=lambda found: [-g for g in found]))
+    assert serious(report) == [("wrong-direction", "w1")]
+    assert [reason.split(":")[0] for reason in report.unchecked] == ["stale-gradients"]
+
+
+def test_one_step_cannot_tell_a_warm_up_or_a_zero_initialised_layer_from_a_fault():
+    net = Net()
+    net.w2.assign(0 * net.w2)
+    report = judged_inline(tape_step(net.loss, net.weights, keras.optimizers.SGD(0.0)))
+    assert serious(report) == []
+    assert {"no-gradient", "not-updated"} < {reason.split(":")[0] for reason in report.unchecked}

@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradsight._checks import flow, non_finite, numerics, penalties, structure, symmetry, updates
+from gradsight._checks import (
+    flow,
+    non_finite,
+    numerics,
+    penalties,
+    structure,
+    symmetry,
+    updates,
+    zeros,
+)
 from gradsight._checks.case import Case, Rule
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import CODES, Code, Finding
@@ -17,7 +26,8 @@ _RULES: list[tuple[Code, Rule]] = [
     ("stale-gradients", updates.stale_gradients),
     ("identical-neurons", symmetry.identical_neurons),
     ("no-gradient", flow.missing_gradients),
-    ("no-gradient", flow.zero_gradients),
+    ("no-gradient", zeros.zero_gradients),
+    ("no-gradient", flow.idle_models),
     ("not-updated", flow.left_out),
     ("not-updated", updates.never_moving),
     ("penalty-dominates", penalties.penalty_dominates),
@@ -26,7 +36,7 @@ _RULES: list[tuple[Code, Rule]] = [
 # What such a rule finds is a symptom, if an error with one of these codes came before it.
 _CAUSES: dict[Rule, tuple[Code, ...]] = {
     updates.wrong_direction: ("wrong-gradient",),
-    flow.zero_gradients: ("identical-neurons", "output-loss-mismatch"),
+    zeros.zero_gradients: ("identical-neurons", "output-loss-mismatch"),
 }
 # These may be why a step is not finite. All other rules need its numbers.
 _DESPITE_NON_FINITE = ("shape-broadcast", "output-loss-mismatch", "unscaled-inputs")
@@ -46,6 +56,9 @@ def judge(case: Case, ignore: Set[str]) -> list[Finding]:
         is_poisoned = any(f.code == "non-finite" and f.step == case.first.step for f in findings)
         if is_poisoned and code not in _DESPITE_NON_FINITE:
             case.skip(code, "the step holds NaN or Inf; fix that first")
+            continue
+        if case.first.scalars.get("skipped") and code not in ("non-finite", *_DESPITE_NON_FINITE):
+            case.skip(code, "loss scaling skipped the step, as its gradients overflowed")
             continue
         if not case.ops.losses and code in _NEED_THE_LOSS:
             case.skip(code, f"the loss was not found among the ops, so {_NEED_THE_LOSS[code]}")

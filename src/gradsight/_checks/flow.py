@@ -5,26 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from gradsight._checks.case import Case
 from gradsight._checks.penalties import split_loss
-from gradsight._checks.persistence import is_zero, lasting, span, trained
-from gradsight._checks.routes import in_order, mention, original, receivers, users
+from gradsight._checks.persistence import is_zero, trained
+from gradsight._checks.routes import in_order, mention, original, receivers
 from gradsight._checks.why import Break, find_break
 from gradsight._core.errors import listing
 from gradsight._core.findings import Finding, Severity
-from gradsight._core.ops import Op, OpGraph, Role
-from gradsight._core.snapshot import Snapshot
+from gradsight._core.ops import Op, OpGraph
 
 _IF_MEANT = "If that is meant, name the weights in frozen=."
 _LAYER_ROLES = ("product", "convolution", "add", "batch_norm", "call")
-_ZERO_CAUSES: dict[Role, tuple[str, str]] = {
-    "relu": ("is off for every example", "Look at the biases and the scale of its inputs."),
-    "clip": ("clips every element", "Widen the bounds, or compute the loss from logits."),
-    "step": ("is constant in pieces", "Use a smooth stand-in, or a straight-through estimator."),
-    "sigmoid": ("is saturated", "Scale the inputs and the initial weights down."),
-    "tanh": ("is saturated", "Scale the inputs and the initial weights down."),
-    "softmax": ("is saturated, or over one unit", "Look at its axis and the scale of its inputs."),
-    "select": ("always takes the other branch", "Look at its condition."),
-    "custom": ("has a custom gradient that gives zeros", "Look at that gradient."),
-}
 
 
 def missing_gradients(case: Case) -> Iterator[Finding]:
@@ -56,33 +45,19 @@ def missing_gradients(case: Case) -> Iterator[Finding]:
         )
 
 
-def zero_gradients(case: Case) -> Iterator[Finding]:
+def idle_models(case: Case) -> Iterator[Finding]:
+    """A model that runs, and that nothing trains. Most are a GAN's other half, or a teacher."""
     ops = case.ops
-    reached = receivers(ops, ops.losses) if ops.losses else ops.weights.keys()
-    suspects = [n for n in trained(case) if n in reached and not ops.weights[n].is_restricted]
-    names, steps = lasting(
-        case, suspects, lambda step, n: is_zero(step, n, "weight_grad") and not _cancels(step, n)
-    )
-    if waiting := [name for name in names if _awaits_a_zero_weight(steps[-1], name)]:
-        reason = "wait for a zero-initialised weight to move, which it did not in the steps seen"
-        case.skip("no-gradient", f"the zero gradients of {listing(waiting)} {reason}")
-    if not (names := [name for name in names if name not in waiting]):
-        return
-    op = _where_it_vanishes(ops, names[0])
-    cause, fix = "", "Look for a factor or a mask of 0, or a loss that ignores the prediction."
-    if op is not None:
-        why, fix = _ZERO_CAUSES.get(op.role, ("has a factor of 0, or terms that cancel", fix))
-        cause = f" It vanishes at {mention(op)}, which {why}."
-    # A margin that every example meets, or an exact fit, leaves nothing to learn from this batch.
-    is_fitted = case.first.loss == 0 and op is not None and op.role in ("relu", "clip", "square")
-    yield Finding(
-        "no-gradient",
-        "note" if is_fitted or (case.first.loss == 0 and case.first.step > 0) else "error",
-        names[0],
-        f"The gradient of {listing(names)} is all zeros {span(steps)}.{cause}",
-        fix,
-        source=op.source if op else None,
-    )
+    reached, expected = receivers(ops, ops.losses), set(_expected(case))
+    idle: dict[str | None, list[str]] = defaultdict(list)
+    for name in _not_excused(case):
+        if ops.losses and name not in expected and name not in reached:
+            idle[ops.weights[name].model].append(name)
+    for names in idle.values():
+        found = find_break(ops, names[0], ops.losses)
+        message = f"This step does not train the model of {listing(names)}: {found.cause}"
+        fix = f"Nothing, if another step trains it or it is meant to stay. Otherwise: {found.fix}"
+        yield Finding("no-gradient", "note", names[0], message, fix, source=found.source)
 
 
 def left_out(case: Case) -> Iterator[Finding]:
@@ -94,11 +69,15 @@ def left_out(case: Case) -> Iterator[Finding]:
         if name in reached and not ops.weights[name].is_held:
             groups["error" if name in expected else "note"].append(name)
     for severity, names in groups.items():
+        # A graph does not show whether a weight was left out, or was dropped for its None.
+        custom = _custom_gradient_after(ops, names[0])
+        doubt = f" Or the custom gradient of {mention(custom)} returns None." if custom else ""
         yield Finding(
             "not-updated",
             "note" if _mirror_the_trained(case, names) else severity,
             names[0],
-            f"The loss has a gradient for {listing(names)}, which the optimizer does not hold.",
+            f"The loss has a gradient for {listing(names)}, which the optimizer does not hold."
+            + doubt,
             "Give the optimizer every trainable variable, listed after the model is built. "
             + _IF_MEANT,
             source=ops.producers[names[0]].source,
@@ -119,14 +98,18 @@ def _expected(case: Case) -> list[str]:
 
 def _withheld(ops: OpGraph, name: str) -> Break:
     """There is a route for the gradient, and yet the optimizer was given None."""
-    made = (ops.producers[each] for each in ops.downstream([name]).intersection(ops.forward))
-    for op in in_order(ops, (op for op in made if op.role == "custom")):
+    if op := _custom_gradient_after(ops, name):
         cause = f"the custom gradient of {mention(op)} may return None for it."
         return Break(cause, "Return a gradient for each argument and variable.", op.source)
     return Break(
         "the optimizer was given None in its place.",
         "See that the tape watches it, and that gradients and variables are paired in order.",
     )
+
+
+def _custom_gradient_after(ops: OpGraph, name: str) -> Op | None:
+    made = (ops.producers[each] for each in ops.downstream([name]).intersection(ops.forward))
+    return next(iter(in_order(ops, (op for op in made if op.role == "custom"))), None)
 
 
 def _is_target(case: Case, found: Break, names: Sequence[str], cut_off: Sequence[str]) -> bool:
@@ -153,35 +136,3 @@ def _mirror_the_trained(case: Case, names: Sequence[str]) -> bool:
 
 def _shapes(ops: OpGraph, names: Sequence[str]) -> Counter[object]:
     return Counter(ops.specs[name].shape for name in names)
-
-
-def _cancels(step: Snapshot, name: str) -> bool:
-    """Whether it is a shift that makes no difference, as before batch norm or a softmax."""
-    assert step.ops
-    sums = [op for op in users(step.ops, name) if op.role in ("add", "subtract")]
-    arriving = (step.ops.gradient(op.outputs[0]) for op in sums if op.name in step.ops.gradients)
-    return any(gradient is not None and gradient.any() for gradient in arriving)
-
-
-def _where_it_vanishes(ops: OpGraph, name: str) -> Op | None:
-    """The first op after the weight whose result does get a gradient."""
-    route = ops.downstream([name]) & receivers(ops, ops.losses)
-    for op in in_order(ops, (ops.producers[each] for each in route)):
-        gradients = (ops.gradient(output) for output in op.outputs)
-        if any(gradient is not None and gradient.any() for gradient in gradients):
-            return op
-    return None
-
-
-def _awaits_a_zero_weight(step: Snapshot, name: str) -> bool:
-    """Whether the gradient is multiplied by zeros from a weight that is itself learning."""
-    ops = step.ops
-    assert ops
-    op = _where_it_vanishes(ops, name)
-    factors = [x for x in (op.inputs if op else ()) if x in ops.values and not ops.values[x].any()]
-    return any(
-        is_zero(step, other, "weight")
-        and (other, "weight_grad") in step
-        and step[other, "weight_grad"].any()
-        for other in ops.weights.keys() & ops.upstream(factors)
-    )
