@@ -26,7 +26,7 @@ def missing_gradients(case: Case) -> Iterator[Finding]:
     for name in _expected(case):
         has_one = (name, "weight_grad") in case.first
         if name in by_data or not ops.losses:
-            if ops.weights[name].is_held and not has_one:
+            if ops.weights[name].is_held and not (has_one or ops.weights[name].applied):
                 behind[_withheld(ops, name)].append(name)
         elif name in by_any or not has_one or is_zero(case.first, name, "weight_grad"):
             behind[find_break(ops, name, losses)].append(name)
