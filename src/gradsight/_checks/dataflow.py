@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reach
@@ -26,6 +27,8 @@ class Dataflow:
     """The forward pass, with each tensor sorted by what it depends on."""
 
     def __init__(self, ops: OpGraph) -> None:
+        if not ops.losses:
+            raise GradsightError("the loss was not found among the ops")
         self.ops = ops
         self.tensors = set(ops.forward)
         self.forward: list[Op] = list(dict.fromkeys(ops.producers[each] for each in ops.forward))
@@ -38,7 +41,7 @@ class Dataflow:
         return [each for each in self.ops.forward if self.ops.producers[each].role == role]
 
     def _constant_batches(self) -> list[str]:
-        """Data that is no argument of the step looks like a constant, but for its place."""
+        """Data that is no argument of the step, or a generator's noise, is told by its place."""
         fed = self.ops.downstream(self.leaves("input"))
         layers = [op for op in self.forward if op.role in ("product", "convolution")]
         if any(tensor in fed for op in layers for tensor in op.inputs):
@@ -46,7 +49,9 @@ class Dataflow:
         firsts = [op.inputs[0] for op in layers if op.inputs[0] not in self.weighted]
         firsts += [op.inputs[1] for op in self.forward if op.role == "lookup" and op.inputs[1:]]
         sources = self.ops.upstream(each for each in firsts if each not in self.weighted)
-        arrays = [each for each in sources if self.ops.producers[each].role == "constant"]
+        arrays = [
+            each for each in sources if self.ops.producers[each].role in ("constant", "random")
+        ]
         return [max(arrays, key=self.size)] if arrays else []
 
     @cached_property

@@ -57,7 +57,7 @@ def _head(flow: Dataflow, pairing: Pairing, says_logits: bool) -> tuple[Op, Head
         bypassed = None
     shape = flow.shape(prediction)
     target = sums = None
-    if pairing.target:
+    if pairing.target and not pairing.is_weighting:
         target = flow.value(flow.original(pairing.target))  # before any cast to integers
         rows = flow.value(pairing.target)
         if rows is not None and rows.ndim == 2 and rows.shape == shape:
@@ -74,7 +74,7 @@ def _head(flow: Dataflow, pairing: Pairing, says_logits: bool) -> tuple[Op, Head
         target_sums=_span(sums) if _is_by_rows(flow, pairing) else None,
         has_fractions=target is not None and bool((target.astype(float) % 1 > 0).any()),
     )
-    return pairing.op if pairing.is_swapped else bypassed or flow.maker(prediction), head
+    return pairing.op if pairing.is_swapped else bypassed or _maker(flow, prediction), head
 
 
 def _is_by_rows(flow: Dataflow, pairing: Pairing) -> bool:
@@ -87,7 +87,7 @@ def _is_by_rows(flow: Dataflow, pairing: Pairing) -> bool:
 
 def _activation(flow: Dataflow, tensor: str) -> str | None:
     """The function that gave these values: "linear" if a layer did, None if it is not known."""
-    op = flow.maker(tensor)
+    op = _maker(flow, tensor)
     if op.role in RANGES:
         return op.role
     if op.role == "add":
@@ -96,6 +96,13 @@ def _activation(flow: Dataflow, tensor: str) -> str | None:
     is_layer = op.role in ("product", "convolution")
     weights = (each for each in op.inputs if flow.maker(each).role == "weight")
     return "linear" if is_layer and any(weights) else None
+
+
+def _maker(flow: Dataflow, tensor: str) -> Op:
+    """The op that computed these values, dropout aside."""
+    op = flow.maker(tensor)
+    sources = [each for each in op.inputs if each in flow.learned]
+    return _maker(flow, sources[0]) if sources and "Dropout" in (op.layer_type or "") else op
 
 
 def _bypassed(flow: Dataflow, logits: str) -> Op | None:

@@ -122,11 +122,13 @@ def _wrong_scale(head: Head, logit_loss: str) -> Verdict | None:
                 f"Remove the first {last}, and hand the raw scores to {logit_loss}.",
             )
         return None
-    is_outside = head.prediction and not head.prediction.is_probability
-    if last in ("linear", "relu", "tanh") or (is_outside and head.loss == "binary"):
+    # Scores above 1 are sound where they are divided by their sum, as over classes.
+    span = head.prediction
+    is_outside = span and not span.is_probability and (head.loss == "binary" or span.low < 0)
+    if last in ("linear", "relu", "tanh") or is_outside:
         seen = f", here {head.prediction}" if head.prediction else ""
         return Verdict(
-            f"The loss takes probabilities, but gets {last or 'unbounded'} outputs{seen}. Outside "
+            f"The loss takes probabilities, but gets {last or 'other'} outputs{seen}. Outside "
             "0 to 1 they are clipped and pass no gradient, or their logarithm is NaN.",
             f"End the model with a {squash}, or with no activation and {logit_loss}.",
         )

@@ -1,4 +1,4 @@
-"""batch-mixing: change some examples, and see whether the others' predictions move."""
+"""batch-mixing: one example's prediction depends on another's input, and that was not meant."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,17 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gradsight._checks.case import Case
-from gradsight._checks.dataflow import Dataflow, is_batch_norm
+from gradsight._checks.dataflow import Dataflow
+from gradsight._checks.halves import Trial
 from gradsight._checks.pairings import pairings
 from gradsight._core.findings import Finding
 from gradsight._core.ops import Op
-from gradsight._core.tensors import Array
 
-# A change below this share of a tensor's largest change is rounding, even in float32. A mean over
-# n examples passes on about 1 / sqrt(n) of it.
-FAINT = 1e-4
-# And so is one below this share of its largest value.
-ROUNDING = 1e-10
 # An adjacency matrix has at least this share of zeros, and features that happen to be square don't.
 SPARSE = 0.3
 
@@ -25,7 +20,7 @@ _REDUCTIONS = ("mean", "sum", "softmax", "log_softmax")
 
 def batch_mixing(case: Case) -> Iterator[Finding]:
     flow = Dataflow(case.ops)
-    batches = [each for each in flow.inputs if flow.shape(each) and flow.value(each) is not None]
+    batches = [each for each in _entries(flow) if flow.shape(each) and flow.value(each) is not None]
     features = [each for each in batches if each in flow.inner]
     if not features:
         return
@@ -35,7 +30,10 @@ def batch_mixing(case: Case) -> Iterator[Finding]:
     if count < 2:
         case.skip("batch-mixing", "the batch has only one example")
         return
-    predictions = _predictions(flow)
+    predictions = _predictions(flow, count)
+    if softmax := _bypassed_over_batch(flow, predictions, count):
+        yield _finding(flow, softmax, "The softmax adds up to 1 over the batch.")
+        return
     trial = Trial(case, flow, features, axis=0, count=count)
     mixed = trial.mixed(predictions)
     if not trial.moved:
@@ -52,143 +50,59 @@ def batch_mixing(case: Case) -> Iterator[Finding]:
         op = trial.first_to_mix(prediction)
         if _is_meant(flow, op, prediction) or _are_mixed_too(case, flow, op, targets, count):
             continue
-        yield Finding(
-            "batch-mixing",
-            "error" if op.role == "copy" else "warning",
-            op.name,
-            f"One example's output depends on the others in its batch. With half of the {count} "
-            f"examples changed, {prediction} moved for the rest. They first mix in this {op.type}, "
-            f"which turns {flow.shape(next(t for t in op.inputs if t in flow.data))} into "
-            f"{flow.shape(op.outputs[0])}.",
-            "Keep the examples on their own axis: swap axes with a transpose, never a reshape."
-            if op.role == "copy"
-            else "Check the axis that it works along: that must not be the batch's.",
-            source=op.source,
-        )
+        evidence = f"With half of the {count} examples changed, {prediction} moved for the rest."
+        yield _finding(flow, op, evidence)
         return
 
 
-class Trial:
-    """The step run twice more, each time with another half of the examples changed."""
-
-    def __init__(
-        self, case: Case, flow: Dataflow, inputs: Sequence[str], axis: int, count: int
-    ) -> None:
-        self._replica, self._flow, self._count = case.replica, flow, count
-        self._half = np.random.default_rng(0).permutation(count) < count // 2
-        self._halves = self._half, ~self._half
-        self._inputs = [each for each in inputs if flow.shape(each)[axis : axis + 1] == (count,)]
-        self._axis = axis
-        self._changes: dict[str, list[Array]] = {}
-
-    @property
-    def moved(self) -> bool:
-        return any(change.any() for changes in self._changes.values() for change in changes)
-
-    def mixed(self, tensors: Sequence[str]) -> list[str]:
-        self._run(tensors)
-        return [each for each in tensors if self._is_mixed(each, axes=1)]
-
-    def first_to_mix(self, tensor: str) -> Op:
-        ops = self._flow.ops
-        self._run([each for each in ops.upstream([tensor]) if each in self._flow.data])
-        seen = {tensor}
-        while True:
-            sources = (each for each in ops.producers[tensor].inputs if each not in seen)
-            earlier = next((each for each in sources if self._is_mixed(each, axes=None)), None)
-            if earlier is None:
-                return ops.producers[tensor]
-            seen.add(tensor := earlier)
-
-    def _run(self, tensors: Sequence[str]) -> None:
-        """Note which elements of these tensors each half moves."""
-        flow = self._flow
-        tensors = [each for each in tensors if flow.value(each) is not None]
-        statistics = _batch_statistics(flow)
-        before = self._replica.evaluate(list({*tensors, *statistics}), {})
-        held = {each: before[each] for each in statistics}
-        self._changes = {each: [] for each in tensors}
-        for half in self._halves:
-            given = {each: _vary(flow.ops.values[each], self._axis, half) for each in self._inputs}
-            after = self._replica.evaluate(tensors, held | given)
-            for each in tensors:
-                if after[each].shape == before[each].shape:
-                    self._changes[each].append(_moved(before[each], after[each]))
-
-    def _is_mixed(self, tensor: str, axes: int | None) -> bool:
-        """`axes` is how many of its first axes may be the batch's, by their length alone."""
-        changes = self._changes.get(tensor, [])
-        if len(changes) < 2:
-            return False
-        if (changes[0] & changes[1]).any():
-            return True
-        shape = changes[0].shape
-        return self._count in shape[:axes] and not any(
-            self._keeps_to_its_rows(changes, axis)
-            for axis, length in enumerate(shape)
-            if length == self._count
-        )
-
-    def _keeps_to_its_rows(self, changes: Sequence[Array], axis: int) -> bool:
-        pairs = zip(changes, self._halves, strict=True)
-        return not any(np.compress(~half, change, axis).any() for change, half in pairs)
+def _entries(flow: Dataflow) -> list[str]:
+    """Where data can be changed. A replica holds what comes of constants and noise as it was."""
+    fed = flow.leaves("input")
+    fixed = flow.data - flow.ops.downstream(fed) - flow.weighted
+    taken = (each for op in flow.forward if op.outputs[0] in flow.weighted for each in op.inputs)
+    return fed + [each for each in dict.fromkeys(taken) if each in fixed]
 
 
-def _vary(values: Array, axis: int, half: Array) -> Array:
-    """Move these examples towards their neighbours, which keeps ids and ranges valid."""
-    rows = np.moveaxis(values, axis, 0)
-    others = np.roll(rows, 1, axis=0)
-    if values.dtype.kind == "f":
-        if (rows == others).all():
-            others = rows / 2 + 0.25  # the examples are all alike
-        elif (rows % 1 != 0).any():
-            others = (rows + others) / 2
-    varied = rows.copy()
-    varied[half] = others[half]
-    return np.moveaxis(varied, 0, axis)
+def _finding(flow: Dataflow, op: Op, evidence: str) -> Finding:
+    source = next(each for each in op.inputs if each in flow.data)
+    return Finding(
+        "batch-mixing",
+        "error" if op.role == "copy" else "warning",
+        op.name,
+        f"One example's output depends on the others in its batch. {evidence} They first mix in "
+        f"this {op.type}, which turns {flow.shape(source)} into {flow.shape(op.outputs[0])}.",
+        "Keep the examples on their own axis: swap axes with a transpose, never a reshape."
+        if op.role == "copy"
+        else "Check the axis that it works along: that must not be the batch's.",
+        source=op.source,
+    )
 
 
-def _moved(before: Array, after: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        change = np.nan_to_num(abs(after.astype(float) - before), nan=0, posinf=0)
-    size = np.nan_to_num(abs(before.astype(float)), nan=0, posinf=0).max()
-    return change > max(FAINT * change.max(), ROUNDING * size)
-
-
-def _predictions(flow: Dataflow) -> list[str]:
+def _predictions(flow: Dataflow, count: int) -> list[str]:
     """What meets a target, and both sides of the last layers: one may start out as zeros."""
     lasts = [each for each in flow.meetings if each.result not in flow.inner]
     found = [each.result for each in lasts] + [each.operand for each in lasts]
-    found += [each.prediction for each in pairings(flow) if each.target in flow.data]
+    for pairing in pairings(flow):
+        target = pairing.target
+        is_given = target in flow.data and target not in flow.weighted
+        if target and is_given and flow.shape(target)[:1] == (count,):
+            found += [pairing.prediction] * (flow.maker(target).role not in _REDUCTIONS)
     return [each for each in dict.fromkeys(found) if each in flow.data]
 
 
-def _batch_statistics(flow: Dataflow) -> list[str]:
-    """The means and variances of batch normalisation, fused or written out."""
-    found: list[str] = []
-    for op in flow.forward:
-        if op.role == "batch_norm":
-            found += op.outputs[1:3]
-        elif op.role in ("mean", "sum") and is_batch_norm(op):
-            found.append(op.outputs[0])
-        elif op.role == "mean" and (means := _means_for(flow, op)):
-            found += [op.outputs[0], *means]
-    return [each for each in dict.fromkeys(found) if flow.value(each) is not None]
-
-
-def _means_for(flow: Dataflow, variance: Op) -> list[str]:
-    """The means that go with this op, if it is the mean square of each of a tensor's features."""
-    square, result = flow.maker(variance.inputs[0]), variance.outputs[0]
-    if square.role not in ("square", "squared_difference", "other", "multiply"):
-        return []
-    if flow.size(result) == 1 and flow.shape(square.outputs[0])[-1:] != (1,):
-        return []
-    parts = [each for each in square.inputs if each in flow.data]
-    if square.role == "multiply" and (len(parts) != 2 or parts[0] != parts[1]):
-        return []
-    near = flow.behind(parts, ("copy", "stop", "subtract"))
-    means = (op for each in near for op in flow.users(each) if op.role == "mean")
-    return [op.outputs[0] for op in means if flow.size(op.outputs[0]) == flow.size(result)]
+def _bypassed_over_batch(flow: Dataflow, predictions: Sequence[str], count: int) -> Op | None:
+    """Keras's losses reach behind a last softmax, so a wrong axis never shows in the replica."""
+    logits = {flow.original(each) for each in predictions}
+    for op in flow.ops.ops.values():
+        if op.role != "softmax" or not op.layer or op.outputs[0] in flow.tensors:
+            continue
+        source = flow.original(op.inputs[0])
+        rows, turned = flow.value(source), flow.value(op.inputs[0])
+        if source not in logits or rows is None or turned is None or rows.shape[:1] != (count,):
+            continue
+        if np.array_equal(turned, rows.swapaxes(0, -1)) and not np.array_equal(turned, rows):
+            return op
+    return None
 
 
 def _has_adjacency(flow: Dataflow, count: int) -> bool:
@@ -213,7 +127,9 @@ def _is_meant(flow: Dataflow, op: Op, prediction: str) -> bool:
         return True  # a graph's edges, or the routing to experts
     if op.outputs[0] in flow.inner or any(op is each.op for each in flow.meetings):
         return False
-    return op.role not in (*_REDUCTIONS, "copy") or any(
+    # Differences between neighbours and tables of pairs are the loss's own business.
+    is_in_place = op.role == "other" and flow.shape(op.inputs[0]) == flow.shape(op.outputs[0])
+    return not (is_in_place or op.role in (*_REDUCTIONS, "copy")) or any(
         flow.ops.producers[each].role == "product"
         for each in flow.ops.downstream(op.outputs).intersection(flow.ops.upstream([prediction]))
     )

@@ -15,9 +15,10 @@ class Pairing(NamedTuple):
     op: Op
     loss: Loss
     prediction: str
-    target: str | None  # None where the factor may be a weight or a reward, and no label
+    target: str | None
     from_logits: bool = False
     is_swapped: bool = False
+    is_weighting: bool = False  # the target may hold counts or rewards, so any value will do
 
 
 def pairings(flow: Dataflow) -> Iterator[Pairing]:
@@ -28,8 +29,8 @@ def pairings(flow: Dataflow) -> Iterator[Pairing]:
             yield _fused(flow, op)
         elif op.role == "multiply" and len(op.inputs) == 2:
             for one, other in (op.inputs, op.inputs[::-1]):
-                if found := _sigmoid_loss(flow, op, one, other) or _log_loss(flow, op, one, other):
-                    yield found
+                forms = (_sigmoid_loss, _log_loss, _hinge)
+                yield from filter(None, (form(flow, op, one, other) for form in forms))
         elif _is_distance(flow, op):
             for one, other in (op.inputs, op.inputs[::-1]):
                 if other not in flow.learned and flow.size(other) > 1:
@@ -68,29 +69,37 @@ def _log_loss(flow: Dataflow, op: Op, logarithm: str, factor: str) -> Pairing | 
     log = flow.maker(logarithm)
     if logarithm not in flow.learned or factor in flow.learned or flow.size(factor) < 2:
         return None
-    labels = factor if _holds_labels(flow, factor) else None
     if log.role == "log_softmax":
-        return Pairing(op, "categorical", log.inputs[0], labels, from_logits=True)
+        return Pairing(op, "categorical", log.inputs[0], factor, True, is_weighting=True)
     if log.role != "log":
         return None
     inside = _unguarded(flow, log.inputs[0])
+    ratio = flow.maker(inside)
+    if ratio.role == "divide" and ratio.inputs[0] == factor:  # the Kullback-Leibler divergence
+        inside = _unguarded(flow, ratio.inputs[1])
     if complement := _complement(flow, inside):
         return Pairing(op, "binary", _unguarded(flow, complement), _complement(flow, factor))
     # With a term in 1 - p this is half of a binary loss, and with one in p it is Poisson's.
     near = flow.learned.intersection(flow.behind(log.inputs, ("copy", "clip", "add")))
     if any(user.role == "subtract" for each in near for user in flow.users(each)):
         return None
-    if flow.shape(inside) != flow.shape(factor) or len(flow.shape(inside)) < 2:
+    shape = flow.shape(logarithm)
+    if shape != flow.shape(factor) or len(shape) < 2:
         return None
-    if flow.shape(inside)[-1] == 1 and labels is None:  # one action's probability, by its reward
+    # A lone column that is not divided by its sum is the probability of the action taken.
+    if shape[-1] == 1 and not any(flow.maker(each).role == "divide" for each in near):
         return None
-    return Pairing(op, "categorical", inside, labels)
+    return Pairing(op, "categorical", inside, factor, is_weighting=True)
 
 
-def _holds_labels(flow: Dataflow, tensor: str) -> bool:
-    values = flow.value(tensor)
-    is_given = flow.maker(tensor).role in ("input", "constant")
-    return is_given and values is not None and bool(((values % 1 == 0) & (values >= 0)).all())
+def _hinge(flow: Dataflow, op: Op, score: str, sign: str) -> Pairing | None:
+    """max(1 - z * x, 0), which like a distance needs x to reach z."""
+    if sign in flow.learned or flow.size(sign) < 2:
+        return None
+    margins = (user.outputs[0] for user in flow.users(op.outputs[0]))
+    users = (user for each in margins if _complement(flow, each) for user in flow.users(each))
+    is_hinge = any(user.role in ("clip", "relu") for user in users)
+    return Pairing(op, "distance", score, sign) if is_hinge else None
 
 
 def _unguarded(flow: Dataflow, tensor: str) -> str:
@@ -105,7 +114,7 @@ def _unguarded(flow: Dataflow, tensor: str) -> str:
         is_guard = len(learned) == 1 and (op.role == "clip" or is_nudge)
         is_share = op.role == "divide" and len(learned) == 2 and _is_sum_of(flow, *learned)
         if not (is_guard or is_share):
-            return flow.original(tensor)
+            return tensor
         tensor = learned[0]
 
 
