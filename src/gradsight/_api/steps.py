@@ -97,7 +97,7 @@ def judge_all(cases: Iterable[Case], ignore: set[str]) -> Report:
             found = _checks.judge(case, ignore)
         for finding in found:
             # Two optimizers may share a forward pass, and so a fault.
-            key = finding.code, finding.name, finding.severity
+            key = finding.code, finding.name, finding.code == "unused-input" or finding.severity
             findings.setdefault(key, replace(finding, step=case.first.step))
         used |= case.ops.arguments.keys() - {f.name for f in found if f.code == "unused-input"}
         unchecked += case.unchecked
