@@ -308,7 +308,7 @@ def convolutional(*first):
         (convolutional, PIXELS, True),
         (convolutional, PIXELS / 255 / 255, True),
         (lambda: dense((6, "relu"), (1,)), X * np.float32([1, 1, 400, 1, 1]), True),
-        (lambda: [layers.LSTM(3), layers.Dense(1)], 300 + SEQUENCES, True),
+        (lambda: [layers.LSTM(3), layers.Dense(1)], 50 * SEQUENCES, True),
         (lambda: convolutional(layers.Rescaling(1 / 255)), PIXELS, False),
         (lambda: convolutional(layers.BatchNormalization()), PIXELS, False),
         (convolutional, PIXELS // 15, False),
