@@ -194,10 +194,25 @@ def test_sparse_gradients(run, factor, errors):
     assert (len(findings), unchecked) == (errors, [])
 
 
-def test_gradients_too_small_to_measure_are_not_passed(run):
-    findings, (unchecked,) = run(*around(lambda h: 1e-10 * h))
+@pytest.mark.parametrize("size", [1e-10, 1e-18])
+def test_gradients_too_small_to_measure_are_not_passed(run, size):
+    findings, (unchecked,) = run(*around(lambda h: size * h))
     assert not findings
     assert "too small" in unchecked
+
+
+def test_a_gradient_through_a_random_draw_is_said(run):
+    findings, (unchecked,) = run(*around(lambda h: tf.random.gamma([], tf.exp(h))))
+    assert not findings
+    assert "through the draw" in unchecked
+
+
+def test_a_path_with_no_gradient_beside_one_with():
+    def partly(h):
+        return h + tf.reshape(tf.numpy_function(np.sin, [h], tf.float32), (8, 6))
+
+    (finding,), _ = in_session(*around(partly))
+    assert "through the PyFunc op" in finding.message
 
 
 def test_a_target_computed_off_the_tape():

@@ -128,8 +128,14 @@ class Point:
         effect = size * precision.longest
         return precision.signal == DOUBLE.signal and bool(
             effect * _CAUTION >= precision.signal * self._magnitude
-            or effect <= precision.noise * self._magnitude
+            or (effect <= precision.noise * self._magnitude and self._claims_none(weight))
         )
+
+    def _claims_none(self, tensor: str) -> bool:
+        """Of a tiny gradient. A rounded zero differs by far from the real step's, in its dtype."""
+        real = self._ops.add_up(self._ops.gradients[tensor], tensor, self._ops.values)
+        size = np.linalg.norm(self._gradients[tensor])
+        return real is None or not size / 10 < np.linalg.norm(np.asarray(real, float)) < size * 10
 
     def _agree(self, group: Iterable[str], aligned: bool) -> bool:
         """Each moves the loss equally, and together they are allowed the error of one."""
@@ -155,12 +161,12 @@ class Point:
             error = abs(sample.slope - direction.claimed)
             is_still = abs(sample.slope) * step <= noise
             if is_still and direction.size <= _ROUNDED_ZERO * self._magnitude:
-                return Verdict("right")
+                return Verdict("right" if self._claims_none(tensor) else "faint")
             if max(error, noise / step) <= allowed:
-                return Verdict("right")
+                return Verdict("right", direction.claimed, sample.slope)
             if error * step <= noise and step == precision.longest:
-                # A margin below 1% still shows what matters.
-                return Verdict("right" if noise / step <= 4e-3 * direction.size else "faint")
+                is_enough = noise / step <= SINGLE.tolerance * direction.size
+                return Verdict("right" if is_enough else "faint", direction.claimed, sample.slope)
             doubt = min((_doubt(sample, other) for other in samples), default=np.inf)
             if error > allowed and error > _MARGIN * (doubt + noise / step):
                 return Verdict("wrong", direction.claimed, 0.0 if is_still else sample.slope)

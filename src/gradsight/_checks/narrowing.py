@@ -97,7 +97,7 @@ def narrow(ops: OpGraph, paths: Paths, point: Point, weight: str, verdict: Verdi
             found = Verdict("rough")
         if found.kind == "wrong":
             wrong, verdict = tensor, found
-        elif found.kind == "right":
+        elif found.kind == "right" and found.measured:  # a zero says nothing of what follows
             cleared |= paths.after(tensor)
         else:
             unclear.add(tensor)

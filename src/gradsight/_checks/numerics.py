@@ -124,7 +124,9 @@ def _explain(
         reached = paths.before([culprit.tensor, *(op.inputs if op.role == "custom" else ())])
         affected = [name for name in waiting if name in reached or name == weight]
         waiting = [name for name in waiting if name not in affected]
-        if _is_straight_through(ops, paths, point, culprit):
+        if op.role == "random":
+            case.skip(_CODE, f"{listing(affected)} get a gradient through the draw {op.name!r}")
+        elif _is_straight_through(ops, paths, point, culprit):
             case.skip(_CODE, f"{listing(affected)} lie before the straight-through {op.name!r}")
             yield _straight_through(op, affected)
         elif _may_be_stopped(ops, paths, culprit, unheld):
@@ -136,7 +138,12 @@ def _explain(
 def _is_straight_through(ops: OpGraph, paths: Paths, point: Point, culprit: Culprit) -> bool:
     results = paths.results(culprit.op)
     is_known = bool(results) and all(tensor in ops.values for tensor in results)
-    return is_known and culprit.verdict.claimed != 0 and point.is_flat(culprit.tensor, results)
+    if not (is_known and culprit.verdict.claimed):
+        return False
+    # An op that stores its input gives back a token, which is flat too.
+    is_elementwise = ops.specs[results[0]].shape == ops.specs[culprit.tensor].shape
+    may_quantize = is_elementwise or culprit.op.role == "custom"
+    return may_quantize and point.is_flat(culprit.tensor, results)
 
 
 def _may_be_stopped(ops: OpGraph, paths: Paths, culprit: Culprit, unheld: set[str]) -> bool:

@@ -93,8 +93,8 @@ class _Transcript:
             node = new_node(name, "VarHandleOp", dtype=dtype, shape=value.shape, shared_name=name)
         elif op.role == "custom":
             node = self._custom(name, op)
-        elif op.role == "call" or private.op_definition(op.type) is None:
-            raise GradsightError(f"what happens inside {op.name!r} was not recorded")
+        elif op.role == "call" or op.type in _CALLBACKS or private.op_definition(op.type) is None:
+            raise GradsightError(f"{op.name!r} is a call that cannot be run again in float64")
         else:
             attributes = {**op.attributes, **self._implied(op)}
             node = new_node(name, op.type, map(blueprint.find, op.inputs))
