@@ -24,10 +24,10 @@ _UNCLEAR = {
 def wrong_gradients(case: Case) -> Iterator[Finding]:
     ops, paths = case.ops, Paths(case.ops)
     weights = [name for name in ops.weights if ops.gradients.get(name)]
-    if not weights:
-        return
     if not ops.losses:
         case.skip(_CODE, "the loss is not known")
+        return
+    if not weights:
         return
     terms = tensors_of(term for name in weights for term in ops.gradients[name])
     if not all(np.isfinite(ops.values[t]).all() for t in [*ops.losses, *terms] if t in ops.values):
