@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import gradsight as gs
-from tests.frameworks.tf_graph.support import network, v1, weight
+from tests.frameworks.tf_graph.support import dialect_graph, network, v1, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:gradsight. A session cannot fetch from inside")
 
@@ -34,3 +34,15 @@ def test_a_fault_and_its_twin(graph, build, code, faulty):
     report = gs.check(train, feed)
     assert [finding.code for finding in report.findings] == [code] * faulty
     assert faulty or not report.unchecked
+
+
+@pytest.mark.filterwarnings("ignore:gradsight. Only weights and updates")
+def test_gradients_from_a_tape_are_unchecked_and_no_fault():
+    with dialect_graph("resource"):
+        with tf.GradientTape() as tape:
+            feed, _, loss = network()
+        weights = v1.trainable_variables()
+        pairs = zip(tape.gradient(loss, weights), weights, strict=True)
+        report = gs.check(v1.train.AdamOptimizer().apply_gradients(pairs), feed)
+    assert not report.findings
+    assert any("wrong-gradient" in str(reason) for reason in report.unchecked)

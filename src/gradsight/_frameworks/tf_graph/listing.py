@@ -91,7 +91,7 @@ class Listing:
             stack=users_frames((f.filename, f.lineno, f.name) for f in op.traceback or ()),
             # The gradients within a penalty are part of what the loss is computed from.
             is_backward=differentiating and op not in self._forward,
-            differentiates=owner.name if owner in self._computed else None,
+            differentiates=owner.name if owner and owner in self._computed else None,
             controls=[other.name for other in op.control_inputs if runs],
             attributes=_Attributes(op),
         )

@@ -20,7 +20,9 @@ def ops_named_by(step: Any) -> list[Op]:
     """The ops that running this would run. None unless it is all made of a graph's elements."""
     parts = tf.nest.flatten(step) if isinstance(step, list | tuple | dict) else [step]
     elements = [p for p in parts if isinstance(p, tf.Operation | tf.Tensor | tf.Variable)]
-    graphs = {getattr(element, "graph", None) for element in elements}  # eager values have none
+    graphs: set[Any] = {
+        getattr(element, "graph", None) for element in elements
+    }  # eager values have none
     if not elements or len(elements) < len(parts) or None in graphs:
         return []
     graph = graphs.pop()
