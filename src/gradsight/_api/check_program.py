@@ -13,7 +13,7 @@ from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._recording.collector import Collector
+from gradsight._recording.collector import QuietCollector
 
 # How long to wait for a further optimizer, as for a GAN's generator, or for loss scaling to settle.
 _MOST_STEPS = 50
@@ -23,9 +23,9 @@ class _Enough(BaseException):
     """Passes through the program's own `except Exception`."""
 
 
-class _FirstSteps(Collector):
+class _FirstSteps(QuietCollector):
     def __init__(self) -> None:
-        super().__init__(ops=True)
+        super().__init__()
         self.firsts: dict[str, tuple[Snapshot, StepCall | None]] = {}
         self.optimizers = 0
         self._again: Callable[[], StepCall | None] = lambda: None
@@ -67,7 +67,7 @@ def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
 def _cases(observer: _FirstSteps) -> Iterator[Case]:
     for first, again in observer.firsts.values():
         with ExitStack() as undo:
-            steps = again and undo.enter_context(Steps.of(again, None, ops=True))
+            steps = again and undo.enter_context(Steps.of(again, None, QuietCollector()))
             later = _later(first, steps) if steps else iter(())
             yield Case(first, set(), partial(next, later, None))
 

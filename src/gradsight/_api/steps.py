@@ -16,7 +16,7 @@ from gradsight._core.findings import Finding, Report, as_codes
 from gradsight._core.observer import StepCall
 from gradsight._core.patterns import Patterns
 from gradsight._core.snapshot import Objective, Snapshot
-from gradsight._recording.collector import Collector
+from gradsight._recording.collector import Collector, QuietCollector
 
 # Accumulation updates once in many calls, and loss scaling skips its first steps.
 _MOST_CALLS = 64
@@ -33,7 +33,7 @@ def snapshot(
         ops: Also keep every op's output and gradient.
         optimizer: The optimizer or its name, where the step has several.
     """
-    with Steps.of(StepCall(step, args, kwargs), optimizer, ops) as steps:
+    with Steps.of(StepCall(step, args, kwargs), optimizer, Collector(ops)) as steps:
         firsts = steps.firsts()
     if len(firsts) > 1:
         raise GradsightError(_several([first.optimizer for first in firsts]))
@@ -80,7 +80,7 @@ def check(
         optimizer: The optimizer or its name. By default each of the step's is checked.
     """
     codes = as_codes(ignore)
-    with Steps.of(StepCall(step, args, kwargs), optimizer, ops=True) as steps:
+    with Steps.of(StepCall(step, args, kwargs), optimizer, QuietCollector()) as steps:
         firsts = [steps.unskipped(first) for first in steps.firsts()]
         note_other_optimizers([*firsts, *steps.of_others])
         names = _frozen_names(frozen, firsts)
@@ -98,7 +98,7 @@ def judge_all(cases: Iterable[Case], ignore: set[str]) -> Report:
         for finding in found:
             # Two optimizers may share a forward pass, and so a fault.
             key = finding.code, finding.name, finding.code == "unused-input" or finding.severity
-            findings.setdefault(key, replace(finding, step=case.first.step))
+            findings.setdefault(key, replace(finding, step=finding.step or case.first.step))
         used |= case.ops.arguments.keys() - {f.name for f in found if f.code == "unused-input"}
         unchecked += case.unchecked
     kept = (f for f in findings.values() if f.code != "unused-input" or f.name not in used)
@@ -121,23 +121,22 @@ class Steps:
 
     @classmethod
     @contextmanager
-    def of(cls, call: StepCall, optimizer: Any, ops: bool) -> Iterator["Steps"]:
+    def of(cls, call: StepCall, optimizer: Any, collector: Collector) -> Iterator["Steps"]:
         name = optimizer if isinstance(optimizer, str) else None
         if optimizer is not None and name is None:
             call = replace(call, optimizers=[optimizer])
-        collector = Collector(ops)
         with ExitStack() as undo:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
-            # A function may be any framework's, so each of them stands by.
-            rehearsals = (each.rehearse(collector, call) for each in _frameworks.in_play())
-            takers = [undo.enter_context(each) for each in rehearsals if each is not None]
-            if not takers:
+            for adapter in _frameworks.in_play():  # a function may be any framework's
+                if rehearsal := adapter.rehearse(collector, call):
+                    call = replace(call, within=undo.enter_context(rehearsal))
+            if call.within is None:
                 raise GradsightError(
                     f"A {type(call.step).__name__} is no training step. Pass a train op, a "
                     "compiled Keras model and a batch, or a function that takes one step."
                 )
-            yield cls(takers[0], collector, name)
+            yield cls(call.within, collector, name)
 
     def firsts(self) -> list[Snapshot]:
         """Each optimizer's first step."""
@@ -189,7 +188,7 @@ def _objectives(call: StepCall, optimizer: Any) -> list[Objective]:
     found = _frameworks.objectives_in_graph(call.step)
     if found is not None:
         return [each for each in found if optimizer in (None, each.optimizer)]
-    with Steps.of(call, optimizer, ops=True) as steps:
+    with Steps.of(call, optimizer, QuietCollector()) as steps:
         return [
             Objective(step.loss, _trained(step), step.optimizer, train_op=call.step)
             for step in steps.firsts()

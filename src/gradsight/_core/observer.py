@@ -28,6 +28,10 @@ class StepCall:
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     optimizers: Sequence[Any] = ()  # if any, only their steps are reported
+    within: Callable[[], object] | None = None  # another adapter's way to call the function
+
+    def call_function(self) -> object:
+        return self.within() if self.within else self.step(*self.args, **self.kwargs)
 
 
 # Gives a function that takes the step. On leaving, all that those steps changed is put back.

@@ -60,3 +60,14 @@ class Collector(Observer):
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)
+
+
+class QuietCollector(Collector):
+    """For the rules, which read ops and not layers, and say by themselves what they lack."""
+
+    def __init__(self) -> None:
+        super().__init__(ops=True)
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic == "failure":
+            super().warn(topic, message)

@@ -172,3 +172,25 @@ def test_what_is_no_step_is_refused():
     ]:
         with pytest.raises(gs.GradsightError, match=cause):
             gs.snapshot(*arguments)
+
+
+def test_a_function_that_runs_a_session_is_refused_before_it_trains():
+    with tf.Graph().as_default():
+        w = tf.compat.v1.get_variable("w", initializer=1.0)
+        train = tf.compat.v1.train.GradientDescentOptimizer(1.0).minimize(w * w)
+        session = tf.compat.v1.Session()
+        session.run(w.initializer)
+    with pytest.raises(gs.GradsightError, match="train op itself"):
+        gs.check(lambda: session.run(train))
+    assert session.run(w) == 1
+
+
+def test_a_path_through_a_numpy_function_is_not_passed_in_silence():
+    w = tf.Variable([1.0, 2.0])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(w * x + tf.numpy_function(np.sin, [w * x], tf.float32))
+        w.assign_sub(0.1 * tape.gradient(loss, w))
+
+    assert any("NumPy" in reason for reason in gs.check(step, X[:, :2]).unchecked)

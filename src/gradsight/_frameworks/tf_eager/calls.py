@@ -26,7 +26,7 @@ def prepared(call: StepCall) -> tuple[Callable[[], object], dict[str, Any]]:
         given = inspect.signature(function).bind(*call.args, **call.kwargs).arguments
     except TypeError as error:
         raise GradsightError(f"The step's arguments must follow it ({error}).") from None
-    return partial(call.step, *call.args, **call.kwargs), dict(_arrays(given))
+    return call.call_function, dict(_arrays(given))
 
 
 def under_way() -> StepCall | None:

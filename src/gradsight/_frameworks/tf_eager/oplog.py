@@ -84,6 +84,7 @@ class OpLog:
         private.hook_ops(patches, self._if_ours(self._execute))
         private.hook_backward_steps(patches, self._if_ours(self._differentiate))
         private.hook_variable_reads(patches, self._if_ours(self._read))
+        private.hook_numpy_functions(patches, self._if_ours(self._call_numpy))
         private.hook_custom_gradients(
             patches, self._if_ours(self._call_custom), self._if_ours(self._record_custom)
         )
@@ -187,10 +188,20 @@ class OpLog:
         original(variable)
 
     def _escape(self, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if tensor.dtype.is_floating:
+        self._note_escape(tensor)
+        return original(tensor, *args, **kwargs)
+
+    def _call_numpy(
+        self, original: Callable[..., Any], function: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        for given in inputs:
+            self._note_escape(given)
+        return original(function, inputs, *args, **kwargs)
+
+    def _note_escape(self, tensor: Any) -> None:
+        if isinstance(tensor, tf.Tensor) and tensor.dtype.is_floating:
             self._escapes += 1
             self.value(tensor).escapes.append(next(reversed(stack_now()), None))
-        return original(tensor, *args, **kwargs)
 
     def _tape_on(self, original: Callable[[Any], None], tape: Any) -> None:
         begins = private.is_fresh(tape) and not forward.this_thread.tapes and self._pass is None

@@ -16,7 +16,12 @@ try:
     from tensorflow.python.eager import backprop, context, core, execute, record
     from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
     from tensorflow.python.framework import auto_control_deps_utils, ops
-    from tensorflow.python.ops import control_flow_util, custom_gradient, resource_variable_ops
+    from tensorflow.python.ops import (
+        control_flow_util,
+        custom_gradient,
+        resource_variable_ops,
+        script_ops,
+    )
     from tensorflow.python.saved_model import save_context
 
     ConcreteFunction = concrete_function.ConcreteFunction
@@ -218,6 +223,10 @@ def hook_custom_gradients(
 
 def hook_variable_reads(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(resource_variable_ops, "variable_accessed", around)
+
+
+def hook_numpy_functions(patches: Patches, around: Callable[..., Any]) -> None:
+    patches.wrap(script_ops, "py_func_common", around)
 
 
 def tensor_id(tensor: Any) -> int:

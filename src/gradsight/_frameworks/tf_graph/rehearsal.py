@@ -1,7 +1,8 @@
 """Takes a train op's steps in a private session, on copies of the variables."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.observer import Observer, Rehearsal, StepCall
+from gradsight._core.patches import Patches
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.hook import SessionAttachment
 from gradsight._frameworks.tf_graph.objectives import find_objectives
@@ -24,7 +26,9 @@ Feeds = Mapping[Any, Any]
 
 def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
     if not (roots := ops_named_by(call.step)):
-        return None
+        return (
+            nullcontext(partial(_refusing_sessions, call)) if inspect.isroutine(call.step) else None
+        )
     if call.optimizers:
         raise GradsightError("With a train op, optimizer= takes a name, as gs.objectives gives it.")
     return _rehearsal(observer, roots, *_feed_and_session(call))
@@ -63,6 +67,22 @@ def _rehearsal(
 
         with closing(SessionAttachment(SessionWatch(observer, [session]))):
             yield take_step
+
+
+def _refusing_sessions(call: StepCall) -> None:
+    """What a function does to the user's own session could not be undone."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise GradsightError(
+            "The function runs a session. Pass the train op itself, with feed_dict= and session=."
+        )
+
+    patches = Patches()
+    patches.wrap(private.Session, private.RUN_METHOD, refuse)
+    try:
+        call.call_function()
+    finally:
+        patches.undo()
 
 
 def _feed_and_session(call: StepCall) -> tuple[Feeds, Any]:
