@@ -8,6 +8,7 @@ from gradsight._core.errors import GradsightError, GradsightWarning
 if TYPE_CHECKING:
     from gradsight._api.gradients import gradients, why_none
     from gradsight._api.load import load
+    from gradsight._api.restrict import restrict
     from gradsight._api.steps import check, objective, objectives, snapshot
     from gradsight._api.watch import Watcher, tap, watch
     from gradsight._core.findings import Finding, Report
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "objective",
     "objectives",
+    "restrict",
     "snapshot",
     "tap",
     "watch",
@@ -47,6 +49,7 @@ _HOMES = {
     "load": "_api.load",
     "objective": "_api.steps",
     "objectives": "_api.steps",
+    "restrict": "_api.restrict",
     "snapshot": "_api.steps",
     "tap": "_api.watch",
     "watch": "_api.watch",

@@ -166,6 +166,11 @@ class Adapter(Protocol):
     def trace(self, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
         """The ops behind a loss, and the name of `x` among them. None for another's `x`."""
 
+    def restrict(
+        self, optimizer: Any, parts: Sequence[tuple[Any, Any]], on_update: Callable[[], None]
+    ) -> AbstractContextManager[None] | None:
+        """Hooks that keep updates to these parts. None for another framework's optimizer."""
+
     def count_optimizers(self) -> int:
         """How many optimizers the program has made so far."""
 

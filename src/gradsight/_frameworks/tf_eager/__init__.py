@@ -18,8 +18,18 @@ from gradsight._frameworks.tf_eager.forward import tap
 from gradsight._frameworks.tf_eager.hooks import follow_keras
 from gradsight._frameworks.tf_eager.listener import Listener
 from gradsight._frameworks.tf_eager.rehearsal import rehearse, trace
+from gradsight._frameworks.tf_eager.restriction import restrict
 
-__all__ = ["attach", "claims", "count_optimizers", "follow_keras", "rehearse", "tap", "trace"]
+__all__ = [
+    "attach",
+    "claims",
+    "count_optimizers",
+    "follow_keras",
+    "rehearse",
+    "restrict",
+    "tap",
+    "trace",
+]
 
 
 def claims(target: object) -> bool:

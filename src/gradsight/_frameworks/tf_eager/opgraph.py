@@ -103,6 +103,7 @@ class GraphMaker:
             if (name := self._names.of(variable)) is None:
                 continue
             weight.is_held_elsewhere = id(weight.variable) in others and handle not in self._updated
+            weight.is_restricted = handle in log.restricted
             self.graph.weights[name] = weight
             self._add_leaf(handle, name, "VarHandleOp", "weight")
             self.graph.specs[name] = Spec(tuple(variable.shape), variable.dtype.name)

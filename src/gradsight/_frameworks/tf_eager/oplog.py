@@ -68,6 +68,7 @@ class OpLog:
         self.passes: list[TapePass] = []
         self.updates: dict[int, list[tuple[Gradient | None, Any]]] = {}  # by the optimizer's id
         self.variables: dict[Value, Any] = {}  # by their handles
+        self.restricted: set[Value] = set()
         self.arguments: dict[str, Any] = {}
         self.first_tensor_id = 0  # tensors made earlier came from outside the step
         self._values: IdentityMap[Value] = IdentityMap()

@@ -13,12 +13,14 @@ from gradsight._frameworks.tf_graph.hook import SEEN_GRAPHS, SessionAttachment
 from gradsight._frameworks.tf_graph.objectives import find_objectives
 from gradsight._frameworks.tf_graph.paths import gradients, trace
 from gradsight._frameworks.tf_graph.rehearsal import rehearse
+from gradsight._frameworks.tf_graph.restriction import restrict
 from gradsight._frameworks.tf_graph.train_ops import objectives
 from gradsight._frameworks.tf_graph.watch import SessionWatch
 
 # `gradients` and `objectives` are the functions here, and hide the modules of those names.
 __all__ = [
-    "attach", "claims", "count_optimizers", "gradients", "objectives", "rehearse", "tap", "trace",
+    "attach", "claims", "count_optimizers", "gradients", "objectives", "rehearse", "restrict",
+    "tap", "trace",
 ]  # fmt: skip
 
 

@@ -114,6 +114,7 @@ class OpCapture:
         applied: dict[str, tuple[neutral.Term, ...]] = {}
         for write in self._objective.updates:
             fused = write.rule and not is_call(write.op)
+            fused = fused and write.variable not in self._objective.restricted
             if fused and (gradient := argument(write.op, "grad", "delta")) is not None:
                 term = Term(gradient, argument(write.op, "indices"))
                 applied[write.variable.name] = _named((term,))
@@ -123,6 +124,7 @@ class OpCapture:
                 its_object,
                 is_held=variable in held,
                 is_held_elsewhere=variable in self._held_elsewhere,
+                is_restricted=variable in self._objective.restricted,
                 applied=applied.get(variable.name, ()),
             )
             for variable, its_object in self._weights.items()

@@ -13,6 +13,7 @@ from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph.backward import BackwardPass, backward_passes, is_sum
 from gradsight._frameworks.tf_graph.gradients import Gradient, GradientMap, Term, summed
 from gradsight._frameworks.tf_graph.variables import (
+    RESTRICTING,
     Variable,
     Write,
     variable_behind,
@@ -53,6 +54,10 @@ class GraphObjective:
         order = {edge: position for position, edge in enumerate(self.forward)}
         trained = dict.fromkeys(write.variable for write in self.updates)
         return sorted(trained, key=lambda variable: order.get(variable.handle, 0))
+
+    @cached_property
+    def restricted(self) -> set[Variable]:
+        return {w.variable for w in writes(op for op in self.executed if RESTRICTING in op.name)}
 
     @cached_property
     def identity(self) -> frozenset[Op]:
@@ -136,7 +141,11 @@ class GraphObjective:
     @cached_property
     def _applied(self) -> dict[Variable, tuple[Term, ...]]:
         # A function's inputs do not show which of them goes to which variable.
-        direct = {w: terms for w, terms in self.updates.items() if not is_call(w.op)}
+        direct = {
+            write: terms
+            for write, terms in self.updates.items()
+            if not is_call(write.op) and write.variable not in self.restricted
+        }
         return {write.variable: tuple(terms) for write, terms in reversed(direct.items())}
 
     @cached_property
@@ -154,7 +163,8 @@ class GraphObjective:
 def find_objectives(roots: Iterable[Op], fed: Container[Edge] = ()) -> list[GraphObjective]:
     """The objectives that running these ops would take a step on."""
     executed = ancestors(roots, fed)
-    candidates = [write for write in writes(executed) if write.variable.dtype.is_floating]
+    own = (op for op in executed if RESTRICTING not in op.name)
+    candidates = [write for write in writes(own) if write.variable.dtype.is_floating]
     if not candidates:
         return []
     passes = backward_passes(executed)

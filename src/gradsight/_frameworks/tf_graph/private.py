@@ -15,6 +15,7 @@ try:
     from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
     from tensorflow.python.ops import control_flow_ops
     from tensorflow.python.training.monitored_session import _MonitoredSession
+    from tensorflow.python.training.optimizer import _var_key
 
     BaseSession._run, tf.Graph._get_function, control_flow_ops._Enter  # noqa: B018
 except (ImportError, AttributeError) as error:
@@ -125,3 +126,32 @@ def aside(graph: tf.Graph) -> Iterator[None]:
             yield
     finally:
         graph._finalized = finalized
+
+
+def create_slots(optimizer: Any, variables: list[Any]) -> None:
+    with tf.init_scope():
+        optimizer._create_slots(variables)
+
+
+@contextmanager
+def lending_slots(optimizer: Any, slots: list[tuple[str, Any, Any]]) -> Iterator[None]:
+    """Let the optimizer find each (name, variable, slot), and make no slot of its own."""
+    own, optimizer._create_slots = optimizer._slots, lambda _: None
+    optimizer._slots = {name: dict(by_variable) for name, by_variable in own.items()}
+    for name, variable, slot in slots:
+        optimizer._slots[name][_var_key(variable)] = slot
+    try:
+        yield
+    finally:
+        optimizer._slots = own
+        del optimizer._create_slots
+
+
+def read_after(variable: Any, assignment: Any) -> None:
+    """A ref variable is otherwise read by one op, which waits for nothing."""
+    if variable.op.type != "VarHandleOp":
+        variable._snapshot = tf.identity(assignment)
+
+
+def make_wait(op: Any, earlier: Any) -> None:
+    op._add_control_input(earlier)

@@ -18,6 +18,9 @@ from gradsight._frameworks.tf_graph.wiring import (
 from gradsight._frameworks.tf_nodes.roles import RULE, is_write
 
 _KEYS = tf.compat.v1.GraphKeys
+# What `restrict` adds is known by name, which survives export and import.
+RESTRICTING = "gradsight_restrict"  # the scope of its ops
+SCRATCH = "gradsight_block"  # below a variable's name: a copy of its chosen part
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ class Write:
 
 
 def variables_of(graph: tf.Graph) -> list[Variable]:
-    return [Variable(op) for op in graph.get_operations() if op.type in VARIABLES]
+    ops = graph.get_operations()
+    return [Variable(op) for op in ops if op.type in VARIABLES and SCRATCH not in op.name]
 
 
 def trainable_variables(graph: tf.Graph) -> list[Variable]:
@@ -101,7 +105,10 @@ def _new_object(variable: Variable) -> Any:
 
 def variable_behind(edge: Edge) -> Variable | None:
     op = origin(edge).op
-    return Variable(op) if op.type in VARIABLES else None
+    if op.type not in VARIABLES:
+        return None
+    whole, is_scratch, _ = op.name.partition(f"/{SCRATCH}")
+    return Variable(op.graph.get_operation_by_name(whole) if is_scratch else op)
 
 
 def writes(ops: Iterable[Op]) -> Iterator[Write]:

@@ -10,6 +10,7 @@ from gradsight._core.errors import GradsightError
 try:
     from tensorflow.core.protobuf.config_pb2 import CallableOptions
     from tensorflow.python.framework import kernels, op_def_library, op_def_registry
+    from tensorflow.python.ops import control_flow_util
 
     op_definition = op_def_registry.get
     registered_kernels = kernels.get_registered_kernels_for_op
@@ -38,3 +39,8 @@ def runner(
     options = CallableOptions(feed=feeds, fetch=fetches, target=targets)
     run: Callable[..., list[Any]] = _make_callable(session, options)
     return run
+
+
+def is_tracing_for_xla() -> bool:
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    return graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)

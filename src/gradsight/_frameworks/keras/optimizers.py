@@ -1,0 +1,91 @@
+"""Where a Keras 3 optimizer keeps its state. Like private.py, it uses Keras's private names."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+UPDATE, FINALIZE = "_backend_apply_gradients", "finalize_variable_values"
+
+# Each element's update depends on that element alone. Adafactor, Lamb and Muon are not so.
+_ELEMENTWISE = "Adadelta Adagrad Adam Adamax Ftrl Lion Nadam RMSprop ScheduleFreeAdamW SGD"
+_FACTORS = {"_r": -1, "_c": -2}  # Adafactor's, with the axis that each is a mean over
+
+
+def base_class(optimizer: Any, backend: str) -> type | None:
+    """None unless it is a Keras 3 optimizer on this backend."""
+    keras = sys.modules.get("keras")
+    if keras and isinstance(optimizer, keras.Optimizer) and keras.backend.backend() == backend:
+        return keras.Optimizer
+    return None
+
+
+def members(optimizer: Any) -> list[Any]:
+    """The optimizers that do the updating for a wrapper, or itself."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(getattr(inner, "_inner_optimizers", [inner]))
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    return [variable for each in members(optimizer) for variable in each._trainable_variables]
+
+
+def trains(optimizer: Any, variable: Any) -> bool:
+    return optimizer._var_key(variable) in optimizer._trainable_variables_indices
+
+
+def is_elementwise(optimizer: Any) -> bool:
+    """Accumulation is too, but it clears its state by the variable's static shape."""
+    rule = next(cls for cls in type(optimizer).__mro__ if "update_step" in vars(cls))
+    is_known = rule.__module__.startswith("keras.") and rule.__name__ in _ELEMENTWISE.split()
+    return is_known and not optimizer.gradient_accumulation_steps
+
+
+def accumulated_gradient(optimizer: Any, variable: Any) -> Any | None:
+    if not optimizer.gradient_accumulation_steps:
+        return None
+    return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
+
+
+def wait_with_counting(optimizer: Any) -> None:
+    """In a graph, the step is counted only after what this call waits for."""
+    optimizer._iterations.assign_add(0)
+
+
+def state_of(optimizer: Any, variable: Any) -> Iterator[tuple[Any, int | None]]:
+    """The variable and its state, each with the axis that it lacks, if any."""
+    for attribute, key in _places(optimizer, variable):
+        state = vars(optimizer)[attribute][key]
+        if tuple(state.shape) == tuple(variable.shape):
+            yield state, None
+        elif attribute in _FACTORS and len(variable.shape) > 1:
+            yield state, _FACTORS[attribute]
+
+
+@contextmanager
+def replacing_state(
+    optimizer: Any, variable: Any, stand_in: Callable[[Any], Any]
+) -> Iterator[None]:
+    """The variable is replaced in the optimizer's own list too."""
+    attributes, originals = vars(optimizer), {}
+    for attribute, key in _places(optimizer, variable):
+        originals[attribute] = attributes[attribute]
+        attributes[attribute] = list(originals[attribute])
+        attributes[attribute][key] = stand_in(attributes[attribute][key])
+    try:
+        yield
+    finally:
+        attributes.update(originals)
+
+
+def _places(optimizer: Any, variable: Any) -> list[tuple[str, Any]]:
+    """Lists with an entry for each variable, and in a user's optimizer dictionaries too."""
+    index, count = optimizer._get_variable_index(variable), len(optimizer._trainable_variables)
+    keys = optimizer._var_key(variable), getattr(variable, "path", None), id(variable), index
+    places = []
+    for attribute, held in vars(optimizer).items():
+        if isinstance(held, list) and len(held) == count and attribute != "_variables":
+            places.append((attribute, index))
+        elif isinstance(held, dict):
+            places += [(attribute, key) for key in keys if key in held]
+    return [(name, key) for name, key in places if hasattr(vars(optimizer)[name][key], "assign")]
