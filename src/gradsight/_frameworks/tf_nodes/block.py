@@ -40,28 +40,35 @@ class Block:
             points = self._touched(gradient) if part.is_touched else self._points()
             positions |= dict(zip(part.picked_axes, self._unravelled(points), strict=True))
         self.coordinates = self._crossed(positions)
+        # Whole rows are the common case, and in eager code slicing costs more than reading them.
+        self._rows = positions[0] if list(positions) == [0] else None
 
     def read(self, variable: Any) -> Any:
-        if self.coordinates.shape[-1] == 1:
-            values = tf.gather(variable, self.coordinates[..., 0])
+        if self._rows is not None:
+            values = tf.gather(variable, self._rows)
         else:
             source = tf.convert_to_tensor(variable) if self._is_padded else variable
             values = tf.gather_nd(source, self.coordinates)
         return self._without_padding(values)
 
     def write(self, variable: Any, values: Any) -> Any:
-        if self.coordinates.shape[-1] == 1:
-            return variable.scatter_update(tf.IndexedSlices(values, self.coordinates[..., 0]))
+        if self._rows is not None:
+            return variable.scatter_update(tf.IndexedSlices(values, self._rows))
         return variable.scatter_nd_update(self.coordinates, values)
 
     def of_gradient(self, gradient: Any) -> Any:
         if not isinstance(gradient, tf.IndexedSlices):
             return self.read(gradient)
         if self._slots is not None:
-            count = tf.shape(self.coordinates)[0]
-            return tf.math.unsorted_segment_sum(gradient.values, self._slots, count)
-        # Sum each row's slices at its first place in sorted order, without making the whole.
+            return tf.math.unsorted_segment_sum(gradient.values, self._slots, tf.size(self._rows))
         rows = tf.cast(gradient.indices, tf.int64)
+        if self._rows is not None and not self._is_padded:
+            # Our rows are distinct and come first, so `unique` numbers them by their places.
+            count = tf.size(self._rows)
+            slots = tf.unique(tf.concat([self._rows, rows], 0))[1][count:]
+            slots = tf.where(slots < count, slots, -1)
+            return tf.math.unsorted_segment_sum(gradient.values, slots, count)
+        # Sum each row's slices at its first place in sorted order, without making the whole.
         ordered = tf.concat([tf.sort(rows), [self._part.shape[0] + 1]], 0)
         count = tf.size(ordered)
         sums = tf.math.unsorted_segment_sum(gradient.values, tf.searchsorted(ordered, rows), count)
@@ -156,6 +163,8 @@ class Block:
         leaders = [axis for axis in sorted(positions) if axis not in picked[1:]]
 
         def along(axis: int, values: Any) -> Any:
+            if len(leaders) == 1:
+                return values
             leader = picked[0] if axis in picked else axis
             return values[tuple(slice(None) if other == leader else None for other in leaders)]
 
