@@ -15,6 +15,4 @@ def test_a_healthy_model_gets_a_note_at_most(name, seed):
     report = gs.check(*step)
     assert seed or all(each.variables for each in gs.objectives(*step))
     assert {finding.severity for finding in report.findings} <= {"note"}, str(report)
-    # A generator takes no examples, so none can be mixed.
-    expected = ["batch-mixing"] if name.startswith("gan") else []
-    assert [reason.partition(":")[0] for reason in report.unchecked] == expected, str(report)
+    assert not report.unchecked, str(report)

@@ -14,6 +14,7 @@ _STRAIGHT_THROUGH = (
     "gradient straight through: soft + stop_gradient(hard - soft)."
 )
 _USE_IT = "Use it in the loss, or leave it out of the variables to train."
+_NO_NUMPY = "Keep it a tensor all the way to the loss, with the framework's ops for NumPy's."
 _INSIDE_THE_TAPE = "Do all the work from the variable to the loss inside the gradient tape."
 
 
@@ -78,6 +79,10 @@ def _cut(ops: OpGraph, tensor: str, needed: set[str], losses: Sequence[str]) -> 
     blockers = in_order(ops, blockers)
     arrived = receivers(ops, losses)
     op = ([op for op in blockers if not arrived.isdisjoint(op.outputs)] or blockers)[-1]
+    weight = ops.weights.get(tensor)
+    if not op.is_taped and weight and not getattr(weight.variable, "trainable", True):
+        cause = "it is not trainable, so the tape does not watch it."
+        return Break(cause, "Make it trainable, or pass it to tape.watch.", op.source)
     if not op.is_taped and op.role != "stop":
         after = ops.downstream([tensor]) & needed
         untaped = (ops.producers[name] for name in after if not ops.producers[name].is_taped)
@@ -151,7 +156,7 @@ def _dead_end(ops: OpGraph, tensor: str, needed: set[str]) -> Break:
         return Break(
             f"{escaped[0]!r} is read out as a NumPy array{f' at {frame}' if frame else ''}, and "
             "no gradient comes back through NumPy.",
-            "Keep it a tensor all the way to the loss, with the framework's ops for NumPy's.",
+            _NO_NUMPY,
             str(frame) if frame else None,
         )
     takers = in_order(ops, (op for name in after for op in ops.consumers[name]))
@@ -170,8 +175,21 @@ def _dead_end(ops: OpGraph, tensor: str, needed: set[str]) -> Break:
         results = (op for op in takers if op.role not in ("copy", "shape", "write"))
         last = [op for op in results if not op.is_backward][-1]
         cause = f"it goes into {mention(last)}, whose result the loss never uses."
+        if _returns_as_constant(ops, last.outputs[0]):
+            cause += " A new constant stands in its place, as after a trip through NumPy."
+            return Break(cause, _NO_NUMPY, last.source)
         return Break(cause, _USE_IT, last.source)
     return UNUSED
+
+
+def _returns_as_constant(ops: OpGraph, dead_end: str) -> bool:
+    """NumPy can read a tensor unseen. What comes back is a constant, often of the same shape."""
+    constants = (name for name in ops.forward if ops.producers[name].role == "constant")
+    shape = ops.specs[dead_end].shape
+    return any(
+        name in ops.losses or (shape and name in ops.values and ops.specs[name].shape == shape)
+        for name in constants
+    )
 
 
 def _done_before(ops: OpGraph) -> Break | None:

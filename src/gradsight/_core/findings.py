@@ -86,8 +86,11 @@ class Report:
         if not tally:
             tally = "No findings from the rules that could run" if self.unchecked else "No findings"
         parts = [f"{tally}.", *map(str, self.findings)]
-        if self.unchecked:
-            parts.append("\n".join(["Not checked:", *map(_indented, self.unchecked)]))
+        by_reason: dict[str, list[str]] = {}
+        for code, _, reason in (each.partition(": ") for each in self.unchecked):
+            by_reason.setdefault(reason, []).append(code)
+        if lines := [f"{', '.join(codes)}: {reason}" for reason, codes in by_reason.items()]:
+            parts.append("\n".join(["Not checked:", *map(_indented, lines)]))
         return "\n\n".join(parts)
 
 

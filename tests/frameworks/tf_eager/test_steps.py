@@ -194,3 +194,9 @@ def test_a_path_through_a_numpy_function_is_not_passed_in_silence():
         w.assign_sub(0.1 * tape.gradient(loss, w))
 
     assert any("NumPy" in reason for reason in gs.check(step, X[:, :2]).unchecked)
+
+
+def test_why_none_names_an_unseen_trip_through_numpy_and_a_frozen_variable():
+    w, frozen = tf.Variable([1.0, 2.0]), tf.Variable(1.0, trainable=False)
+    assert "NumPy" in gs.why_none(lambda: tf.reduce_sum(np.tanh(2 * w)), w).message
+    assert "not trainable" in gs.why_none(lambda: 2 * frozen, frozen).message

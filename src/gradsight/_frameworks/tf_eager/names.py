@@ -156,7 +156,8 @@ def _descendants(module: Any) -> list[Any]:
 
 
 def _has_weights(model: Any) -> bool:
-    return any(_variables(module) for module in modules_of(model))
+    is_unbuilt = layers.is_model(model) and not model.built
+    return is_unbuilt or any(_variables(module) for module in modules_of(model))
 
 
 def _is_plain_layer(thing: Any) -> bool:
