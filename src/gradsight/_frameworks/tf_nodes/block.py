@@ -123,10 +123,15 @@ class Block:
 
     def _checked_mask(self, pick: Pick) -> Any:
         sizes, shape = [self._part.shape[axis] for axis in pick.axes], tf.shape(pick.values)
-        padded = tf.concat([shape, [-1] * (len(sizes) + 1)], 0)[: len(sizes) + 1]
+        mask, is_last = pick.values, pick.axes[-1] == len(self._part.shape) - 1
+        if mask.shape.rank is None and is_last and len(self._part.picks) == 1:
+            rest = tf.constant(sizes)[tf.rank(mask) :]  # it may turn out to cover fewer axes
+            mask = tf.reshape(mask, tf.concat([shape, tf.ones_like(rest)], 0))
+            mask = tf.broadcast_to(mask, tf.concat([shape, rest], 0))
+        padded = tf.concat([tf.shape(mask), [-1] * (len(sizes) + 1)], 0)[: len(sizes) + 1]
         self._require(tf.equal(padded, [*sizes, -1]), "the mask has the shape", shape)
         with tf.control_dependencies(self.checks):
-            return tf.reshape(pick.values, sizes)
+            return tf.reshape(mask, sizes)
 
     def _require(self, holds: Any, complaint: str, evidence: Any) -> None:
         if not self._is_padded:  # XLA drops assertions
