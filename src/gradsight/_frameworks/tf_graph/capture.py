@@ -14,7 +14,7 @@ from gradsight._frameworks.tf_graph.listing import Listing, name_of
 from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
 from gradsight._frameworks.tf_graph.plan import Results
 from gradsight._frameworks.tf_graph.saved import Saved, pulled_tensors
-from gradsight._frameworks.tf_graph.variables import objects_for, trainable_variables
+from gradsight._frameworks.tf_graph.variables import RESTRICTING, objects_for, trainable_variables
 from gradsight._frameworks.tf_graph.wiring import (
     VARIABLES,
     Edge,
@@ -135,7 +135,11 @@ class OpCapture:
         fed = self._run.fed
         # What leads to another fed tensor only seems to be unused.
         overridden = set(sources(source for edge in fed for source in edge.op.inputs))
-        names = {name_of(edge) for edge in fed if edge not in overridden}
+        # So does what only tells `restrict` which elements to train.
+        restricting = (op for op in self._objective.executed if RESTRICTING in op.name)
+        choosing = set(sources(edge for op in restricting for edge in op.inputs))
+        choosing -= set(sources(self._objective.losses))
+        names = {name_of(edge) for edge in fed if edge not in overridden and edge not in choosing}
         return {name: [name] for name, value in values.items() if name in names and value.ndim}
 
 

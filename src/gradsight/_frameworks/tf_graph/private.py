@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.patches import Patches
 
 try:
     from tensorflow.core.framework.variable_pb2 import VariableDef
@@ -128,6 +129,12 @@ def aside(graph: tf.Graph) -> Iterator[None]:
         graph._finalized = finalized
 
 
+def without_loss_scaling(optimizer: Any) -> Any:
+    """The optimizer that holds the state."""
+    is_wrapper = type(optimizer) is tf.compat.v1.mixed_precision.MixedPrecisionLossScaleOptimizer
+    return optimizer._optimizer if is_wrapper else optimizer
+
+
 def create_slots(optimizer: Any, variables: list[Any]) -> None:
     with tf.init_scope():
         optimizer._create_slots(variables)
@@ -136,7 +143,8 @@ def create_slots(optimizer: Any, variables: list[Any]) -> None:
 @contextmanager
 def lending_slots(optimizer: Any, slots: list[tuple[str, Any, Any]]) -> Iterator[None]:
     """Let the optimizer find each (name, variable, slot), and make no slot of its own."""
-    own, optimizer._create_slots = optimizer._slots, lambda _: None
+    own, patches = optimizer._slots, Patches()
+    patches.wrap(optimizer, "_create_slots", lambda *_: None)
     optimizer._slots = {name: dict(by_variable) for name, by_variable in own.items()}
     for name, variable, slot in slots:
         optimizer._slots[name][_var_key(variable)] = slot
@@ -144,7 +152,7 @@ def lending_slots(optimizer: Any, slots: list[tuple[str, Any, Any]]) -> Iterator
         yield
     finally:
         optimizer._slots = own
-        del optimizer._create_slots
+        patches.undo()
 
 
 def read_after(variable: Any, assignment: Any) -> None:

@@ -16,6 +16,7 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.parts import Part, untrained
 from gradsight._core.patches import Patches
 from gradsight._frameworks.tf_graph import private
+from gradsight._frameworks.tf_graph.own_state import state_of
 from gradsight._frameworks.tf_graph.variables import RESTRICTING, SCRATCH
 from gradsight._frameworks.tf_graph.wiring import Op
 from gradsight._frameworks.tf_nodes.block import Block, classify
@@ -71,6 +72,7 @@ def _apply(
             with tf.name_scope(RESTRICTING):
                 blocks[place] = Block(part, pairs[place][0])
     on_update()
+    optimizer = private.without_loss_scaling(optimizer)
     is_plain = type(optimizer).apply_gradients is v1.train.Optimizer.apply_gradients
     run = _on_scratch if is_plain else _keeping_the_rest
     with tf.control_dependencies([check for block in blocks.values() for check in block.checks]):
@@ -145,17 +147,9 @@ def _keeping_the_rest(
     writes = []
     with tf.name_scope(RESTRICTING):
         for place, block in blocks.items():
-            for state in _state_of(optimizer, pairs[place][1]):
+            for state in state_of(optimizer, pairs, place, update):
                 before = tf.raw_ops.DeepCopy(x=state.read_value())
                 private.make_wait(saved, before.op)
                 with tf.control_dependencies([update]):
                     writes.append(state.assign(tf.where(block.mask, state.read_value(), before)))
     return update, writes
-
-
-def _state_of(optimizer: Any, variable: Any) -> list[Any]:
-    """The variable, its slots, and what is named below it as a slot would be."""
-    slots = (optimizer.get_slot(variable, name) for name in optimizer.get_slot_names())
-    below = (v for v in v1.global_variables() if f"/{variable.op.name}/" in f"/{v.op.name}")
-    found = {id(v): v for v in (variable, *slots, *below) if v is not None}
-    return [state for state in found.values() if state.shape == variable.shape]
