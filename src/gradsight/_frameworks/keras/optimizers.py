@@ -35,10 +35,13 @@ def trains(optimizer: Any, variable: Any) -> bool:
 
 
 def is_elementwise(optimizer: Any) -> bool:
-    """Accumulation is too, but it clears its state by the variable's static shape."""
     rule = next(cls for cls in type(optimizer).__mro__ if "update_step" in vars(cls))
-    is_known = rule.__module__.startswith("keras.") and rule.__name__ in _ELEMENTWISE.split()
-    return is_known and not optimizer.gradient_accumulation_steps
+    return rule.__module__.startswith("keras.") and rule.__name__ in _ELEMENTWISE.split()
+
+
+def bare_divisors(optimizer: Any) -> list[str]:
+    """State that divides the gradient with no epsilon. Adafactor's underflows on zero gradients."""
+    return ["_v"] if isinstance(optimizer, sys.modules["keras"].optimizers.Adafactor) else []
 
 
 def accumulated_gradient(optimizer: Any, variable: Any) -> Any | None:
@@ -49,7 +52,7 @@ def accumulated_gradient(optimizer: Any, variable: Any) -> Any | None:
 
 def wait_with_counting(optimizer: Any) -> None:
     """In a graph, the step is counted only after what this call waits for."""
-    optimizer._iterations.assign_add(0)
+    getattr(optimizer, "inner_optimizer", optimizer)._iterations.assign_add(0)
 
 
 def state_of(optimizer: Any, variable: Any) -> Iterator[tuple[Any, int | None]]:
@@ -64,13 +67,16 @@ def state_of(optimizer: Any, variable: Any) -> Iterator[tuple[Any, int | None]]:
 
 @contextmanager
 def replacing_state(
-    optimizer: Any, variable: Any, stand_in: Callable[[Any], Any]
+    optimizer: Any, variable: Any, stand_in: Callable[[Any], Any], only: list[str] | None = None
 ) -> Iterator[None]:
     """The variable is replaced in the optimizer's own list too."""
     attributes, originals = vars(optimizer), {}
     for attribute, key in _places(optimizer, variable):
-        originals[attribute] = attributes[attribute]
-        attributes[attribute] = list(originals[attribute])
+        if only is not None and attribute not in only:
+            continue
+        if attribute not in originals:
+            held = originals[attribute] = attributes[attribute]
+            attributes[attribute] = dict(held) if isinstance(held, dict) else list(held)
         attributes[attribute][key] = stand_in(attributes[attribute][key])
     try:
         yield
@@ -84,7 +90,7 @@ def _places(optimizer: Any, variable: Any) -> list[tuple[str, Any]]:
     keys = optimizer._var_key(variable), getattr(variable, "path", None), id(variable), index
     places = []
     for attribute, held in vars(optimizer).items():
-        if isinstance(held, list) and len(held) == count and attribute != "_variables":
+        if isinstance(held, list | tuple) and len(held) == count and attribute != "_variables":
             places.append((attribute, index))
         elif isinstance(held, dict):
             places += [(attribute, key) for key in keys if key in held]

@@ -16,7 +16,7 @@ from gradsight._core.patches import Patches
 from gradsight._frameworks.keras import layers, optimizers
 from gradsight._frameworks.keras.private import backend_variable
 from gradsight._frameworks.tf_eager import audience, names, oplog
-from gradsight._frameworks.tf_eager.views import Masked, View
+from gradsight._frameworks.tf_eager.views import Masked, OnesElsewhere, View
 from gradsight._frameworks.tf_nodes.block import Block, classify
 
 
@@ -74,31 +74,36 @@ class _Restriction:
             if id(backend_variable(variable)) not in known:
                 raise untrained(_name(variable))
 
-    def _own_parts(self, optimizer: Any) -> list[tuple[Any, Part]]:
-        if not any(optimizer is each for each in optimizers.members(self._optimizer)):
-            return []
+    def _covers(self, optimizer: Any) -> bool:
+        return any(optimizer is each for each in optimizers.members(self._optimizer))
+
+    def _narrowed_parts(self) -> list[tuple[Any, Part]]:
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise GradsightError("restrict works on one replica. Train outside the strategy.")
         self._require_among(optimizers.variables_of(self._optimizer))
-        self._on_update()
-        own = ((v, part) for v, part in self._parts() if optimizers.trains(optimizer, v))
-        return [(variable, part) for variable, part in own if not part.is_whole]
+        return [(variable, part) for variable, part in self._parts() if not part.is_whole]
 
     def _update(
         self, original: Callable[..., None], optimizer: Any, gradients: Any, variables: list[Any]
     ) -> None:
+        if not self._covers(optimizer):
+            return original(optimizer, gradients, variables)
+        self._on_update()
         places = {id(backend_variable(variable)): i for i, variable in enumerate(variables)}
-        gradients, updated, blocks = list(gradients), list(variables), []
-        for variable, part in self._own_parts(optimizer):
+        gradients, updated, blocks, checks = list(gradients), list(variables), [], []
+        for variable, part in self._narrowed_parts():
             place = places.get(id(backend_variable(variable)))
             reaching = None if place is None else _reaching(optimizer, variable, gradients[place])
-            blocks.append((variable, place, Block(part, reaching)))
+            block = Block(part, reaching)
+            checks += block.checks  # a MultiOptimizer's first member waits for the others' too
+            if optimizers.trains(optimizer, variable):
+                blocks.append((variable, place, block))
             if oplog.current:
                 oplog.current.restricted.add(oplog.current.handle(variable))
-        checks = [check for *_, block in blocks for check in block.checks]
         with tf.control_dependencies(checks), ExitStack() as afterwards:
             if checks:
                 optimizers.wait_with_counting(optimizer)
+                optimizers.wait_with_counting(self._optimizer)
             for variable, place, block in blocks:
                 on_views = optimizers.is_elementwise(optimizer)
                 use = _viewing if on_views else _keeping_the_rest
@@ -110,18 +115,23 @@ class _Restriction:
                     updated[place] = View(variables[place], block)
                 else:
                     gradients[place] = _masked(gradients[place], block)
+                    earlier = optimizers.accumulated_gradient(optimizer, variable)
+                    if earlier is not None:
+                        earlier.assign(_masked(earlier, block))  # hidden from clipping
                 if variables[place].constraint is not None:
                     # Keras goes through this list again to apply constraints, which may need axes.
-                    window = block if on_views and block.keeps_axes else Masked(block.mask)
+                    window = block if block.keeps_axes else Masked(block.mask)
                     variables[place] = View(variables[place], window)
-            original(optimizer, gradients, updated)
+            return original(optimizer, gradients, updated)
 
     def _finalize(self, original: Callable[..., None], optimizer: Any, variables: Any) -> None:
         """At the end of `fit`, weights are overwritten with their moving averages."""
-        parts = self._own_parts(optimizer) if optimizer.use_ema and optimizer.built else []
+        overwrites = self._covers(optimizer) and optimizer.use_ema and optimizer.built
         with ExitStack() as afterwards:
-            for variable, part in parts:
-                afterwards.enter_context(_keeping_the_rest(optimizer, variable, Block(part, None)))
+            for variable, part in self._narrowed_parts() if overwrites else []:
+                if optimizers.trains(optimizer, variable):
+                    block = Block(part, None)
+                    afterwards.enter_context(_keeping_the_rest(optimizer, variable, block))
             original(optimizer, variables)
 
 
@@ -138,7 +148,9 @@ def _keeping_the_rest(optimizer: Any, variable: Any, block: Block) -> Iterator[N
         chosen = block.mask if reduced_axis is None else tf.reduce_any(block.mask, reduced_axis)
         view = View(state, Masked(~chosen))
         kept.append((view, view.read_value()))
-    yield
+    divisors, window = optimizers.bare_divisors(optimizer), OnesElsewhere(block.mask)
+    with optimizers.replacing_state(optimizer, variable, lambda s: View(s, window), divisors):
+        yield  # 0 / 0 in the rest would reach the chosen through the update's norm
     for view, before in kept:
         view.assign(before)
 

@@ -27,6 +27,13 @@ class Masked:
         return variable.assign(tf.where(self._mask, values, variable.read_value()))
 
 
+class OnesElsewhere(Masked):
+    """Reads 1 where the mask is False."""
+
+    def read(self, variable: Any) -> Any:
+        return tf.where(self._mask, variable.read_value(), tf.ones([], variable.dtype))
+
+
 def _operator(name: str) -> Callable[..., Any]:
     return lambda view, *other: getattr(view.read_value(), name)(*other)
 
@@ -37,15 +44,26 @@ class View:
     def __init__(self, variable: Any, window: Window) -> None:
         self._real, self._window = backend_variable(variable), window
         self._unique_id = self._real._unique_id  # by which an optimizer finds its state
-        self.dtype, self.constraint = self._real.dtype, variable.constraint
+        self.dtype, self._constraint = self._real.dtype, variable.constraint
         self.name, self.path = variable.name, getattr(variable, "path", variable.name)
 
     @property
     def shape(self) -> Any:
-        return self.read_value().shape
+        """A size that is known only when the step runs is a tensor."""
+        values = self.read_value()
+        return values.shape if values.shape.is_fully_defined() else tf.unstack(tf.shape(values))
+
+    @property
+    def value(self) -> "View":
+        """As a Keras variable's, it is live: it sees later assignments."""
+        return self
 
     def read_value(self) -> Any:
         return self._window.read(self._real)
+
+    def constraint(self, _: "View") -> Any:
+        """The user's function gets a tensor, which has every operator."""
+        return self._constraint(self.read_value())
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
         return tf.convert_to_tensor(self.read_value(), dtype, name=name)
