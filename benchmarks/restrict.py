@@ -59,7 +59,7 @@ def keras_fit(index: str | None) -> float:
     rows = BATCHES[: 100 if index else 10].ravel()
     ends: list[float] = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
     with block(index, model, embedding.embeddings, None):
         model.fit(rows, np.zeros((len(rows), 1)), len(GRADIENT), verbose=0, callbacks=[clock])

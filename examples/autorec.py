@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import gradsight as gs
 
-COLUMNS = ["userId", "movieId", "rating"]
+COLUMNS = ["userid", "movieid", "rating"]
 HIDDEN, USERS_PER_STEP, EPOCHS = 64, 16, 20
 
 
@@ -31,8 +31,11 @@ def read_ratings(path):
         table = pd.read_csv(path, sep="::|[\t,;]", engine="python", header=None, dtype=str)
         table = table.apply(lambda column: column.str.strip('" ')).replace("", None)
         table = table.dropna(how="all").dropna(how="all", axis=1)
-        if set(COLUMNS) <= set(table.iloc[0]):
-            table = table[1:].set_axis(table.iloc[0], axis=1)[COLUMNS]
+        header = table.iloc[0].str.lower()
+        if set(COLUMNS) <= set(header):
+            table = table[1:].set_axis(header, axis=1)[COLUMNS]
+        elif len(header) != 4:
+            raise ValueError(f"its lines have {len(header)} fields, not 4")
         user, item, stars = table.iloc[:, :3].astype(float).to_numpy().T
         valid = (user % 1 == 0) & (item % 1 == 0) & (stars >= 0.5) & (stars <= 5)
         if not valid.all():
@@ -42,7 +45,7 @@ def read_ratings(path):
     except (OSError, ValueError, IndexError) as error:
         raise SystemExit(
             f"Cannot read {path} as MovieLens ratings: {error}. Give u.data, ratings.dat or "
-            "ratings.csv, in UTF-8, with a user id, a movie id and 0.5 to 5 stars on each line."
+            "ratings.csv, in UTF-8: on each line a user id, a movie id, 0.5 to 5 stars and a time."
         ) from None
     return pd.factorize(user)[0], pd.factorize(item)[0], stars.astype("float32")
 
