@@ -23,10 +23,12 @@ class OwnMomentum(keras.Optimizer):
     def build(self, variables):
         super().build(variables)
         self.speeds = {self._var_key(v): self.add_variable_from_reference(v) for v in variables}
+        self.extras = [{"total": self.add_variable_from_reference(v)} for v in variables]
 
     def update_step(self, gradient, variable, learning_rate):
         speed = self.speeds[self._var_key(variable)]
         self.assign(speed, 0.9 * speed + tf.convert_to_tensor(gradient))
+        self.assign_add(self.extras[self._get_variable_index(variable)]["total"], speed)
         self.assign_sub(variable, learning_rate * speed)
 
 

@@ -58,11 +58,13 @@ def wait_with_counting(optimizer: Any) -> None:
 def state_of(optimizer: Any, variable: Any) -> Iterator[tuple[Any, int | None]]:
     """The variable and its state, each with the axis that it lacks, if any."""
     for attribute, key in _places(optimizer, variable):
-        state = vars(optimizer)[attribute][key]
-        if tuple(state.shape) == tuple(variable.shape):
-            yield state, None
-        elif attribute in _FACTORS and len(variable.shape) > 1:
-            yield state, _FACTORS[attribute]
+        for state in sys.modules["keras"].tree.flatten(vars(optimizer)[attribute][key]):
+            if not hasattr(state, "assign"):
+                continue
+            if tuple(state.shape) == tuple(variable.shape):
+                yield state, None
+            elif attribute in _FACTORS and len(variable.shape) > 1:
+                yield state, _FACTORS[attribute]
 
 
 @contextmanager
@@ -72,7 +74,8 @@ def replacing_state(
     """The variable is replaced in the optimizer's own list too."""
     attributes, originals = vars(optimizer), {}
     for attribute, key in _places(optimizer, variable):
-        if only is not None and attribute not in only:
+        is_wanted = only is None or attribute in only
+        if not (is_wanted and hasattr(attributes[attribute][key], "assign")):
             continue
         if attribute not in originals:
             held = originals[attribute] = attributes[attribute]
@@ -94,4 +97,4 @@ def _places(optimizer: Any, variable: Any) -> list[tuple[str, Any]]:
             places.append((attribute, index))
         elif isinstance(held, dict):
             places += [(attribute, key) for key in keys if key in held]
-    return [(name, key) for name, key in places if hasattr(vars(optimizer)[name][key], "assign")]
+    return places

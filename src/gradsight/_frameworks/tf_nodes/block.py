@@ -131,7 +131,8 @@ class Block:
         padded = tf.concat([tf.shape(mask), [-1] * (len(sizes) + 1)], 0)[: len(sizes) + 1]
         self._require(tf.equal(padded, [*sizes, -1]), "the mask has the shape", shape)
         with tf.control_dependencies(self.checks):
-            return tf.reshape(mask, sizes)
+            # From a reshape, Grappler would infer that the shape is right, and drop the check.
+            return tf.reshape(mask, sizes) if self._is_padded else tf.identity(mask)
 
     def _require(self, holds: Any, complaint: str, evidence: Any) -> None:
         if not self._is_padded:  # XLA drops assertions
