@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gradsight._api.watch import Watcher, tap, watch
     from gradsight._core.findings import Finding, Report
     from gradsight._core.snapshot import Objective, Snapshot
+    from gradsight._debugger.api import debug
     from gradsight._store.run import Run
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Snapshot",
     "Watcher",
     "check",
+    "debug",
     "gradients",
     "load",
     "objective",
@@ -45,6 +47,7 @@ _HOMES = {
     "Snapshot": "_core.snapshot",
     "Watcher": "_api.watch",
     "check": "_api.steps",
+    "debug": "_debugger.api",
     "gradients": "_api.gradients",
     "load": "_api.load",
     "objective": "_api.steps",

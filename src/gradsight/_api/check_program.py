@@ -1,6 +1,6 @@
 """Checks the first step of each optimizer of a program, and stops the program there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -18,6 +18,8 @@ from gradsight._recording.collector import QuietCollector
 # How long to wait for a further optimizer, as for a GAN's generator, or for loss scaling to settle.
 _MOST_STEPS = 50
 
+Captured = tuple[Snapshot, StepCall | None]  # a step that the program took, and a way to repeat it
+
 
 class _Enough(BaseException):
     """Passes through the program's own `except Exception`."""
@@ -26,7 +28,7 @@ class _Enough(BaseException):
 class _FirstSteps(QuietCollector):
     def __init__(self) -> None:
         super().__init__()
-        self.firsts: dict[str, tuple[Snapshot, StepCall | None]] = {}
+        self.firsts: dict[str, Captured] = {}
         self.optimizers = 0
         self._again: Callable[[], StepCall | None] = lambda: None
         self._steps = 0
@@ -54,8 +56,7 @@ def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
         program()
     if not observer.firsts:
         raise GradsightError("The script ended without a training step, so nothing was checked.")
-    note_other_optimizers([first for first, _ in observer.firsts.values()])
-    report = judge_all(_cases(observer), ignore)
+    report = check_captured(list(observer.firsts.values()), ignore)
     if (idle := observer.optimizers - len(observer.firsts)) > 0:
         report.unchecked.append(
             f"all: {idle} of the script's {observer.optimizers} optimizers took none of its first "
@@ -64,8 +65,13 @@ def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
     return report
 
 
-def _cases(observer: _FirstSteps) -> Iterator[Case]:
-    for first, again in observer.firsts.values():
+def check_captured(steps: Sequence[Captured], ignore: set[str]) -> Report:
+    note_other_optimizers([first for first, _ in steps])
+    return judge_all(_cases(steps), ignore)
+
+
+def _cases(captured: Sequence[Captured]) -> Iterator[Case]:
+    for first, again in captured:
         with ExitStack() as undo:
             steps = again and undo.enter_context(Steps.of(again, None, QuietCollector()))
             later = _later(first, steps) if steps else iter(())

@@ -137,6 +137,10 @@ class OpGraph:
     # Each array that the step was given, as the user knows it, and the tensors that stand for it.
     arguments: dict[str, list[str]] = field(default_factory=dict)
     escapes: dict[str, Frame | None] = field(default_factory=dict)  # tensors read out as NumPy
+    # A tensor that a loop made more than once, with its value at each iteration.
+    iterations: dict[str, Sequence[Array]] = field(default_factory=dict, repr=False)
+    # For each value that did not fit in memory, a `Summary` of it.
+    summaries: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def producers(self) -> dict[str, Op]:

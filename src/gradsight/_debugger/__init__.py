@@ -1,0 +1,1 @@
+"""The interactive debugger: a prompt over a snapshot of the running step."""

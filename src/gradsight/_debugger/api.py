@@ -1,0 +1,88 @@
+"""`gs.debug`."""
+
+import atexit
+from typing import Any, Self
+
+import wrapt
+
+from gradsight._api.attachments import Attachments
+from gradsight._core.errors import GradsightError
+from gradsight._debugger.filters import NON_FINITE, Filter
+from gradsight._debugger.stopper import Stopper
+
+
+class Debugger:
+    """Stops training at a prompt until it is closed. `gs.debug` makes one."""
+
+    def __init__(self, target: Any, optimizer: Any) -> None:
+        self._stopper = Stopper()
+        self._attachments = Attachments(self._stopper)
+        self._attachments.attach(target, optimizer)
+        atexit.register(self.close)
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: Filter) -> None:
+        """Name a test for `run -f` and `lt -f`. It is called with a datum and a NumPy array."""
+        if not (isinstance(filter_name, str) and filter_name and callable(tensor_filter)):
+            raise GradsightError("add_tensor_filter takes a name, then a function(datum, tensor).")
+        if filter_name != NON_FINITE:  # tfdbg's users add its own, which ours stands for
+            self._stopper.filters[filter_name] = tensor_filter
+
+    def close(self) -> None:
+        """Undo every hook. It also runs at exit."""
+        self._close(complain=True)
+
+    def _close(self, complain: bool) -> None:
+        atexit.unregister(self.close)
+        try:
+            self._attachments.close()
+        finally:
+            self._stopper.close()
+        if complain and not self._stopper.has_stopped:
+            self._stopper.warn(
+                "no step",
+                "the debugger saw no training step, so it never stopped. Train while it is open; "
+                "evaluation and prediction are not steps.",
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._close(complain=error_type is None)
+
+
+class _DebuggedSession(wrapt.ObjectProxy):
+    def __init__(self, session: Any, debugger: Debugger) -> None:
+        super().__init__(session)
+        self._self_debugger = debugger
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: Filter) -> None:
+        self._self_debugger.add_tensor_filter(filter_name, tensor_filter)
+
+    def close(self) -> None:
+        self._self_debugger.close()
+        self.__wrapped__.close()
+
+    def __enter__(self) -> Self:
+        self.__wrapped__.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> Any:
+        self._self_debugger.__exit__(*error)
+        return self.__wrapped__.__exit__(*error)
+
+
+def debug(target: Any, optimizer: Any = None) -> Any:
+    """As `watch`, but stop at a prompt after the first training step.
+
+    Args:
+        target: As for `watch`.
+        optimizer: One or a list, at whose steps alone to stop.
+
+    Returns:
+        For a session, a session to use in its place. Else a context manager with `close`. Either
+        has `add_tensor_filter(name, test)`.
+    """
+    debugger = Debugger(target, optimizer)
+    is_session = hasattr(target, "run") and hasattr(target, "graph")
+    return _DebuggedSession(target, debugger) if is_session else debugger

@@ -1,0 +1,111 @@
+"""The observer that decides at which steps training stops."""
+
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gradsight._api.check_program import check_captured
+from gradsight._checks.non_finite import first_non_finite
+from gradsight._core.errors import GradsightError
+from gradsight._core.findings import Report
+from gradsight._core.observer import StepCall
+from gradsight._core.ops import OpGraph
+from gradsight._core.snapshot import Snapshot
+from gradsight._debugger.filters import NON_FINITE, Filter, has_inf_or_nan, passing
+from gradsight._debugger.prompt import Prompt
+from gradsight._debugger.stop import Resume, Stop
+from gradsight._recording.collector import Collector
+
+
+class Stopper(Collector):
+    def __init__(self) -> None:
+        super().__init__(ops=True)
+        self.filters: dict[str, Filter] = {NON_FINITE: has_inf_or_nan}
+        self.has_stopped = False
+        self._prompt = Prompt()
+        self._plan = Resume()
+        self._taken = 0  # steps since the last stop
+        self._again: Callable[[], StepCall | None] = lambda: None
+        self._interrupt = _Interrupt()
+
+    def wants_step(self, step: int) -> bool:
+        return self.wants_ops()
+
+    def wants_ops(self) -> bool:
+        if self._plan.until or self._interrupt.is_pending:
+            return True
+        # One compiled call may hold a step of each optimizer, and is opened up whole or not at all.
+        return self._plan.captures and self._plan.times - self._taken <= max(len(self.clocks), 1)
+
+    def on_ops(self, ops: OpGraph, again: Callable[[], StepCall | None]) -> None:
+        super().on_ops(ops, again)
+        self._again = again
+
+    def on_step(self, optimizer: str, step: int, scalars: Mapping[str, float], draft: Any) -> None:
+        super().on_step(optimizer, step, scalars, draft)
+        snapshot = self.snapshots.pop() if self.snapshots else None
+        again, self._again = self._again, lambda: None
+        self._taken += 1
+        snapshot = snapshot if snapshot and snapshot.ops else None
+        stop = Stop(optimizer, step, snapshot, self.filters, partial(_check, snapshot, again))
+        if due := self._if_due(stop):
+            self._interrupt.release()
+            self.has_stopped, self._plan = True, Resume(float("inf"))  # in case the prompt exits
+            self._plan, self._taken = self._prompt.interact(due), 0
+            self._interrupt.catch()
+
+    def _if_due(self, stop: Stop) -> Stop | None:
+        plan, snapshot, interrupted = self._plan, stop.snapshot, self._interrupt.is_pending
+        is_due = interrupted or (not plan.until and self._taken >= plan.times)
+        if snapshot is None:  # a step inside a compiled loop, unless none was to be captured
+            return stop if is_due and not plan.captures and not interrupted else None
+        if not (is_due or plan.until):
+            return None
+        stop = replace(stop, origin=first_non_finite(snapshot), was_interrupted=interrupted)
+        if plan.until and (stop.origin if plan.until == NON_FINITE else self._passes(snapshot)):
+            return replace(stop, passed_filter=plan.until)
+        return stop if is_due else None
+
+    def _passes(self, snapshot: Snapshot) -> bool:
+        """A filter that fails stops training too, where `lt -f` shows why."""
+        name = self._plan.until or ""
+        try:
+            return next(passing(snapshot, self.filters[name]), None) is not None
+        except Exception as error:  # noqa: BLE001
+            self.warn(name, f"the filter {name!r} failed ({type(error).__name__}: {error}).")
+            return True
+
+    def close(self) -> None:
+        self._interrupt.release()
+
+
+def _check(snapshot: Snapshot | None, again: Callable[[], StepCall | None]) -> Report:
+    if snapshot is None:
+        raise GradsightError("This step was not captured. Type run to capture the next.")
+    return check_captured([(snapshot, again())], ignore=set())
+
+
+class _Interrupt:
+    """Makes Ctrl-C ask for the prompt at the next step. A second one interrupts as usual."""
+
+    def __init__(self) -> None:
+        self.is_pending = False
+        self._usual: Any = None
+
+    def catch(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._usual = signal.signal(signal.SIGINT, self._on_signal)
+
+    def release(self) -> None:
+        self.is_pending = False
+        if self._usual is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, self._usual)
+            self._usual = None
+
+    def _on_signal(self, *_: object) -> None:
+        if self.is_pending:
+            raise KeyboardInterrupt
+        self.is_pending = True
