@@ -51,3 +51,8 @@ def stack_now() -> Stack:
     frames = takewhile(lambda frame: frame.f_code.co_filename != _TAKES_STEPS, live_frames())
     own = (frame for frame in frames if is_users(frame.f_code.co_filename))
     return tuple(Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in own)[::-1]
+
+
+def call_site() -> int:
+    """Stands for the very instructions that led here, in libraries too."""
+    return hash(tuple((id(frame.f_code), frame.f_lasti) for frame in live_frames()))

@@ -42,14 +42,15 @@ def wants_ops() -> bool:
 
 def receive(parcel: Parcel) -> None:
     for listener in list(listeners):
-        with listener.observer.guard("reading a training step"), _working():
+        with listener.observer.guard("reading a training step"), working():
             listener.receive(parcel)
 
 
 def settle() -> None:
     """Say that no more assignments belong to the step under way."""
     for listener in list(listeners):
-        listener.flush()
+        with working():
+            listener.flush()
 
 
 def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None:
@@ -62,7 +63,7 @@ def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None
 @contextmanager
 def guard(task: str) -> Iterator[None]:
     """`Observer.guard` for work that is done once for all."""
-    with listeners[-1].observer.guard(task) if listeners else nullcontext(), _working():
+    with listeners[-1].observer.guard(task) if listeners else nullcontext(), working():
         yield
 
 
@@ -72,8 +73,8 @@ def at_work() -> bool:
 
 
 @contextmanager
-def _working() -> Iterator[None]:
-    earlier, _this_thread.at_work = _this_thread.at_work, True
+def working(ours: bool = True) -> Iterator[None]:
+    earlier, _this_thread.at_work = _this_thread.at_work, ours
     try:
         yield
     finally:

@@ -45,16 +45,18 @@ def remove(listener: Listener) -> None:
 def alone(listener: Listener, modules: Iterable[type]) -> Iterator[None]:
     """Let no one else hear what happens in the block."""
     audience.settle()
-    others = list(audience.listeners)
+    others, log = list(audience.listeners), oplog.current
     oplog.keep(False)
     audience.listeners.clear()
     add(listener, modules)
     try:
-        yield
+        with audience.working(False):  # the debugger's prompt may have asked for this
+            yield
     finally:
-        oplog.keep(False)
         audience.listeners[:0] = others
         remove(listener)
+        oplog.keep(False)
+        oplog.keep(log is not None, log)
 
 
 def follow_keras() -> None:

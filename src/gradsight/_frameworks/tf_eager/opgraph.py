@@ -1,6 +1,6 @@
 """Makes an `OpGraph` of the log of a step's ops."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -44,6 +44,7 @@ class GraphMaker:
         self._add_arguments(nodes)
         for node in nodes:
             self._add(node)
+        self._add_iterations(nodes)
         for taken in passes:
             graph.losses = [self.name(loss) for loss in taken.losses]
             graph.loss_scale = float(taken.scale)
@@ -159,6 +160,18 @@ class GraphMaker:
             node.is_taped or role == "stop",  # TensorFlow stops the tape to run that one
             attributes=dict(zip(node.attributes[::2], node.attributes[1::2], strict=True)),
         )
+
+    def _add_iterations(self, nodes: list[Node]) -> None:
+        """Each pass through a Python loop makes ops of its own. They are told by where they ran."""
+        repeats = defaultdict(list)
+        for node in nodes:
+            layer = self.graph.ops[self._op_names[node]].layer
+            for place, value in enumerate(node.outputs):
+                repeats[node.site, node.type, layer, place].append(self._tensors[value])
+        for names in repeats.values():
+            if len(names) > 1 and all(name in self.graph.values for name in names):
+                values = [self.graph.values[name] for name in names]
+                self.graph.iterations |= dict.fromkeys(names, values)
 
     def _add_leaf(self, value: Value, name: str, type: str, role: Role) -> None:
         self.graph.ops[name] = Op(name, type, role, outputs=[self._keep(value, name)])

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ import tensorflow as tf
 from gradsight._core.identity import IdentityMap
 from gradsight._core.ops import Spec
 from gradsight._core.patches import Patches
-from gradsight._core.source import Frame, Stack, stack_now
+from gradsight._core.source import Frame, Stack, call_site, stack_now
 from gradsight._core.tensors import Array
 from gradsight._frameworks.keras.private import backend_variable
 from gradsight._frameworks.tf_eager import audience, forward, functions, private
+from gradsight._frameworks.tf_nodes.roles import role_of
 
 CUSTOM, CALL = "CustomGradient", "Call"
+_SEEDS = ("seed", "seed2")
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Node:
     is_taped: bool
     is_backward: bool
     differentiates: "Node | None"
+    site: int  # the same for each iteration of a loop
     outputs: list[Value] = field(default_factory=list)
     blocked: set[int] = field(default_factory=set)  # inputs to which a custom gradient gave None
     turn: int = field(default_factory=count().__next__)
@@ -63,12 +66,13 @@ class TapePass:
 
 
 class OpLog:
-    def __init__(self) -> None:
+    def __init__(self, is_rehearsal: bool = False) -> None:
         self.nodes: list[Node] = []  # from a step's first tape to its end
         self.passes: list[TapePass] = []
         self.updates: dict[int, list[tuple[Gradient | None, Any]]] = {}  # by the optimizer's id
         self.variables: dict[Value, Any] = {}  # by their handles
         self.restricted: set[Value] = set()
+        self.is_rehearsal = is_rehearsal
         self.arguments: dict[str, Any] = {}
         self.first_tensor_id = 0  # tensors made earlier came from outside the step
         self._values: IdentityMap[Value] = IdentityMap()
@@ -78,6 +82,7 @@ class OpLog:
         self._pass: TapePass | None = None
         self._differentiating: Node | None = None
         self._customs: list[tuple[Any, ...]] = []
+        self._functions: list[Any] = []
         self._escapes = 0
         self._thread = threading.get_ident()
 
@@ -92,7 +97,7 @@ class OpLog:
         methods: list[tuple[type, str, Callable[..., Any]]] = [
             (tf.GradientTape, private.TAPE_ON, self._tape_on),
             (tf.GradientTape, "gradient", self._gradient),
-            (private.Function, "__call__", functions.run_as_python),
+            (private.Function, "__call__", self._run_function),
             (private.ConcreteFunction, private.CALL, self._call),
             *((private.EagerTensorBase, m, self._escape) for m in ("numpy", "__array__")),
         ]
@@ -145,6 +150,7 @@ class OpLog:
             private.on_a_tape(inputs[:1]) if reads else private.tapes_are_recording(),
             self._pass is not None,
             self._differentiating,
+            hash((call_site(), self._differentiating and self._differentiating.site)),
         )
         for tensor in outputs:
             self._values.pop(tensor, None)
@@ -169,10 +175,35 @@ class OpLog:
         with audience.guard("noting an op"):
             kind = tf.compat.as_str(op_type)
             label = (name or "").rstrip("/").rpartition("/")[2] or kind
+            if role_of(kind) == "random" and not self.is_rehearsal:
+                self._report_other_draws(attrs)
             if kind != "VarHandleOp":  # a variable is a leaf, also if this step made it
                 tensors = list(map(tf.convert_to_tensor, inputs))
                 self._add(kind, label, tensors, results or (), attrs)
         return results
+
+    def _run_function(
+        self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._functions.append(function)
+        try:
+            result = functions.run_as_python(original, function, *args, **kwargs)
+        finally:
+            self._functions.pop()
+        if not self._functions:
+            audience.settle()
+        return result
+
+    def _report_other_draws(self, attrs: Any) -> None:
+        """A traced function has random kernels of its own, and XLA another algorithm."""
+        is_seeded = any(value for key, value in pairwise(attrs or ()) if str(key) in _SEEDS)
+        if self._functions and (is_seeded or any(map(private.asks_for_xla, self._functions))):
+            audience.warn(
+                "draws",
+                "a captured step runs its tf.function eagerly, where this one draws other random "
+                "numbers than it would have. To keep the same, draw through Keras 3's seed "
+                "generators or tf.random.Generator, without XLA.",
+            )
 
     def _call(
         self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
@@ -325,11 +356,11 @@ current: OpLog | None = None
 _patches = Patches()
 
 
-def keep(wanted: bool) -> None:
-    """Start or stop the log."""
+def keep(wanted: bool, earlier: OpLog | None = None) -> None:
+    """Start the log, or go on with an earlier one, or stop."""
     global current, _patches
     if wanted and current is None:
-        current, _patches = OpLog(), Patches()
+        current, _patches = earlier or OpLog(), Patches()
         current.install(_patches)
     elif current and not wanted:
         current = None

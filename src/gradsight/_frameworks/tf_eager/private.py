@@ -242,3 +242,7 @@ def variable_dtype(handle: Any) -> Any | None:
 def seed_source() -> Any | None:
     """The generator that gives each random op its seed, after `tf.random.set_seed`."""
     return getattr(context.context(), "_rng", None)
+
+
+def asks_for_xla(function: Any) -> bool:
+    return bool(function._jit_compile)

@@ -80,7 +80,7 @@ def _heard_by(listener: Listener, undo: Undo) -> Iterator[None]:
         oplog.keep(False)  # it must wrap the hooks that follow, to be undone before them
         undo.install(patches)
         try:
-            oplog.keep(listener.observer.wants_ops())
+            oplog.keep(listener.observer.wants_ops(), oplog.OpLog(is_rehearsal=True))
             yield
             listener.flush()
         finally:
