@@ -16,6 +16,7 @@ from gradsight._core.findings import Finding, Report, as_codes
 from gradsight._core.observer import StepCall
 from gradsight._core.patterns import Patterns
 from gradsight._core.snapshot import Objective, Snapshot
+from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector, QuietCollector
 
 # Accumulation updates once in many calls, and loss scaling skips its first steps.
@@ -23,7 +24,13 @@ _MOST_CALLS = 64
 
 
 def snapshot(
-    step: Any, /, *args: Any, ops: bool = False, optimizer: Any = None, **kwargs: Any
+    step: Any,
+    /,
+    *args: Any,
+    ops: bool = False,
+    optimizer: Any = None,
+    memory: float = DEFAULT_MEMORY,
+    **kwargs: Any,
 ) -> Snapshot:
     """Take one training step, keep all its tensors, and undo it.
 
@@ -32,8 +39,9 @@ def snapshot(
             a function that takes one training step, with its arguments.
         ops: Also keep every op's output and gradient.
         optimizer: The optimizer or its name, where the step has several.
+        memory: The bytes that values may take. Of those that do not fit, statistics are kept.
     """
-    with Steps.of(StepCall(step, args, kwargs), optimizer, Collector(ops)) as steps:
+    with Steps.of(StepCall(step, args, kwargs), optimizer, Collector(ops, memory)) as steps:
         firsts = steps.firsts()
     if len(firsts) > 1:
         raise GradsightError(_several([first.optimizer for first in firsts]))

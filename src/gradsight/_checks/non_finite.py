@@ -11,8 +11,8 @@ from gradsight._checks.routes import in_order, mention, users
 from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph, Role, tensors_of
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import Array
 from gradsight._core.walk import reach
+from gradsight._stats.moments import Moments
 
 # An update can push a weight out of a function's domain, which only a later step shows.
 _STEPS = 3
@@ -79,8 +79,16 @@ def _locate(step: Snapshot) -> Finding | None:
 def _harmed(step: Snapshot) -> Iterator[tuple[str, str]]:
     if not np.isfinite(step.loss or 0):
         yield "loss", "loss"
+    unkept = set(step.unkept)
     for kind in ("weight_grad", "update"):
-        yield from ((name, kind) for name in step.names(kind) if _is_bad(step[name, kind]))
+        for name in step.names(kind):
+            if (name, kind) in unkept:
+                moments = step.summary(name, kind).moments
+                is_finite = moments.finite == moments.size
+            else:
+                is_finite = np.isfinite(step[name, kind]).all()
+            if not is_finite:
+                yield name, kind
 
 
 def _origin(ops: OpGraph, harmed: str) -> Op | None:
@@ -88,9 +96,9 @@ def _origin(ops: OpGraph, harmed: str) -> Op | None:
 
     def suspects(names: list[str]) -> list[str]:
         floats = [name for name in names if ops.specs[name].is_float]
-        bad = [name for name in floats if _is_bad(ops.values.get(name))]
-        with_nan = [name for name in bad if np.isnan(ops.values[name]).any()]
-        return with_nan or bad or [name for name in floats if name not in ops.values]
+        bad = [name for name in floats if _is_bad(ops, name)]
+        with_nan = [name for name in bad if _has_nan(ops, name)]
+        return with_nan or bad or [name for name in floats if not _is_known(ops, name)]
 
     def sources(name: str) -> list[str]:
         op = ops.producers[name]
@@ -103,7 +111,7 @@ def _origin(ops: OpGraph, harmed: str) -> Op | None:
         ends += [x for op in ops.ops.values() if op.role == "write" for x in op.inputs]
         ends += ops.weights
     trail = reach((name for end in ends for name in suspects([end])), sources)
-    made = in_order(ops, (ops.producers[x] for x in trail if _is_bad(ops.values.get(x))))
+    made = in_order(ops, (ops.producers[x] for x in trail if _is_bad(ops, x)))
     # An infinite constant is written on purpose, so the fault lies with the op that trips on it.
     if made and made[0].role == "constant" and not _makes_nan(ops, made[0]):
         return next((op for op in made if _makes_nan(ops, op)), made[0])
@@ -119,7 +127,7 @@ def _explain(ops: OpGraph, op: Op, harmed: str) -> tuple[Op, str, str]:
     if _is_masked_out(ops, op):
         return op, f"{mention(op)} made NaN, as a whole row is masked with -inf.", _MASK_FIX
     blamed = ops.ops.get(op.differentiates or "", op)
-    inputs = "; ".join(_summary(ops, x) for x in blamed.inputs if x in ops.values) or "not kept"
+    inputs = "; ".join(_summary(ops, x) for x in blamed.inputs if _is_known(ops, x)) or "not kept"
     if blamed is op:
         where = "in the backward pass" if op.is_backward else "in the forward pass"
         where = "in the update" if harmed == "update" else where
@@ -143,23 +151,35 @@ def _is_masked_out(ops: OpGraph, op: Op) -> bool:
     return bool(np.isneginf(scores).all(axis=-1).any() and not np.isnan(scores).any())
 
 
-def _is_bad(values: Array | None) -> bool:
-    return values is not None and not np.isfinite(values).all()
+def _is_known(ops: OpGraph, name: str) -> bool:
+    return name in ops.values or name in ops.summaries
+
+
+def _is_bad(ops: OpGraph, name: str) -> bool:
+    if summary := ops.summaries.get(name):
+        return bool(summary.moments.nans or summary.moments.infs)
+    return name in ops.values and not np.isfinite(ops.values[name]).all()
+
+
+def _has_nan(ops: OpGraph, name: str) -> bool:
+    if summary := ops.summaries.get(name):
+        return bool(summary.moments.nans)
+    return name in ops.values and bool(np.isnan(ops.values[name]).any())
 
 
 def _makes_nan(ops: OpGraph, op: Op) -> bool:
-    floats = (x for x in op.outputs if x in ops.values and ops.specs[x].is_float)
-    return any(np.isnan(ops.values[name]).any() for name in floats)
+    return any(_has_nan(ops, name) for name in op.outputs if ops.specs[name].is_float)
 
 
 def _summary(ops: OpGraph, name: str) -> str:
-    values = ops.values.get(name)
-    if values is None or not (ops.specs[name].is_float or "int" in ops.specs[name].dtype):
+    spec = ops.specs[name]
+    if not (_is_known(ops, name) and (spec.is_float or "int" in spec.dtype)):
         return repr(name)
-    finite = values[np.isfinite(values)].astype(np.float64)
-    parts = [f"{name!r} of shape {values.shape}"]
-    if finite.size:
-        parts.append(f"from {finite.min():.3g} to {finite.max():.3g}")
-    counts = {"zero": finite == 0, "NaN": np.isnan(values), "Inf": np.isinf(values)}
-    parts += [f"{found.sum()} {kind}" for kind, found in counts.items() if found.any()]
+    values = ops.values.get(name)
+    moments = ops.summaries[name].moments if values is None else Moments.of(values)
+    parts = [f"{name!r} of shape {spec.shape if values is None else values.shape}"]
+    if moments.finite:
+        parts.append(f"from {moments.min:.3g} to {moments.max:.3g}")
+    counts = {"zero": moments.zeros, "NaN": moments.nans, "Inf": moments.infs}
+    parts += [f"{count} {kind}" for kind, count in counts.items() if count]
     return ", ".join(parts)

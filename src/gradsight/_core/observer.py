@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._core.ops import OpGraph
-from gradsight._core.tensors import Tensor
+from gradsight._core.tensors import Array, Tensor
 
 
 @dataclass
@@ -96,6 +96,10 @@ class Observer(ABC):
     def wants_ops(self) -> bool:
         """Whether the next step is wanted op by op. Asked before it is known whose step it is."""
         return False
+
+    def offer(self, values: Array) -> Any:
+        """An op's output, as it is made. Returns it, or a `Summary` to keep in its place."""
+        return values
 
     def on_ops(self, ops: OpGraph, again: Callable[[], "StepCall | None"]) -> None:  # noqa: B027
         """Learn the ops of the step that is about to end.

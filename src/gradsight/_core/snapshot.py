@@ -1,6 +1,7 @@
 """One training step, held in memory."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +18,17 @@ class Snapshot:
     optimizer: str
     step: int
     scalars: Mapping[str, float]
-    _tensors: Mapping[tuple[str, str], Array]
+    _tensors: Mapping[tuple[str, str], Array | None]  # None for what did not fit
     _feature_axes: Mapping[str, int]
     facts: Mapping[str, Mapping[str, Any]]
     """What each name stands for, as in a run's description."""
     ops: OpGraph | None = None
     """With `ops=True`: each op, with its inputs, its outputs and the line that made it."""
+    memory_limit: float = math.inf
+    """The bytes that this step's values may take. Past it, only statistics are kept."""
+    # A `Summary` for each tensor that did not fit, or None where none could be had.
+    _summaries: Mapping[tuple[str, str], Any] = field(default_factory=dict)
+    _summarize: Callable[[Array, str, int], Any] = field(kw_only=True)
 
     @property
     def loss(self) -> float | None:
@@ -34,30 +40,62 @@ class Snapshot:
             require_kind(kind)
         names = [name for name, its_kind in self._tensors if kind in (None, its_kind)]
         if self.ops and kind in (None, "activation", "activation_grad"):
-            known = self.ops.gradients if kind == "activation_grad" else self.ops.values
-            outputs = (name for name in self.ops.values if name not in self.ops.weights)
-            names += [name for name in outputs if name in known]
+            ops = self.ops
+            had = (name for name in ops.specs if name in ops.values or name in ops.summaries)
+            outputs = (name for name in had if name not in ops.weights)
+            names += [x for x in outputs if kind != "activation_grad" or x in ops.gradients]
         return list(dict.fromkeys(names))
+
+    @property
+    def unkept(self) -> list[tuple[str, str]]:
+        """The name and kind of each tensor whose values did not fit under `memory_limit`."""
+        return list(self._summaries)
+
+    def summary(self, name: str, kind: str) -> Any:
+        """A tensor's statistics, kept or not: `moments`, `histogram` and perhaps `neurons`."""
+        name = self._resolve(name, kind)
+        if (name, kind) not in self._summaries:
+            return self._summarize(self[name, kind], kind, self.feature_axis(name))
+        if (found := self._summaries[name, kind]) is None:
+            raise GradsightError(
+                f"The {kind} of {name!r} has no statistics, as the parts that it is computed from "
+                f"did not fit. {self._cure()}"
+            )
+        return found
+
+    def _cure(self) -> str:
+        return (
+            f"A step's values may take {self.memory_limit:,.0f} bytes. Raise that with memory= "
+            "or --memory, or use a smaller batch."
+        )
 
     def feature_axis(self, name: str) -> int:
         """The axis on which the neurons of an activation lie."""
         return self._feature_axes.get(name, -1)
 
     def __contains__(self, key: tuple[str, str]) -> bool:
-        return self._find(*key) is not None
+        return key in self._summaries or self._find(*key) is not None
 
     def __getitem__(self, key: tuple[str, str]) -> Array:
         if not (isinstance(key, tuple) and len(key) == 2):
             raise GradsightError(f"Give a name and a kind, as in snap[{key!r}, 'activation'].")
-        name, kind = key
-        require_kind(kind)
-        if (found := self._find(name, kind)) is not None:
-            return found
-        if kinds := [other for other in KINDS if (name, other) in self]:
-            raise GradsightError(f"{name!r} has no {kind} in this step, only {listing(kinds)}.")
-        if (found := self._find(select_one(name, self.names(kind)), kind)) is None:
+        name, kind = self._resolve(*key), key[1]
+        if (name, kind) in self._summaries:
+            raise GradsightError(
+                f"The {kind} of {name!r} did not fit in memory, so only its statistics were kept. "
+                f"{self._cure()}"
+            )
+        if (found := self._find(name, kind)) is None:
             raise GradsightError(f"The {kind} of {name!r} was not kept.")
         return found
+
+    def _resolve(self, name: str, kind: str) -> str:
+        require_kind(kind)
+        if (name, kind) in self:
+            return name
+        if kinds := [other for other in KINDS if (name, other) in self]:
+            raise GradsightError(f"{name!r} has no {kind} in this step, only {listing(kinds)}.")
+        return select_one(name, self.names(kind))
 
     def _find(self, name: str, kind: str) -> Array | None:
         if (name, kind) in self._tensors or not self.ops:
@@ -70,7 +108,9 @@ class Snapshot:
 
     def __repr__(self) -> str:
         loss = "" if self.loss is None else f", loss {self.loss:.4g}"
-        return f"<Snapshot of {self.optimizer}, step {self.step}{loss}, {len(self.names())} names>"
+        unkept = f", {len(self.unkept)} tensors as statistics only" if self.unkept else ""
+        names = f"{len(self.names())} names{unkept}"
+        return f"<Snapshot of {self.optimizer}, step {self.step}{loss}, {names}>"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,13 +9,14 @@ from gradsight._api.attachments import Attachments
 from gradsight._core.errors import GradsightError
 from gradsight._debugger.filters import NON_FINITE, Filter
 from gradsight._debugger.stopper import Stopper
+from gradsight._recording.allowance import DEFAULT_MEMORY
 
 
 class Debugger:
     """Stops training at a prompt until it is closed. `gs.debug` makes one."""
 
-    def __init__(self, target: Any, optimizer: Any) -> None:
-        self._stopper = Stopper()
+    def __init__(self, target: Any, optimizer: Any, memory: float = DEFAULT_MEMORY) -> None:
+        self._stopper = Stopper(memory)
         self._attachments = Attachments(self._stopper)
         self._attachments.attach(target, optimizer)
         atexit.register(self.close)
@@ -72,17 +73,18 @@ class _DebuggedSession(wrapt.ObjectProxy):
         return self.__wrapped__.__exit__(*error)
 
 
-def debug(target: Any, optimizer: Any = None) -> Any:
+def debug(target: Any, optimizer: Any = None, *, memory: float = DEFAULT_MEMORY) -> Any:
     """As `watch`, but stop at a prompt after the first training step.
 
     Args:
         target: As for `watch`.
         optimizer: One or a list, at whose steps alone to stop.
+        memory: The bytes that a step's values may take. Of the rest, statistics are kept.
 
     Returns:
         For a session, a session to use in its place. Else a context manager with `close`. Either
         has `add_tensor_filter(name, test)`.
     """
-    debugger = Debugger(target, optimizer)
+    debugger = Debugger(target, optimizer, memory)
     is_session = hasattr(target, "run") and hasattr(target, "graph")
     return _DebuggedSession(target, debugger) if is_session else debugger

@@ -36,5 +36,8 @@ def passing(snapshot: Snapshot, test: Filter) -> Iterator[str]:
     for op in ops.ops.values():
         for slot, name in enumerate(op.outputs):
             values = [ops.values[name]] if name in ops.values else ops.iterations.get(name, ())
-            if any(test(Datum(op.name, slot), value) for value in values):
+            if test is has_inf_or_nan and (summary := ops.summaries.get(name)):
+                if summary.moments.nans or summary.moments.infs:
+                    yield name
+            elif any(test(Datum(op.name, slot), value) for value in values):
                 yield name

@@ -17,12 +17,13 @@ from gradsight._core.snapshot import Snapshot
 from gradsight._debugger.filters import NON_FINITE, Filter, has_inf_or_nan, passing
 from gradsight._debugger.prompt import Prompt
 from gradsight._debugger.stop import Resume, Stop
+from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector
 
 
 class Stopper(Collector):
-    def __init__(self) -> None:
-        super().__init__(ops=True)
+    def __init__(self, memory: float = DEFAULT_MEMORY) -> None:
+        super().__init__(ops=True, memory=memory)
         self.filters: dict[str, Filter] = {NON_FINITE: has_inf_or_nan}
         self.has_stopped = False
         self._prompt = Prompt()
@@ -85,6 +86,12 @@ class Stopper(Collector):
 def _check(snapshot: Snapshot | None, again: Callable[[], StepCall | None]) -> Report:
     if snapshot is None:
         raise GradsightError("This step was not captured. Type run to capture the next.")
+    if snapshot.unkept or (snapshot.ops and snapshot.ops.summaries):
+        raise GradsightError(
+            "check needs every value of the step, and some did not fit in "
+            f"{snapshot.memory_limit:,.0f} bytes. Raise that with memory= or --memory, or use a "
+            "smaller batch."
+        )
     return check_captured([(snapshot, again())], ignore=set())
 
 

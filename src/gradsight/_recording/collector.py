@@ -1,38 +1,72 @@
 """The observer that keeps whole steps in memory."""
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
+from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import Array, Tensor, joined_batches
+from gradsight._core.tensors import STATE_KINDS, Array, Kind, Tensor, joined_batches
+from gradsight._recording.allowance import Allowance, require_bytes
+from gradsight._stats.summary import Summary, summarize
+
+Key = tuple[str, str]  # a name and a kind
 
 
 class WholeDraft:
-    def __init__(self) -> None:
-        self.tensors: dict[tuple[str, str], Array] = {}
+    def __init__(self, allowance: Allowance) -> None:
+        self.tensors: dict[Key, Array | Summary] = {}
         self.feature_axes: dict[str, int] = {}
+        self._allowance = allowance
 
     def add(self, tensor: Tensor) -> None:
         self.feature_axes[tensor.name] = tensor.feature_axis
-        self._join((tensor.name, tensor.kind), tensor.whole())
+        key = tensor.name, tensor.kind
+        # A sparse gradient may be too large even to be written out once. No float is under 4 bytes.
+        whole = tensor.whole() if self._allowance.fits(4 * math.prod(tensor.values.shape)) else None
+        if whole is not None and self._allowance.fits(whole.nbytes):
+            self._join(key, self._allowance.count(whole))
+        else:
+            self._join(key, summarize(tensor))
 
     def absorb(self, later: "WholeDraft") -> None:
         self.feature_axes |= later.feature_axes
         for key, values in later.tensors.items():
             self._join(key, values)
 
-    def _join(self, key: tuple[str, str], values: Array) -> None:
+    def _join(self, key: Key, later: Array | Summary) -> None:
         earlier = self.tensors.get(key)
-        self.tensors[key] = values if earlier is None else joined_batches(earlier, values)
+        if earlier is None:
+            self.tensors[key] = later
+        elif isinstance(earlier, Summary) or isinstance(later, Summary):
+            axis = self.feature_axes[key[0]]
+            self.tensors[key] = _summary(earlier, key[1], axis).pooled(
+                _summary(later, key[1], axis)
+            )
+        else:
+            self.tensors[key] = self._allowance.count(joined_batches(earlier, later))
+
+
+def _summary(values: Array | Summary, kind: str, feature_axis: int) -> Summary:
+    if isinstance(values, Summary):
+        return values
+    if values.dtype.kind in "OSUc":
+        raise GradsightError(f"Only real numbers have statistics, and this holds {values.dtype}.")
+    is_flattened = kind in STATE_KINDS and values.ndim < 3
+    return summarize(
+        Tensor("", "weight" if is_flattened else cast(Kind, kind), values, feature_axis)
+    )
 
 
 class Collector(Observer):
     """Makes a snapshot of every step. Subclasses may do something else with it than keep it."""
 
-    def __init__(self, ops: bool) -> None:
+    def __init__(self, ops: bool, memory: float = math.inf) -> None:
         super().__init__()
+        self._memory = require_bytes(memory)
+        self._allowance = Allowance(memory)
         self.snapshots: list[Snapshot] = []
         self._wants_ops = ops
         self._ops: OpGraph | None = None
@@ -42,7 +76,10 @@ class Collector(Observer):
         return self._wants_ops
 
     def draft(self) -> WholeDraft:
-        return WholeDraft()
+        return WholeDraft(self._allowance)
+
+    def offer(self, values: Array) -> Array | Summary:
+        return self._allowance.offer(values)
 
     def describe(self, name: str, **facts: Any) -> None:
         self._facts.setdefault(name, {}).update(facts)
@@ -54,9 +91,20 @@ class Collector(Observer):
         self, optimizer: str, step: int, scalars: Mapping[str, float], draft: WholeDraft | None
     ) -> None:
         ops, self._ops = self._ops, None
-        if draft is not None:
-            tensors, axes = draft.tensors, draft.feature_axes
-            self.on_snapshot(Snapshot(optimizer, step, scalars, tensors, axes, self._facts, ops))
+        allowance, self._allowance = self._allowance, Allowance(self._memory)
+        if draft is None:
+            return
+        kept = {key: None if isinstance(x, Summary) else x for key, x in draft.tensors.items()}
+        unkept: dict[Key, Summary | None] = {
+            key: x for key, x in draft.tensors.items() if isinstance(x, Summary)
+        }
+        if ops:
+            gradients = allowance.trim(ops)
+            for kind, found in (("activation", ops.summaries), ("activation_grad", gradients)):
+                names = (x for x in found if x not in ops.weights and (x, kind) not in kept)
+                unkept |= {(name, kind): found[name] for name in names}
+        known = optimizer, step, scalars, kept, draft.feature_axes, self._facts, ops
+        self.on_snapshot(Snapshot(*known, self._memory, unkept, _summarize=_summary))
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from gradsight._core.patches import Patches
+from gradsight._core.tensors import Array
 from gradsight._frameworks.tf_eager import private
 from gradsight._frameworks.tf_eager.parcels import Note, Parcel
 
@@ -38,6 +39,15 @@ def may_record() -> bool:
 
 def wants_ops() -> bool:
     return any(listener.observer.wants_ops() for listener in listeners)
+
+
+def offer(values: Array) -> Any:
+    """The values, if anyone has room for them. Else their `Summary`."""
+    with guard("summarising an op's output"):
+        answers = [x.observer.offer(values) for x in listeners if x.observer.wants_ops()]
+        if answers and not any(answer is values for answer in answers):
+            return answers[0]
+    return values
 
 
 def receive(parcel: Parcel) -> None:

@@ -60,10 +60,11 @@ class GraphMaker:
         if value not in self._tensors:
             variable = self._log.variables.get(value)
             is_old = value.tensor_id < self._log.first_tensor_id and bool(value.spec.shape)
+            has_values = value.array is not None or value.summary is not None
             if variable is not None:
                 label = self._names.of(variable) or variable.name.removesuffix(":0")
                 self._add_leaf(value, self._claim(label), "VarHandleOp", "constant")
-            elif is_old and value.array is not None and not scope.startswith("gradients/"):
+            elif is_old and has_values and not scope.startswith("gradients/"):
                 self._add_leaf(value, self._claim("input"), "Input", "input")
             else:
                 self._add_leaf(value, self._claim(f"{scope}Const"), "Const", "constant")
@@ -180,6 +181,8 @@ class GraphMaker:
         self._tensors[value], self.graph.specs[name] = name, value.spec
         if value.array is not None:
             self.graph.values[name] = value.array
+        elif value.summary:
+            self.graph.summaries[name] = value.summary
         if value.escapes:
             self.graph.escapes[name] = value.escapes[0]
         return name

@@ -35,6 +35,7 @@ class Value:
     tensor_id: int
     node: "Node | None" = None
     escapes: list[Frame | None] = field(default_factory=list)
+    summary: Any = None  # in place of an array that did not fit in memory
 
 
 Gradient = tuple[Value, Value | None]  # its values, and their rows if it is sparse
@@ -111,6 +112,8 @@ class OpLog:
         array = None if opaque else np.asarray(private.host_memory(tensor))
         spec = Spec(tuple(tensor.shape), tensor.dtype.name)
         value = self._values[tensor] = Value(spec, array, private.tensor_id(tensor))
+        if array is not None and (kept := audience.offer(array)) is not array:
+            value.array, value.summary = None, kept
         return value
 
     def handle(self, variable: Any) -> Value:

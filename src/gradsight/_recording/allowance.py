@@ -1,0 +1,89 @@
+"""Decides which of a step's values fit in memory, and summarises the rest."""
+
+import math
+import weakref
+from dataclasses import replace
+from functools import reduce
+from numbers import Real
+
+import numpy as np
+
+from gradsight._core.errors import GradsightError
+from gradsight._core.ops import OpGraph, tensors_of
+from gradsight._core.tensors import Array, Tensor
+from gradsight._stats.summary import Summary, summarize
+
+DEFAULT_MEMORY = 2 * 2**30
+_TINY = 256  # bytes. A summary would take more
+_LEAST_ROWS = 32  # with fewer, the neurons' statistics take about as much as the values
+
+
+def require_bytes(memory: float) -> float:
+    if isinstance(memory, bool) or not isinstance(memory, Real) or not float(memory) >= 0:
+        raise GradsightError(f"memory= takes a number of bytes, as in 500 * 10**6, not {memory!r}.")
+    return memory
+
+
+class Allowance:
+    """The bytes that one step may keep. An array counts for as long as it lives."""
+
+    def __init__(self, limit: float) -> None:
+        self._left = limit
+        self._sizes: dict[int, int] = {}  # by the array's id
+
+    def fits(self, size: int) -> bool:
+        return size <= max(self._left, _TINY)
+
+    def count(self, values: Array) -> Array:
+        if id(values) not in self._sizes and math.isfinite(self._left):
+            self._sizes[id(values)] = values.nbytes
+            self._left -= values.nbytes
+            weakref.finalize(values, self._release, id(values))
+        return values
+
+    def offer(self, values: Array) -> Array | Summary:
+        has_no_statistics = values.dtype.kind in "OSUc"
+        if has_no_statistics or id(values) in self._sizes or self.fits(values.nbytes):
+            return self.count(values)
+        return summary_of(values)
+
+    def trim(self, ops: OpGraph) -> dict[str, Summary | None]:
+        """Put summaries in place of the values that do not fit. Returns those of lost gradients."""
+        offered = {name: self.offer(np.asarray(values)) for name, values in ops.values.items()}
+        ops.summaries |= {name: x for name, x in offered.items() if isinstance(x, Summary)}
+        gradients = {
+            name: _gradient_summary(ops, name)
+            for name, terms in ops.gradients.items()
+            if any(part in ops.summaries for part in tensors_of(terms))
+        }
+        for name in ops.summaries:
+            ops.values.pop(name, None)
+        for name, turns in list(ops.iterations.items()):
+            if any(isinstance(self.offer(np.asarray(turn)), Summary) for turn in turns):
+                del ops.iterations[name]
+                if name not in ops.values:
+                    parts = (summary_of(np.ravel(turn)) for turn in turns)
+                    ops.summaries[name] = reduce(Summary.pooled, parts)
+        return gradients
+
+    def _release(self, place: int) -> None:
+        self._left += self._sizes.pop(place)
+
+
+def summary_of(values: Array) -> Summary:
+    """Of an op's output, which may hold integers or booleans."""
+    by_neuron = math.prod(values.shape[:-1]) >= _LEAST_ROWS
+    return summarize(Tensor("", "activation" if by_neuron else "weight", values))
+
+
+def _gradient_summary(ops: OpGraph, name: str) -> Summary | None:
+    """None for a sum whose terms are gone already: theirs do not tell its statistics."""
+    if (whole := ops.gradient(name)) is not None:
+        return summary_of(np.asarray(whole))
+    first, *others = ops.gradients[name]
+    if others or first.rows:
+        return None
+    scaled: Summary = ops.summaries[first.values]
+    if (scale := ops.loss_scale) == 1:
+        return scaled
+    return None
