@@ -1,8 +1,10 @@
 """Reads commands until one lets training go on."""
 
+import re
 import shlex
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import click
@@ -12,34 +14,29 @@ from prompt_toolkit.document import Document
 from rich.text import Text
 
 from gradsight._core.errors import GradsightError, nearest
-from gradsight._debugger import control  # noqa: F401
+from gradsight._debugger import control, gradients, listing, sources, structure, tensors  # noqa: F401
 from gradsight._debugger.commands import View, command, commands
 from gradsight._debugger.heading import show_heading
 from gradsight._debugger.stop import Resume, Stop
 
 PROMPT = "gradsight> "
 
+_FLAG = r"(?:-[ash]|--all|--help|--numeric_summary|(?:-w|--write_path)\s+\S+)"
+_EVAL = re.compile(rf"((?:{_FLAG}(?:\s+|$))*)(.*?)((?:\s+{_FLAG})*)", re.DOTALL)
+
 
 class Prompt:
     """One for a debugger's whole life, so that history lasts."""
 
     def interact(self, stop: Stop) -> Resume:
-        view, is_new = View(stop), True
+        view = View(stop)
+        with _surviving(view):
+            show_heading(view)
         while True:
-            try:
-                if is_new:
-                    is_new = False
-                    show_heading(view)
-                if resume := execute(view, self._read(view)):
+            line = self._read(view)
+            with _surviving(view):
+                if resume := execute(view, line):
                     return resume
-            except KeyboardInterrupt:
-                view.show("")
-            except click.ClickException as error:
-                _complain(view, error.format_message())
-            except GradsightError as error:
-                _complain(view, str(error))
-            except Exception as error:  # noqa: BLE001
-                _complain(view, f"{type(error).__name__}: {error}")
 
     def _read(self, view: View) -> str:
         try:
@@ -47,7 +44,9 @@ class Prompt:
                 # In a thread, since the script may be running an event loop of its own.
                 return self._session.prompt(PROMPT, completer=Names(view), in_thread=True)
             return _read_plainly(view)
-        except (EOFError, OSError, ValueError):  # input that cannot be read has ended too
+        except KeyboardInterrupt:
+            return ""
+        except (EOFError, OSError):  # input that cannot be read has ended too
             return "exit"
 
     @cached_property
@@ -62,6 +61,20 @@ def _read_plainly(view: View) -> str:
     return line
 
 
+@contextmanager
+def _surviving(view: View) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        view.show("", "Interrupted.")
+    except click.ClickException as error:
+        _complain(view, error.format_message())
+    except GradsightError as error:
+        _complain(view, str(error))
+    except Exception as error:  # noqa: BLE001
+        _complain(view, f"{type(error).__name__}: {error}")
+
+
 def _complain(view: View, message: str) -> None:
     view.show(Text.assemble(("Error: ", "bold red"), message))
 
@@ -72,7 +85,7 @@ def execute(view: View, line: str) -> Resume | None:
         return None
     name, *rest = line.strip().split(maxsplit=1)
     chosen = _find(name)
-    arguments = rest if chosen.name == "eval" else _words("".join(rest))
+    arguments = (_expression if chosen.name == "eval" else _words)("".join(rest))
     try:
         with chosen.make_context(name, arguments, obj=view) as context:
             resume: Resume | None = chosen.invoke(context)
@@ -102,6 +115,16 @@ def _words(text: str) -> list[str]:
     except ValueError:
         raise GradsightError("A quotation mark is not closed.") from None
     return words
+
+
+def _expression(text: str) -> list[str]:
+    """All but the options around it is one word, with or without the quotes that tfdbg needed."""
+    found = _EVAL.fullmatch(text)
+    assert found
+    before, code, after = found.groups()
+    if code[:1] in ("'", '"') and code.find(code[0], 1) == len(code) - 1:
+        code = code[1:-1]
+    return [*_words(f"{before} {after}"), "--", *filter(None, [code])]
 
 
 @command("help", "h")

@@ -73,6 +73,12 @@ class Stopper(Collector):
     def _passes(self, snapshot: Snapshot) -> bool:
         """A filter that fails stops training too, where `lt -f` shows why."""
         name = self._plan.until or ""
+        if snapshot.ops and snapshot.ops.summaries:
+            self.warn(
+                f"memory: {name}",
+                f"the filter {name!r} is not shown the tensors that do not fit in "
+                f"{snapshot.memory_limit:,.0f} bytes. Raise that with memory= or --memory.",
+            )
         try:
             return next(passing(snapshot, self.filters[name]), None) is not None
         except Exception as error:  # noqa: BLE001

@@ -86,4 +86,11 @@ def _gradient_summary(ops: OpGraph, name: str) -> Summary | None:
     scaled: Summary = ops.summaries[first.values]
     if (scale := ops.loss_scale) == 1:
         return scaled
-    return None
+    # Bins that lie within an octave stay whole when divided by a power of two.
+    if math.frexp(scale)[0] != 0.5 or scaled.histogram.shift > np.finfo(float).nmant:
+        return None
+    return Summary(
+        scaled.moments.divided(scale),
+        scaled.histogram._replace(starts=scaled.histogram.starts / scale),
+        scaled.neurons and scaled.neurons.divided(scale),
+    )
