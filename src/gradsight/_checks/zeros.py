@@ -43,7 +43,7 @@ def zero_gradients(case: Case) -> Iterator[Finding]:
         case.skip("no-gradient", f"the zero gradients of {listing(waiting)} {reason}")
     if not (names := [name for name in names if name not in waiting]):
         return
-    op = _where_it_vanishes(ops, names[0])
+    op = where_it_vanishes(ops, names[0])
     cause, fix = "", "Look for a factor or a mask of 0, or a loss that ignores the prediction."
     if op is not None:
         why, fix = _ZERO_CAUSES.get(op.role, ("has a factor of 0, or terms that cancel", fix))
@@ -78,7 +78,7 @@ def _data_gives_zeros(step: Snapshot, name: str, fed: set[str]) -> bool:
     return bool(arriving) and all(each is not None and not each.any() for each in arriving)
 
 
-def _where_it_vanishes(ops: OpGraph, name: str) -> Op | None:
+def where_it_vanishes(ops: OpGraph, name: str) -> Op | None:
     """The first op after the weight whose result does get a gradient."""
     route = ops.downstream([name]) & receivers(ops, split_loss(ops).data or ops.losses)
     made = (ops.producers[each] for each in route)
@@ -93,7 +93,7 @@ def _awaits_a_zero_weight(step: Snapshot, name: str) -> bool:
     """Whether the gradient is multiplied by zeros from a weight that is itself learning."""
     ops = step.ops
     assert ops
-    op = _where_it_vanishes(ops, name)
+    op = where_it_vanishes(ops, name)
     factors = [x for x in (op.inputs if op else ()) if x in ops.values and not ops.values[x].any()]
     return any(
         is_zero(step, other, "weight")

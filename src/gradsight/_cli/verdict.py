@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from gradsight._export.text import printable, strict_json
+from gradsight._export.text import finding_lines, strict_json
 
 if TYPE_CHECKING:
     from gradsight._core.findings import Report
@@ -17,9 +17,8 @@ ignore_option = click.option(
 
 
 def print_report(report: "Report") -> None:
-    for line in str(report).split("\n"):
-        colour = {"error": "red", "warning": "yellow", "note": "cyan"}.get(line.partition(" ")[0])
-        click.secho(printable(line), fg=colour, bold=bool(colour))
+    for line, colour in finding_lines(str(report)):
+        click.secho(line, fg=colour, bold=bool(colour))
 
 
 def conclude(report: "Report", as_json: bool) -> NoReturn:

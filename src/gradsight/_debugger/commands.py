@@ -1,7 +1,7 @@
 """The table of commands, and the view of a stopped step that each of them is given."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,11 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from gradsight._core.errors import GradsightError, nearest
+from gradsight._core.findings import Finding, Report
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._debugger.stop import Stop
-from gradsight._export.text import printable
+from gradsight._export.text import finding_lines, printable
 
 _NEVER_WRAPS = 100_000  # columns
 
@@ -57,6 +58,10 @@ class View:
         """Layers and weights, then the ops' outputs."""
         return list(dict.fromkeys([*self.snapshot.names(), *self.ops.producers]))
 
+    @cached_property
+    def unkept(self) -> set[tuple[str, str]]:
+        return set(self.snapshot.unkept)
+
     def tensor_name(self, typed: str) -> str:
         """The name of a layer, a weight or an op's output."""
         for name in _spellings(typed):
@@ -91,6 +96,18 @@ class View:
             click.echo_via_pager("\n".join(lines), color=True)
         elif lines:
             click.echo("\n".join(lines))
+
+
+def coloured(findings: Finding | Report) -> list[Text]:
+    lines = finding_lines(str(findings))
+    return [Text(line, f"bold {colour}" if colour else "") for line, colour in lines]
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines with the cells aligned. A rich table would cut long names, and be slow for many."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def _spellings(typed: str) -> list[str]:

@@ -11,6 +11,12 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def finding_lines(text: str) -> list[tuple[str, str | None]]:
+    """The lines of a finding or a report, each with its colour if it is a heading."""
+    colours = {"error": "red", "warning": "yellow", "note": "cyan"}
+    return [(printable(line), colours.get(line.partition(" ")[0])) for line in text.split("\n")]
+
+
 def strict_json(data: Any) -> str:
     """JSON has no NaN or Infinity, so those become strings of their names."""
     return json.dumps(_spelled_out(data), indent=2, allow_nan=False)
