@@ -22,11 +22,14 @@ def prepared(call: StepCall) -> tuple[Callable[[], object], dict[str, Any]]:
         data = tuple(batch.values()) if len(batch) > 1 else batch["x"]
         return partial(call.step.train_step, data), dict(_arrays(batch))
     try:
-        function = getattr(call.step, "python_function", call.step)
-        given = inspect.signature(function).bind(*call.args, **call.kwargs).arguments
+        return call.call_function, arrays_given(call)
     except TypeError as error:
         raise GradsightError(f"The step's arguments must follow it ({error}).") from None
-    return call.call_function, dict(_arrays(given))
+
+
+def arrays_given(call: StepCall) -> dict[str, Any]:
+    function = getattr(call.step, "python_function", call.step)
+    return dict(_arrays(inspect.signature(function).bind(*call.args, **call.kwargs).arguments))
 
 
 def under_way() -> StepCall | None:

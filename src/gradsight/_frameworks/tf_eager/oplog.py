@@ -5,7 +5,7 @@ A `tf.function` hides its ops, so for that long it is run as the Python function
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, pairwise
 from typing import Any
@@ -14,12 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._core.identity import IdentityMap
+from gradsight._core.observer import StepCall
 from gradsight._core.ops import Spec
 from gradsight._core.patches import Patches
 from gradsight._core.source import Frame, Stack, call_site, stack_now
 from gradsight._core.tensors import Array
 from gradsight._frameworks.keras.private import backend_variable
-from gradsight._frameworks.tf_eager import audience, forward, functions, private
+from gradsight._frameworks.tf_eager import audience, calls, forward, functions, private
 from gradsight._frameworks.tf_nodes.roles import role_of
 
 CUSTOM, CALL = "CustomGradient", "Call"
@@ -188,6 +189,9 @@ class OpLog:
     def _run_function(
         self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        if not (self._functions or self.is_rehearsal or forward.this_thread.tapes):
+            with suppress(TypeError):  # the call is about to raise it
+                self.arguments = calls.arrays_given(StepCall(function, args, kwargs))
         self._functions.append(function)
         try:
             result = functions.run_as_python(original, function, *args, **kwargs)
@@ -195,6 +199,7 @@ class OpLog:
             self._functions.pop()
         if not self._functions:
             audience.settle()
+            self.arguments = self.arguments if self.is_rehearsal else {}
         return result
 
     def _report_other_draws(self, attrs: Any) -> None:
