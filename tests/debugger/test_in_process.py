@@ -43,7 +43,7 @@ def test_training_goes_as_without_the_debugger(form, commands, capsys):
     with Debugger(WHATEVER_TRAINS, None):
         exec(script(form), {})
     output = capsys.readouterr().out
-    assert output.count("No findings.") == 2
+    assert output.count("No findings.") == 2, output
     assert weights_in(output) == pytest.approx(expected, rel=1e-5)
 
 

@@ -12,6 +12,7 @@ from gradsight._frameworks.tf_eager import (
     forward,
     functions,
     oplog,
+    private,
     recurrent,
     updates,
 )
@@ -50,7 +51,8 @@ def alone(listener: Listener, modules: Iterable[type]) -> Iterator[None]:
     audience.listeners.clear()
     add(listener, modules)
     try:
-        with audience.working(False):  # the debugger's prompt may have asked for this
+        # The debugger's prompt runs inside our own hooks, and may have asked for this.
+        with audience.working(False), private.recording_allowed():
             yield
     finally:
         audience.listeners[:0] = others
