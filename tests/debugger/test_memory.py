@@ -16,6 +16,7 @@ from gradsight._frameworks.tf_eager import private
 v1 = tf.compat.v1
 X = np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)
 X[0, 0] = 0
+KINDS = "weight", "weight_grad", "update", "activation", "activation_grad"
 
 
 def loss_of(w, x, root):
@@ -55,10 +56,13 @@ either_way = pytest.mark.parametrize("take", [eagerly, in_session])
 def test_every_tensor_has_true_statistics_and_values_stay_under_the_limit(take, limit):
     whole, snap = take(), take(memory=limit)
     assert (whole.unkept, snap.memory_limit) == ([], limit)
-    large = {id(x): x.nbytes for x in snap.ops.values.values() if x.nbytes > 256}
+    kept = [
+        snap[x, kind] for kind in KINDS for x in snap.names(kind) if (x, kind) not in snap.unkept
+    ]
+    large = {id(x): x.nbytes for x in (*snap.ops.values.values(), *kept) if x.nbytes > 256}
     assert limit / 2 <= sum(large.values()) <= limit
     assert any(snap.ops.specs[name].dtype == "bool" for name in snap.ops.summaries)
-    for kind in ("weight", "weight_grad", "update", "activation", "activation_grad"):
+    for kind in KINDS:
         assert snap.names(kind) == whole.names(kind) != []
         for name in snap.names(kind):
             true, moments = whole[name, kind].astype(float), snap.summary(name, kind).moments
@@ -79,6 +83,21 @@ def test_summaries_alone_lead_to_the_first_nan(take, root):
     found = first_non_finite(take(root, memory=0))
     assert found.name == "Sqrt"
     assert found == first_non_finite(take(root))
+
+
+def test_the_loss_scale_is_divided_out_of_a_gradients_statistics():
+    w = tf.keras.Variable(np.ones_like(X), name="w")
+    optimizer = tf.keras.optimizers.LossScaleOptimizer(tf.keras.optimizers.SGD(), 1024.0)
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_sum(tf.exp(w) * X))
+        optimizer.apply(tape.gradient(loss, [w]), [w])
+
+    summary = gs.snapshot(step, ops=True, memory=0).summary("Exp", "activation_grad")
+    assert (summary.moments.min, summary.moments.max) == (X.min(), X.max())
+    edges, counts = summary.histogram.with_edges(X.min(), X.max())
+    np.testing.assert_array_equal(counts, np.histogram(X, edges)[0])
 
 
 def test_eager_values_are_let_go_while_the_step_runs(monkeypatch):

@@ -102,9 +102,9 @@ def test_cycles_and_long_chains_end(snap, capsys):
 
 def test_control_dependencies_are_shown_on_request(capsys):
     snap = in_session()
-    assert "(Ctrl) first" in printed(snap, capsys, "li -c hidden")
-    assert "(Ctrl) hidden" in printed(snap, capsys, "lo -c first")
-    assert "first" not in printed(snap, capsys, "li hidden")
+    assert "(Ctrl) first" in printed(snap, capsys, "li -c ones")
+    assert "(Ctrl) ones" in printed(snap, capsys, "lo -c first")
+    assert "first" not in printed(snap, capsys, "li ones")
 
 
 def test_list_source(ask):

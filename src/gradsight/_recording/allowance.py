@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from dataclasses import replace
 from functools import reduce
 from numbers import Real
 
@@ -58,6 +57,8 @@ class Allowance:
         }
         for name in ops.summaries:
             ops.values.pop(name, None)
+            if ops.outline and ops.outline.values.pop(name, None) is not None:
+                ops.outline.summaries[name] = ops.summaries[name]
         for name, turns in list(ops.iterations.items()):
             if any(isinstance(self.offer(np.asarray(turn)), Summary) for turn in turns):
                 del ops.iterations[name]
