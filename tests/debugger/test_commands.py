@@ -20,16 +20,16 @@ from gradsight._debugger.prompt import Names, Prompt
 from gradsight._debugger.stop import Resume, Stop
 
 RNG = np.random.default_rng(0)
-X, Y = RNG.normal(size=(8, 3)).astype("f"), RNG.normal(size=(8, 1)).astype("f")
+X, Y = RNG.normal(size=(64, 3)).astype("f"), RNG.normal(size=(64, 1)).astype("f")
 W1, W2 = RNG.normal(size=(3, 4)).astype("f"), RNG.normal(size=(4, 1)).astype("f")
 B1 = np.float32([0.1, 0.2, -100, 0.3])  # neuron 2 is dead
 HIDDEN = np.maximum(X @ W1 + B1, 0)
-D_HIDDEN = 2 * (HIDDEN @ W2 - Y) / 8 @ W2.T
+D_HIDDEN = 2 * (HIDDEN @ W2 - Y) / 64 @ W2.T
 D_W1 = X.T @ (D_HIDDEN * (HIDDEN > 0))
 
 FILTERS = {
     "has_inf_or_nan": has_inf_or_nan,
-    "wide": lambda datum, tensor: tensor.shape == (8, 4),
+    "wide": lambda datum, tensor: tensor.shape == (64, 4),
     "broken": lambda datum, tensor: 1 / 0,
 }
 REPORT = Report([Finding("dead-neurons", "warning", "[red]a\x1b[2J", "Dead.", "Revive.")])
@@ -39,18 +39,29 @@ def stop_at(snapshot):
     return Stop("SGD", 0, snapshot, FILTERS, lambda: REPORT)
 
 
-def network(**options):
+def network():
     hidden = keras.layers.Dense(4, "relu", name="hidden1")
     out = keras.layers.Dense(1, use_bias=False, name="out")
     model = keras.Sequential([keras.Input((3,)), hidden, out])
     model.set_weights([W1, B1, W2])
     model.compile(keras.optimizers.SGD(0.5), "mse")
-    return stop_at(gs.snapshot(model, X, Y, ops=True, **options))
+    return model
 
 
 @pytest.fixture(scope="module")
 def net():
-    return network()
+    return stop_at(gs.snapshot(network(), X, Y, ops=True))
+
+
+@pytest.fixture(scope="module")
+def cramped():
+    """The same step, with no room for any values."""
+    model, stops = network(), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Prompt, "interact", lambda _, stop: stops.append(stop) or Resume(math.inf))
+        with gs.debug(model, memory=1):
+            model.train_on_batch(X, Y)
+    return stops[0]
 
 
 @pytest.fixture(scope="module")
@@ -131,12 +142,12 @@ def test_eval_cannot_change_the_step(net, ask):
     assert float(ask(net, "ev `hidden1`.sum()")) == pytest.approx(HIDDEN.sum(), rel=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"memory": 1}])
-def test_statistics_whether_or_not_values_fit(ask, options):
-    stop = network(**options)
-    assert ("only statistics were kept" in ask(stop)) == bool(options)
-    assert ("statistics only" in ask(stop, "lt -n hidden1$")) == bool(options)
-    assert ("did not fit" in ask(stop, "pt hidden1")) == bool(options)
+@pytest.mark.parametrize("step", ["net", "cramped"])
+def test_statistics_whether_or_not_values_fit(ask, request, step):
+    stop = request.getfixturevalue(step)
+    assert ("only statistics were kept" in ask(stop)) == (step == "cramped")
+    assert ("statistics only" in ask(stop, "lt -n hidden1$")) == (step == "cramped")
+    assert ("did not fit" in ask(stop, "pt hidden1")) == (step == "cramped")
 
     summary = dict(re.findall(r"^  (\w+)  +(\S+)$", ask(stop, "pt hidden1 -s"), re.MULTILINE))
     for name in ("mean", "std", "min", "max"):
@@ -166,7 +177,7 @@ def test_listing(net, ask):
     assert names(ask(net, "lt -s tensor_name")) == sorted(every)
     assert names(ask(net, "lt -t Relu")) == [relu, back]
     assert names(ask(net, r"lt -n hidden\d$")) == ["hidden1"]
-    assert {row[2] for row in rows(ask(net, "lt -f wide"))} == {"(8, 4)"}
+    assert {row[2] for row in rows(ask(net, "lt -f wide"))} == {"(64, 4)"}
     assert ask(net, "lt -f has_inf_or_nan").startswith("0 of ")
 
 

@@ -79,6 +79,9 @@ def _cut(ops: OpGraph, tensor: str, needed: set[str], losses: Sequence[str]) -> 
     blockers = in_order(ops, blockers)
     arrived = receivers(ops, losses)
     op = ([op for op in blockers if not arrived.isdisjoint(op.outputs)] or blockers)[-1]
+    if not op.is_taped and op.role == "copy":  # stop_gradient reads a variable with the tape off
+        readers = ops.consumers[op.outputs[0]]
+        op = readers[0] if readers and all(each.role == "stop" for each in readers) else op
     weight = ops.weights.get(tensor)
     if not op.is_taped and weight and not getattr(weight.variable, "trainable", True):
         cause = "it is not trainable, so the tape does not watch it."

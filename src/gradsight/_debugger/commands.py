@@ -93,7 +93,7 @@ class View:
         )
         lines = [line for part in parts for line in _lines(console, part)]
         if on_terminal and len(lines) >= console.height and sys.stdin.isatty():
-            click.echo_via_pager("\n".join(lines), color=True)
+            click.echo_via_pager("\n".join(lines))
         elif lines:
             click.echo("\n".join(lines))
 

@@ -104,6 +104,11 @@ def _by_neuron(found: Found, axis: int) -> tuple[Neurons, int]:
     """The statistics, and how many elements each neuron has."""
     if found.summary and (kept := found.summary.neurons):
         return kept, found.moments.size // len(kept.mean)
+    if found.summary:
+        raise GradsightError(
+            f"{found.title} did not fit in memory, and has statistics only as a whole. Name a "
+            "layer, or raise the limit with memory= or --memory."
+        )
     values = found.numbers
     if not (values.ndim and values.size):
         raise GradsightError(f"{found.title} has shape {values.shape}, so no neurons. Use pt.")

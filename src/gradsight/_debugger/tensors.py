@@ -122,7 +122,7 @@ def eval_(view: View, expression: str, **how: Any) -> None:
         result = eval(re.sub("`([^`]*)`", bind, expression), scope)
     except SystemExit:
         raise GradsightError("eval does not end the script. Type exit for that.") from None
-    if isinstance(result, np.ndarray) and result.ndim or any(how.values()):
+    if (isinstance(result, np.ndarray) and result.ndim) or any(how.values()):
         show_tensor(view, Found(expression, np.asarray(result)), **how)
     else:
         view.show(str(result))

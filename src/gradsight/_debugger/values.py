@@ -32,7 +32,7 @@ class Found:
         if self.kept is None:
             raise GradsightError(
                 f"The values of {self.title} did not fit in memory. Its statistics are there: "
-                "use -s without an index, hist or neurons."
+                "use -s or hist, without an index."
             )
         return self.kept
 
@@ -70,9 +70,10 @@ def look_up(view: View, name: str, kind: Kind) -> Found | None:
     if (name, kind) in view.snapshot:
         return Found(title, np.asarray(view.snapshot[name, kind]))
     if name in view.ops.weights:  # one that the step reads and does not train
-        values = {"weight": view.ops.values.get, "weight_grad": view.ops.gradient}.get(kind)
-        if values and (kept := values(name)) is not None:
-            return Found(title, np.asarray(kept))
+        if kind == "weight" and name in view.ops.values:
+            return Found(title, np.asarray(view.ops.values[name]))
+        if kind == "weight_grad" and (gradient := view.ops.gradient(name)) is not None:
+            return Found(title, np.asarray(gradient))
     return None
 
 
