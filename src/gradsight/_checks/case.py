@@ -17,7 +17,7 @@ class Case:
     ) -> None:
         assert first.ops
         self.first = first
-        self.ops: OpGraph = first.ops
+        self.ops: OpGraph = first.ops.outline or first.ops
         self.frozen = frozen  # weights that the user means not to train
         self.unchecked: list[str] = []
         self._steps, self._take_next = [first], take_next

@@ -7,6 +7,7 @@ from typing import get_args
 import numpy as np
 
 from gradsight._checks.case import Case
+from gradsight._checks.inside import Moment, first_inside
 from gradsight._checks.routes import in_order, mention, users
 from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph, Role, tensors_of
@@ -67,8 +68,13 @@ def _locate(step: Snapshot) -> Finding | None:
     what = {"loss": "the loss", "weight_grad": f"the gradient of {victim!r}"}.get(
         kind, f"the update of {victim!r}"
     )
-    if step.ops and (origin := _origin(step.ops, kind)):
-        blamed, message, fix = _explain(step.ops, origin, kind)
+    if step.ops and (origin := _origin(step.ops.outline or step.ops, kind)):
+        inside = first_inside(step.ops, origin) if step.ops.times else None
+        op, iteration, ops = inside or Moment(origin, None, step.ops)
+        blamed, message, fix = _explain(ops, op, kind)
+        if iteration is not None:
+            loop = "the backward loop" if op.is_backward else "its loop"
+            message += f" That is at iteration {iteration} of {loop}, counting from 0."
         message = f"{message} It reaches {what}."
         return Finding("non-finite", "error", blamed.name, message, fix, step.step, blamed.source)
     message = f"NaN or Inf is in {what}, and no op that was seen made it."

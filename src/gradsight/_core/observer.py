@@ -101,6 +101,10 @@ class Observer(ABC):
         """An op's output, as it is made. Returns it, or a `Summary` to keep in its place."""
         return values
 
+    def wants_insides(self) -> bool:
+        """Whether the ops of a step are wanted with what its loops and branches made."""
+        return False
+
     def on_ops(self, ops: OpGraph, again: Callable[[], "StepCall | None"]) -> None:  # noqa: B027
         """Learn the ops of the step that is about to end.
 

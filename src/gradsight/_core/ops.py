@@ -84,6 +84,7 @@ class Op:
     is_taped: bool = True  # False if automatic differentiation was not looking
     controls: Sequence[str] = ()  # ops that it waits for, and takes nothing from
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    within: str | None = None  # the "call" op whose function holds it
 
     @property
     def source(self) -> str | None:
@@ -139,6 +140,10 @@ class OpGraph:
     escapes: dict[str, Frame | None] = field(default_factory=dict)  # tensors read out as NumPy
     # A tensor that a loop made more than once, with its value at each iteration.
     iterations: dict[str, Sequence[Array]] = field(default_factory=dict, repr=False)
+    # When each value inside a loop or branch was made, on one clock.
+    times: dict[str, list[int]] = field(default_factory=dict, repr=False)
+    # The step without what is inside its loops and branches, where that was captured too.
+    outline: "OpGraph | None" = field(default=None, repr=False)
     # For each value that did not fit in memory, a `Summary` of it.
     summaries: dict[str, Any] = field(default_factory=dict, repr=False)
 

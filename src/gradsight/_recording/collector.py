@@ -75,6 +75,9 @@ class Collector(Observer):
     def wants_ops(self) -> bool:
         return self._wants_ops
 
+    def wants_insides(self) -> bool:
+        return self._wants_ops
+
     def draft(self) -> WholeDraft:
         return WholeDraft(self._allowance)
 
@@ -115,6 +118,9 @@ class QuietCollector(Collector):
 
     def __init__(self) -> None:
         super().__init__(ops=True)
+
+    def wants_insides(self) -> bool:
+        return False
 
     def warn(self, topic: str, message: str) -> None:
         if topic == "failure":

@@ -1,7 +1,7 @@
 """What to fetch to have a step op by op, and how the results become an `OpGraph`."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from gradsight._core.observer import StepCall
 from gradsight._core.tensors import Array
 from gradsight._frameworks.tf_graph.fetching import RunAnatomy
 from gradsight._frameworks.tf_graph.gradients import Term
+from gradsight._frameworks.tf_graph.insides import Insides
 from gradsight._frameworks.tf_graph.listing import Listing, name_of
 from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
 from gradsight._frameworks.tf_graph.plan import Results
@@ -50,6 +51,10 @@ class OpCapture:
         outputs = (edge for op in self._listing.order for edge in op.outputs)
         self._kept = self._trustworthy([edge for edge in outputs if _has_value(edge)])
         self.fetches = run.schedule(self._kept)
+
+    @cached_property
+    def insides(self) -> Insides:
+        return Insides(self._listing)
 
     def op_graph(self, results: Results, start: Saved) -> neutral.OpGraph:
         values = self._values(results, start)

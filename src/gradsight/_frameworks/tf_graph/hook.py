@@ -1,6 +1,7 @@
 """The one hook on sessions, in place while anything watches them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 from gradsight._core.patches import Patches
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.plan import Results, StepPlan
-from gradsight._frameworks.tf_graph.watch import Request, SessionWatch
+from gradsight._frameworks.tf_graph.watch import Request, SessionWatch, Step
 from gradsight._frameworks.tf_graph.wiring import Edge
 
 _RUN_ERRORS = (tf.errors.OpError, TypeError, ValueError, RuntimeError)
@@ -72,11 +73,34 @@ def _run(
     if pinned:
         feeds = {**(feeds or {}), **{edge: before[edge] for edge in pinned}}
     during = _distinct(step.fetches.during for step in steps)
-    answer, *values = run(session, None, [fetches, *during], feeds, *options)
+    with _dumping(steps, session, options[0]) as watching:
+        answer, *values = run(session, None, [fetches, *during], feeds, watching, *options[1:])
     results = {**before, **dict(zip(during, values, strict=True))}
     for step in steps:
         step.watch.finish(step, results, before, request)
     return answer
+
+
+@contextmanager
+def _dumping(steps: list[Step], session: Any, buffer: Any) -> Iterator[Any]:
+    """Run options under which the steps get the values inside their loops and branches."""
+    opened = []
+    with ExitStack() as cleanup:
+        for step in steps:
+            observer = step.watch.observer
+            # A remote session would write to another machine's disk.
+            if step.capture and observer.wants_insides() and not session.sess_str:
+                with observer.guard("opening the step's loops"):
+                    if dumps := step.capture.insides.dumps:
+                        options = private.run_options(buffer)
+                        dumps.open(options)
+                        cleanup.callback(dumps.close)
+                        buffer = cleanup.enter_context(private.options_buffer(options))
+                        opened.append((step, step.capture.insides))
+        yield buffer
+        for step, insides in opened:
+            with step.watch.observer.guard("reading the step's loops"):
+                step.dumped = insides.read()
 
 
 def _make_callable(

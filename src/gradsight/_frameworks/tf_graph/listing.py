@@ -40,7 +40,7 @@ class Listing:
         self._backward = {op for backward in passes for op in backward.ops}
         self._owners = {op: owner for backward in passes for op, owner in backward.owner.items()}
         self.ops = {op.name: self._described(op) for op in self.order}
-        self.specs = {name_of(edge): _spec(edge) for op in self.order for edge in op.outputs}
+        self.specs = {name_of(edge): spec_of(edge) for op in self.order for edge in op.outputs}
 
     def passes(self, op: neutral.Op, position: int) -> bool:
         # A Merge's gradient cannot be built away from its loop or branch.
@@ -93,7 +93,7 @@ class Listing:
             is_backward=differentiating and op not in self._forward,
             differentiates=owner.name if owner and owner in self._computed else None,
             controls=[other.name for other in op.control_inputs if runs],
-            attributes=_Attributes(op),
+            attributes=Attributes(op),
         )
 
     def _role(self, op: Op) -> neutral.Role:
@@ -122,7 +122,7 @@ def _inputs_behind(call: Op, outputs: Iterable[int]) -> set[int]:
     return set(reach(outputs, behind)) if is_loop else {i for o in outputs for i in behind(o)}
 
 
-class _Attributes(Mapping[str, Any]):
+class Attributes(Mapping[str, Any]):
     """Read when asked for, since a constant's may be large."""
 
     def __init__(self, op: Op) -> None:
@@ -141,7 +141,7 @@ class _Attributes(Mapping[str, Any]):
         return len(self._op.node_def.attr)
 
 
-def _spec(edge: Edge) -> neutral.Spec:
+def spec_of(edge: Edge) -> neutral.Spec:
     """A variable's handle stands for its value."""
     typed = Variable(edge.op) if edge.op.type in VARIABLES else edge
     shape = None if typed.shape.rank is None else tuple(typed.shape.as_list())

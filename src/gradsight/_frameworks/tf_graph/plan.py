@@ -57,7 +57,10 @@ class StepPlan:
 
     def gaps(self) -> str | None:
         """A message on what cannot be recorded, if anything."""
-        return " ".join(text.format(listing(names)) for text, names in self._missed.items()) or None
+        missed = dict(self._missed)
+        if self._observer.wants_insides():  # then they are among the step's ops
+            missed.pop(_ENCLOSED, None)
+        return " ".join(text.format(listing(names)) for text, names in missed.items()) or None
 
     def scalars(self, results: Results) -> dict[str, float]:
         return self._constants | {

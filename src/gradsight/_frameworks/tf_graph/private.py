@@ -12,9 +12,10 @@ from gradsight._core.patches import Patches
 try:
     from tensorflow.core.framework.variable_pb2 import VariableDef
     from tensorflow.core.protobuf.config_pb2 import CallableOptions
+    from tensorflow.python.client import pywrap_tf_session
     from tensorflow.python.client.session import BaseSession, _FetchMapper
     from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
-    from tensorflow.python.ops import control_flow_ops
+    from tensorflow.python.ops import control_flow_ops, control_flow_util
     from tensorflow.python.training.monitored_session import _MonitoredSession
     from tensorflow.python.training.optimizer import _var_key
 
@@ -46,6 +47,21 @@ def plain_session(session: Any) -> Any:
     if not isinstance(session, MonitoredSession):
         return None if session._closed else session
     return None if session._is_closed() else session._tf_sess()
+
+
+def run_options(buffer: Any) -> Any:
+    """A copy of the options that `RUN_METHOD` was given."""
+    serialized = pywrap_tf_session.TF_GetBuffer(buffer) if buffer else b""
+    return tf.compat.v1.RunOptions.FromString(serialized)
+
+
+@contextmanager
+def options_buffer(options: Any) -> Iterator[Any]:
+    buffer = pywrap_tf_session.TF_NewBufferFromString(options.SerializeToString())
+    try:
+        yield buffer
+    finally:
+        pywrap_tf_session.TF_DeleteBuffer(buffer)
 
 
 def session_config(session: Any) -> Any:
@@ -85,6 +101,35 @@ def function_graph(graph: tf.Graph, name: str) -> Any:
         body = function_def_to_graph(definition)
     body._building_function = False  # or its tensors could not be hashed
     return body
+
+
+def functions_of(call: Any, root: tf.Graph) -> Iterator[tuple[str, Any, dict[str, str]]]:
+    """Each body or branch: its scope once inlined, its graph, and the node name of each op."""
+    if call.type.endswith("While"):
+        parts = [("body", call.get_attr("body"), "_body_graph")]
+    elif call.type.endswith("If"):
+        parts = [("then", call.get_attr("then_branch"), "_true_graph")]
+        parts += [("else", call.get_attr("else_branch"), "_false_graph")]
+    elif call.type.endswith("Case"):
+        branches = enumerate(call.get_attr("branches"))
+        parts = [(f"branch{i}", branch, f"_branch_graph_{i}") for i, branch in branches]
+    else:
+        parts = [("", call.get_attr("f"), "_function_graph")]
+    for part, function, attribute in parts:
+        nodes = function_definition(root, function.name).node_def
+        # Only the graph that was traced has the source lines, and the names that the user saw.
+        if traced := getattr(call, attribute, None):
+            arguments = {edge.op for edge in traced.inputs}
+            ops = [op for op in traced.get_operations() if op not in arguments]
+            pairs = list(zip(ops, nodes, strict=False))
+            if len(ops) == len(nodes) and all(n.name.startswith(op.name) for op, n in pairs):
+                yield part, traced, {op.name: node.name for op, node in pairs}
+                continue
+        yield part, function_graph(root, function.name), {node.name: node.name for node in nodes}
+
+
+def is_in_loop(op: Any) -> bool:
+    return bool(control_flow_util.IsInWhileLoop(op))
 
 
 def loop_context(op: Any) -> Any:

@@ -51,7 +51,7 @@ def _rehearsal(
             start = Saved.of(source, partial(_read, source, None))
             with _explained("The step's batch could not be had"):
                 feeds = {**feeds, **_read(source, feeds, pulled_tensors(needed, fed))}
-    with _private_session(graph, start.config) as session:
+    with _private_session(graph, start.config, observer.wants_insides()) as session:
         with _explained("The session's state could not be copied"):
             used = set(needed)
             variables = variables_of(graph)
@@ -141,11 +141,14 @@ def _fresh_session(graph: tf.Graph, used: set[Op], feeds: Feeds) -> Iterator[Any
         yield session
 
 
-def _private_session(graph: tf.Graph, like: Any) -> closing[Any]:
+def _private_session(graph: tf.Graph, like: Any, as_written: bool = False) -> closing[Any]:
     config = v1.ConfigProto()
     if like is not None:
         config.CopyFrom(like)
     config.allow_soft_placement = True  # the graph may name devices of a cluster
+    if as_written:  # nothing in a loop is fetched, so nothing there is safe from being fused
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
     session = v1.Session(graph=graph, config=config)
     PRIVATE_SESSIONS.add(session)
     return closing(session)

@@ -9,9 +9,11 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import tensorflow as tf
 
+from gradsight._core.errors import listing
 from gradsight._core.observer import Clock, Observer
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.capture import OpCapture
+from gradsight._frameworks.tf_graph.dumps import Dumped
 from gradsight._frameworks.tf_graph.fetching import Fetches, RunAnatomy
 from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
 from gradsight._frameworks.tf_graph.plan import Results, StepPlan
@@ -20,6 +22,11 @@ from gradsight._frameworks.tf_graph.variables import Variable
 from gradsight._frameworks.tf_graph.wiring import Edge, op_of
 
 _MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
+
+_REWRITTEN = (
+    "The session has optimised away {}, inside a loop or branch. To see them, create it with "
+    "config.graph_options.rewrite_options.disable_meta_optimizer = True."
+)
 
 # Those that rehearse a step. Only a watch that names one sees it.
 PRIVATE_SESSIONS: WeakSet[Any] = WeakSet()
@@ -44,6 +51,7 @@ class Step:
     is_wanted: bool
     capture: OpCapture | None = None
     start: Saved | None = None  # with `capture`: the variables before the step
+    dumped: Dumped | None = None  # with `capture`: what its loops and branches made
 
 
 class SessionWatch:
@@ -107,6 +115,10 @@ class SessionWatch:
             if step.capture and step.start:
                 with observer.guard("capturing the step's ops"):
                     ops = step.capture.op_graph(results, step.start)
+                    if step.dumped is not None:
+                        ops = step.capture.insides.fill(ops, step.dumped)
+                        if lost := step.capture.insides.lost():
+                            observer.warn("rewritten", _REWRITTEN.format(listing(lost)))
                     observer.on_ops(ops, partial(step.capture.again, ops, step.start))
             with observer.guard("ending a step"):
                 observer.finish_step(step.clock, step.plan.scalars(results), draft)
