@@ -40,7 +40,7 @@ for batch in X:
 """
 FIT = """
 model.compile(optimizer, "mse")
-model.fit(X.reshape(-1, 2), np.zeros((4 * len(X), 3)), batch_size=4, shuffle=False)
+model.fit(X.reshape(-1, 2), np.ones((4 * len(X), 3)), batch_size=4, shuffle=False)
 """
 WEIGHTS = 'print("weights", dense.kernel.numpy().ravel().tolist())'
 FORMS = {"session": SESSION, "tape": MODEL + TAPE + WEIGHTS, "fit": MODEL + FIT + WEIGHTS}

@@ -37,6 +37,9 @@ class GraphMaker:
         graph, passes = self.graph, self._own_passes()
         applied = [value for given, _ in self._updated.values() for value in given or () if value]
         ends = [*applied, *(loss for taken in passes for loss in taken.losses)]
+        for given in self._log.arguments.values():
+            if isinstance(given, tf.Tensor):
+                self._log.value(given).node = None  # an input, whatever made it
         starts = [*self._log.nodes, *(value.node for value in ends if value.node)]
         nodes = reach(starts, lambda node: (value.node for value in node.inputs if value.node))
         nodes.sort(key=lambda node: node.turn)
