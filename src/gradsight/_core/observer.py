@@ -44,8 +44,8 @@ class Draft(Protocol):
     def add(self, tensor: Tensor) -> None:
         """Take what is needed now. A name and kind that come again are a further micro-batch."""
 
-    def absorb(self, later: Self) -> None:
-        """Take in the draft of a further micro-batch."""
+    def absorb(self, later: Self, renamed: Mapping[str, str] = {}) -> None:
+        """Take in another draft. Names that both have are further micro-batches."""
 
 
 class Observer(ABC):

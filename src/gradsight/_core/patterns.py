@@ -31,7 +31,7 @@ def as_patterns(patterns: Patterns | None, argument: str) -> tuple[str, ...]:
 @lru_cache(maxsize=1024)
 def _regex(pattern: str, below: bool) -> re.Pattern[str]:
     body = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
-    return re.compile(body + ("([/:#].*)?" if below else ""), re.DOTALL)
+    return re.compile(body + ("([/.:#].*)?" if below else ""), re.DOTALL)
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -31,10 +31,10 @@ class WholeDraft:
         else:
             self._join(key, summarize(tensor))
 
-    def absorb(self, later: "WholeDraft") -> None:
-        self.feature_axes |= later.feature_axes
-        for key, values in later.tensors.items():
-            self._join(key, values)
+    def absorb(self, later: "WholeDraft", renamed: Mapping[str, str] = {}) -> None:
+        for (name, kind), values in later.tensors.items():
+            self.feature_axes[renamed.get(name, name)] = later.feature_axes[name]
+            self._join((renamed.get(name, name), kind), values)
 
     def _join(self, key: Key, later: Array | Summary) -> None:
         earlier = self.tensors.get(key)

@@ -1,5 +1,6 @@
 """A step's tensors, each reduced to a record as it comes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -39,9 +40,9 @@ class RecordDraft:
                     record.element_value = _pick(tensor.values, places) / tensor.scale
                     record.element_index = places
 
-    def absorb(self, later: "RecordDraft") -> None:
+    def absorb(self, later: "RecordDraft", renamed: Mapping[str, str] = {}) -> None:
         for record in later.records.values():
-            self._pool(replace(record))
+            self._pool(replace(record, name=renamed.get(record.name, record.name)))
 
     def _pool(self, record: Record) -> None:
         # A new record, since two optimizers' steps may share the earlier one.
