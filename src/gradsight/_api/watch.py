@@ -3,14 +3,12 @@
 import atexit
 import os
 from contextlib import ExitStack
-from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypeVar
 
 from gradsight import _frameworks
 from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import unique
 from gradsight._core.patterns import Patterns
 from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.recorder import Recorder
@@ -41,12 +39,16 @@ class Watcher:
             if complaints := recorder.selection.unmatched_elements():
                 raise GradsightError(" ".join(complaints))
             events = None if isinstance(tensorboard, bool) else _path(tensorboard, "tensorboard")
-            self.dir = _new_folder() if dir is None else _path(dir, "dir")
-            """The run's folder."""
-            events = self.dir / "tensorboard" if tensorboard is True else events
-            recorder.open(self.dir, EventWriter(events) if events else None)
+            events = Path("tensorboard") if tensorboard is True else events
+            run = None if dir is None else _path(dir, "dir")
+            recorder.open(run, EventWriter(events) if events else None, _frameworks.launch)
             on_failure.pop_all()
         atexit.register(self.close)
+
+    @property
+    def dir(self) -> Path:
+        """The run's folder."""
+        return self._recorder.dir
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """Record a number of your own at the latest step."""
@@ -127,6 +129,10 @@ def watch(
     return Watcher(target, optimizer, recorder, dir, tensorboard)
 
 
+def is_first_rank(watcher: Watcher) -> bool:
+    return watcher._recorder.launch.rank == 0
+
+
 def watch_program(**options: Any) -> Watcher:
     """As `watch`, for every model and session that this process goes on to train."""
     return watch(WHATEVER_TRAINS, **options)
@@ -148,16 +154,3 @@ def _path(value: PathLike, argument: str) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise GradsightError(f"{argument}= takes a folder's path, not {value!r}.")
     return Path(value).expanduser().absolute()  # the program may change directory later
-
-
-def _new_folder() -> Path:
-    parent, name = Path("runs").absolute(), datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    while True:
-        folder = parent / unique(name, [path.name for path in parent.glob(f"{name}*")])
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            continue  # another process took the name first
-        except OSError as error:
-            raise GradsightError(f"Cannot make '{folder}' ({error}). Pass a dir.") from None
-        return folder

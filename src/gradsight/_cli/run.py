@@ -2,12 +2,15 @@
 
 import atexit
 import os
+import time
 from contextlib import ExitStack
 from typing import Any
 
 import click
 
 from gradsight._cli.script import run_script, script_command
+
+_WAIT_FOR_RANKS = 10  # seconds, after which the table says which ranks it lacks
 
 
 def _patterns(flag: str, help: str) -> Any:
@@ -32,23 +35,29 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
 
     Arguments after SCRIPT go to the script, and its exit status is this command's.
     """
-    from gradsight._api.watch import watch_program
+    from gradsight._api.watch import is_first_rank, watch_program
     from gradsight._export.layer_table import layer_table
     from gradsight._export.terminal import print_table
     from gradsight._store.reader import Reader
 
     watcher = watch_program(every=int(every) if every.isdecimal() else every, **options)
-    process = os.getpid()
+    process, succeeded = os.getpid(), False
 
     # At exit, because a script's threads and exit handlers may train after its last line.
     @atexit.register
     def report() -> None:
-        if os.getpid() == process:
-            watcher.close()
+        if os.getpid() != process:
+            return
+        watcher.close()
+        if is_first_rank(watcher):
+            reader, end = Reader(watcher.dir), time.monotonic() + _WAIT_FOR_RANKS
+            while succeeded and reader.awaits_ranks() and time.monotonic() < end:
+                time.sleep(0.1)
             click.echo()
-            print_table(layer_table(Reader(watcher.dir)), repeat_warnings=False)
+            print_table(layer_table(reader), repeat_warnings=False)
 
     with ExitStack() as on_failure:
         on_failure.enter_context(watcher)
         run_script(script, args)
+        succeeded = True
         on_failure.pop_all()

@@ -47,7 +47,7 @@ class EventWriter:
                 f"Writing for TensorBoard needs an extra ({_MISSING}). "
                 "Install it with: pip install 'gradsight[tensorboard]'"
             )
-        self._folder, self._suffix = folder, suffix
+        self.folder, self._suffix = folder, suffix
         self._path: Path | None = None
         self._owners: dict[tuple[str, str], str] = {}  # each series' first optimizer
         self._labels: dict[str, tuple[Any, list[str]]] = {}
@@ -58,7 +58,7 @@ class EventWriter:
         rows = (row for part in table.to_batches(_ROWS_AT_ONCE) for row in part.to_pylist())
         # A write that fails may leave half a record, behind which TensorBoard reads nothing.
         path, self._path = self._path or self._new_path(), None
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             if not file.tell():
                 file.write(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
@@ -75,7 +75,7 @@ class EventWriter:
 
     def _new_path(self) -> Path:
         name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}.{self._suffix}"
-        return self._folder / name
+        return self.folder / name
 
     def _add(self, add_value: Any, row: _Row) -> None:
         # Tags cannot be changed once written, so the optimizer that came first keeps the plain one.

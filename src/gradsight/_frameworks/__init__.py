@@ -6,8 +6,10 @@ from importlib import import_module
 from typing import Any, cast
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.launch import Launch
 from gradsight._core.observer import Adapter
 from gradsight._core.snapshot import Objective
+from gradsight._frameworks import launchers
 
 # Each adapter's folder, with the module that brings it into play.
 _FRAMEWORKS = {"tf_graph": "tensorflow", "tf_eager": "tensorflow"}
@@ -29,6 +31,12 @@ def for_target(target: object) -> Adapter:
         f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, variables, "
         "a list of these, or a tf.compat.v1 session."
     )
+
+
+def launch() -> Launch:
+    """This process's place in its job. An adapter may offer `rank_and_world_size()`."""
+    asked = (getattr(adapter, "rank_and_world_size", lambda: None)() for adapter in in_play())
+    return launchers.launch(next(filter(None, asked), None))
 
 
 def objectives_in_graph(graph_or_op: Any) -> list[Objective] | None:

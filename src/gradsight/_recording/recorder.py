@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.launch import Launch
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import WEIGHT_KINDS
 from gradsight._recording.draft import RecordDraft
+from gradsight._recording.launch import default_folder, remove_if_unused
 from gradsight._recording.schedule import Schedule, is_whole
 from gradsight._recording.selection import Selection
 from gradsight._store.description import Description
@@ -38,15 +40,54 @@ class Recorder(Observer):
         self._early_logs: dict[str, float] = {}
         self._recorded = 0
         self._process = os.getpid()
+        self.launch = Launch()
 
-    def open(self, run: Path, events: "EventWriter | None" = None) -> None:
-        self._events = events
-        self._writer = Writer(run, self._description, events.write if events else None)
-        if attempt := self._writer.source.attempt:
+    def open(
+        self,
+        run: Path | None,
+        events: "EventWriter | None" = None,
+        find_launch: Callable[[], Launch] = Launch,
+    ) -> None:
+        """With no `run`, a folder under runs/. A relative folder for `events` lies in the run."""
+        self._events, self._find_launch = events, find_launch
+        self._events_folder = events.folder if events else Path()
+        self._parent = None if run else Path("runs").absolute()
+        self.launch = find_launch()
+        run = run or default_folder(Path("runs").absolute(), self.launch)
+        self._writer = Writer(run, self._description, self.launch)
+        self._take_place(self._writer)
+
+    @property
+    def dir(self) -> Path:
+        assert self._writer
+        return self._writer.run
+
+    def _settle(self, writer: Writer) -> None:
+        """Choose the place again at the first step, which no rank takes before all have opened.
+
+        The rank may not have been known before. Or it took its place in an earlier job's attempt,
+        which lacked it, because it was the first of its own job to start.
+        """
+        launch, before = self._find_launch(), writer.run
+        if launch.world_size == 1:
+            return
+        own = before, writer.source
+        writer.move(default_folder(self._parent, launch, own) if self._parent else before, launch)
+        if self._parent and self.launch.world_size == 1:
+            remove_if_unused(before)
+        self.launch = launch
+        self._take_place(writer)
+
+    def _take_place(self, writer: Writer) -> None:
+        speaks = self.launch.rank == 0
+        if self._events:
+            self._events.folder = writer.run / self._events_folder
+            writer.mirror = self._events.write if speaks else None
+        if speaks and (attempt := writer.source.attempt):
             self.warn(
                 "attempt",
-                f"'{run}' already holds a run, so this is attempt {attempt}. From its first step "
-                "on it hides the earlier rows, which gs.load(dir, attempt=...) still reads. "
+                f"'{writer.run}' already holds a run, so this is attempt {attempt}. From its first "
+                "step on it hides the earlier rows, which gs.load(dir, attempt=...) still reads. "
                 "For a separate run, pass another dir.",
             )
 
@@ -69,11 +110,20 @@ class Recorder(Observer):
         known = self._description.facts.get(name, {})
         if known | facts != known:
             self._amend(lambda description: description.facts.update({name: known | facts}))
+            if facts.get("sharded") and self.selection.refuse_elements(name):
+                self.warn(
+                    "sharded elements",
+                    f"elements= is not recorded for weights that are sharded over ranks, such as "
+                    f"{name!r}. Store them with tensors=, and index what Run.tensor returns.",
+                )
 
     def on_step(
         self, optimizer: str, step: int, scalars: Mapping[str, float], draft: RecordDraft | None
     ) -> None:
         assert self._writer
+        if not self._latest:
+            with self.guard("joining the other ranks"):
+                self._settle(self._writer)
         if optimizer not in self._description.first_steps:
             self._amend(lambda description: description.first_steps.update({optimizer: step}))
         records = draft.records if draft else {}

@@ -66,6 +66,12 @@ class Selection:
         if refusals:
             raise GradsightError(" ".join(refusals))
 
+    def refuse_elements(self, weight: str) -> bool:
+        """Record no element of this weight, and tell whether any was asked for."""
+        self._weights.setdefault(weight, ())
+        self._places.pop(weight, None)
+        return any(patterns.matches(pattern.name, weight) for pattern in self._elements)
+
     def _resolve(self, pattern: ElementPattern, shapes: Mapping[str, tuple[int, ...]]) -> None:
         found = {n: shape for n, shape in shapes.items() if patterns.matches(pattern.name, n)}
         count = sum(pattern.count(shape) for shape in found.values())

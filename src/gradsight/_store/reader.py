@@ -1,8 +1,8 @@
 """Finds the rows of a run that are in view, while it may still be written and merged."""
 
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,15 +10,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.errors import GradsightError, GradsightWarning, listing
-from gradsight._store import layout
+from gradsight._store import layout, pooling
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
+from gradsight._store.ranks import Ranks, in_whole_steps
 from gradsight._store.rows import KEYS, SCHEMA
 
 Wanted = dict[str, Sequence[str] | Sequence[int]]  # the values allowed in some of the KEYS
 
 
 class Reader:
+    """Gives the ranks' rows merged, unless it is for one `rank`."""
+
     def __init__(
         self,
         run: Path,
@@ -29,6 +32,7 @@ class Reader:
         layout.require_run(run)
         self.run, self.optimizer, self.rank, self.attempt = run, optimizer, rank, attempt
         self._damaged: set[Path] = set()
+        self._told_of_partial = False
         self._footers: dict[Chunk, pq.FileMetaData] = {}  # files never change
         sources = layout.sources(run)
         _require_among("attempt", attempt, sorted({source.attempt for source in sources}))
@@ -38,27 +42,71 @@ class Reader:
     def description(self) -> Description:
         """Of the attempts that still have rows in view."""
         parts = self._descriptions()
-        return Description.joined(
-            part
+        shown = {
+            source: part
             for source, part in parts.items()
-            if not part.first_steps
-            or any(step < _end(parts, source, name) for name, step in part.first_steps.items())
-        )
+            if self._chosen(source)
+            and (
+                not part.first_steps
+                or any(step < _end(parts, source, name) for name, step in part.first_steps.items())
+            )
+        }
+        whole = Description.joined(shown.values())
+        if self.rank is None and whole.world_size > 1:
+            latest = _of_attempt(parts, max(shown).attempt)
+            whole.closed = all(part.closed for part in latest.values())
+            whole.warnings += _absences(latest, whole.world_size)
+        return whole
+
+    def awaits_ranks(self) -> bool:
+        """Whether a rank of a job of several has yet to close."""
+        description = self.description()
+        return description.world_size > 1 and not description.closed
 
     def read(self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]) -> pa.Table:
         """The KEYS and these columns, of the rows whose `name`, `kind` or `step` is wanted."""
-        tables = list(self.batches(columns, **wanted))
-        return pa.concat_tables(tables or [SCHEMA.empty_table().select(_with_keys(columns))])
+        return _joined(list(self.batches(columns, **wanted)), columns)
+
+    def read_ranks(
+        self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]
+    ) -> pa.Table:
+        """As `read`, but each rank's rows as it wrote them, with a `rank` column."""
+        columns = _with_keys(["rank", *columns])
+        chunks, parts = self._chunks(), self._descriptions()
+        return _joined(list(self._files(chunks, parts, columns, wanted)), columns)
 
     def batches(
         self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]
     ) -> Iterator[pa.Table]:
-        """As `read`, one file at a time and oldest first, so that memory stays small."""
-        if self.optimizer is not None:
-            wanted["optimizer"] = [self.optimizer]
+        """As `read`, about one file at a time and oldest first, so that memory stays small."""
         columns = _with_keys(columns)
-        waiting = [(chunk, chunk.first, chunk.last) for chunk in self._chunks()]
+        chunks = self._chunks()
         parts = self._descriptions()  # after the listing, so that it covers all that was listed
+        for attempt, its_chunks in itertools.groupby(chunks, lambda chunk: chunk.source.attempt):
+            members = _of_attempt(parts, attempt)
+            if self.rank is not None or all(part.world_size == 1 for part in members.values()):
+                yield from self._files(list(its_chunks), parts, columns, wanted)
+                continue
+            ranks = Ranks(members, self._tell_of_partial)
+            needed = _with_keys(["rank", *pooling.needed_for(columns)])
+            streams = [
+                self._files(list(files), parts, needed, wanted)
+                for _, files in itertools.groupby(its_chunks, lambda chunk: chunk.source)
+            ]
+            for table in in_whole_steps(streams):
+                if (merged := ranks.merged(table)).num_rows:
+                    yield merged.select(columns)
+
+    def _files(
+        self,
+        chunks: list[Chunk],
+        parts: dict[Source, Description],
+        columns: list[str],
+        wanted: Wanted,
+    ) -> Iterator[pa.Table]:
+        if self.optimizer is not None:
+            wanted = wanted | {"optimizer": [self.optimizer]}
+        waiting = [(chunk, chunk.first, chunk.last) for chunk in chunks]
         while waiting:
             chunk, first, last = waiting.pop(0)
             path = chunk.path(self.run)
@@ -85,12 +133,16 @@ class Reader:
         return self.attempt in (None, source.attempt) and self.rank in (None, source.rank)
 
     def _descriptions(self) -> dict[Source, Description]:
+        """Of every rank, since an attempt also hides the rows of a rank that it lacks."""
         parts = {}
-        for source in filter(self._chosen, layout.sources(self.run)):
+        for source in layout.sources(self.run):
+            if self.attempt not in (None, source.attempt):
+                continue
             try:
-                stored = layout.read_json(source.description(self.run))
-                parts[source] = Description(**{f.name: stored[f.name] for f in fields(Description)})
-            except (OSError, ValueError, KeyError, TypeError) as error:
+                parts[source] = Description.read(source.description(self.run))
+            except FileNotFoundError:
+                continue  # withdrawn since the listing, by a rank that had joined the wrong attempt
+            except Description.DAMAGE as error:
                 self._skip(source.description(self.run), error)
         return parts
 
@@ -117,6 +169,37 @@ class Reader:
                 GradsightWarning,
                 stacklevel=2,
             )
+
+    def _tell_of_partial(self, rows: pa.Table) -> None:
+        if not self._told_of_partial:
+            self._told_of_partial = True
+            warnings.warn(
+                f"gradsight: {listing(rows['name'].unique().to_pylist(), 3)} lack a rank's part at "
+                f"step {pc.min(rows['step'])}, and are left out at every step where they do. That "
+                "rank died, lags behind, or is not watched. gs.load(dir, rank=...) reads a part.",
+                GradsightWarning,
+                stacklevel=2,
+            )
+
+
+def _of_attempt(parts: dict[Source, Description], attempt: int) -> dict[int, Description]:
+    return {source.rank: part for source, part in parts.items() if source.attempt == attempt}
+
+
+def _absences(members: dict[int, Description], world_size: int) -> list[str]:
+    """Once a rank has finished, name those that have not."""
+    closed = {rank for rank, part in members.items() if part.closed}
+    if not closed or len(closed) == world_size:
+        return []
+    absent = listing(rank for rank in range(world_size) if rank not in closed)
+    return [
+        f"of {world_size} ranks, these died, still run, or were not watched: {absent}. At steps "
+        "that they lack, activations and an averaged loss cover the other ranks only."
+    ]
+
+
+def _joined(tables: list[pa.Table], columns: Sequence[str]) -> pa.Table:
+    return pa.concat_tables(tables or [SCHEMA.empty_table().select(_with_keys(columns))])
 
 
 def _with_keys(columns: Sequence[str]) -> list[str]:

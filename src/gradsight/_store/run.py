@@ -1,6 +1,7 @@
 """A recorded run, as tables."""
 
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,14 @@ import pyarrow.compute as pc
 from gradsight._core import patterns
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.patterns import ElementPattern, Patterns
-from gradsight._core.tensors import KINDS, STATE_KINDS, Array, require_kind
+from gradsight._core.tensors import (
+    KINDS,
+    STATE_KINDS,
+    WEIGHT_KINDS,
+    Array,
+    joined_batches,
+    require_kind,
+)
 from gradsight._stats.histogram import Histogram
 from gradsight._store import layout
 from gradsight._store.reader import Reader
@@ -138,8 +146,18 @@ class Run:
                 f"At step {step}, {listing(row['optimizer'] for row in found)} each recorded "
                 f"{name!r}. Choose one with gs.load(dir, optimizer=...)."
             )
-        path = self.dir / layout.TENSORS / Path(found[0]["tensor_file"]).name
-        return np.load(path, allow_pickle=False)
+        files = found[0]["tensor_file"].split()  # one for each rank that has a part
+        paths = (self.dir / layout.TENSORS / Path(file).name for file in files)
+        parts = [np.load(path, allow_pickle=False) for path in paths]
+        if kind not in WEIGHT_KINDS or len(parts) == 1:
+            return reduce(joined_batches, parts)
+        axis = self._reader.description().facts[found[0]["name"]].get("shard_axis", 0)
+        if axis is None:
+            raise GradsightError(
+                f"The shards of {name!r} do not lie along one axis. "
+                "Read each with gs.load(dir, rank=...)."
+            )
+        return np.concatenate(parts, axis)
 
     def _names_for(self, name: Patterns, kind: str | None) -> list[str]:
         """The names to match against, unless the name is right and only its kind is wrong."""

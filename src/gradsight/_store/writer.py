@@ -15,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from gradsight._core.errors import GradsightError
-from gradsight._store import layout, rows
+from gradsight._core.launch import Launch
+from gradsight._store import attempts, layout, rows
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.merging import Merger
@@ -35,16 +36,15 @@ class Writer:
         self,
         run: Path,
         description: Description,
-        mirror: Callable[[pa.Table], None] | None = None,
-        rank: int = 0,
+        launch: Launch,
     ) -> None:
         self.run = run
         self.problem: str | None = None
-        self._mirror = mirror
+        self.mirror: Callable[[pa.Table], None] | None = None
         self._description = description
         description.started = datetime.now(UTC).isoformat(timespec="seconds")
         self._changed = False
-        self.source = self._begin(rank)
+        self.source = self._begin(run, launch)
 
         self._lock = threading.Lock()  # over the queue and the description
         self._writing = threading.Lock()
@@ -62,18 +62,29 @@ class Writer:
         for thread in self._threads:
             thread.start()
 
-    def _begin(self, rank: int) -> Source:
+    def move(self, run: Path, launch: Launch) -> None:
+        """Before the first row: look again for this rank's place, and leave one that was wrong."""
+        with self._writing, self._lock:
+            before = self.run, self.source
+            self.source = self._begin(run, launch, self.source if run == self.run else None)
+            self.run = run
+            if before != (self.run, self.source):
+                attempts.withdraw(*before)
+
+    def _begin(self, run: Path, launch: Launch, own: Source | None = None) -> Source:
+        part = self._description
+        part.world_size, part.job, part.restart = launch.world_size, launch.job, launch.restart
         try:
-            if (self.run / layout.MARKER).exists():
-                layout.require_run(self.run)
-            earlier = layout.sources(self.run)
-            source = Source(earlier[-1].attempt + 1 if earlier else 0, rank)
-            self._write_description(source, self._description)
-            for chunk in layout.chunks(self.run)[1]:  # left by a crash in the middle of a merge
-                chunk.path(self.run).unlink(missing_ok=True)
+            if (run / layout.MARKER).exists():
+                layout.require_run(run)
+            source = attempts.source_for(run, launch, own)
+            _write_description(run, source, part)
+            for chunk in layout.chunks(run)[1]:  # left by a crash in the middle of a merge
+                if chunk.source.attempt < source.attempt:
+                    chunk.path(run).unlink(missing_ok=True)
         except OSError as error:
             raise GradsightError(
-                f"Cannot write a run into '{self.run}' ({error}). Choose another dir."
+                f"Cannot write a run into '{run}' ({error}). Choose another dir."
             ) from None
         return source
 
@@ -104,7 +115,7 @@ class Writer:
                 description = copy.deepcopy(self._description) if stale else None
             try:
                 if description:
-                    self._write_description(self.source, description)
+                    _write_description(self.run, self.source, description)
                 if entries:
                     self._write(entries)
             except DiskError as error:
@@ -124,11 +135,6 @@ class Writer:
         self._to_merge.put(None)
         self._threads[1].join()
 
-    def _write_description(self, source: Source, description: Description) -> None:
-        if not (self.run / layout.MARKER).exists():
-            layout.write_json(self.run / layout.MARKER, {"format": layout.FORMAT})
-        layout.write_json(source.description(self.run), asdict(description))
-
     def _write(self, entries: list[Entry]) -> None:
         for entry in entries:
             self._write_tensors(entry)
@@ -138,9 +144,9 @@ class Writer:
             rows.write_table(table, temporary)
         self._batches += 1
         self._to_merge.put((chunk, table.nbytes))
-        if self._mirror:
+        if self.mirror:
             try:
-                self._mirror(table)
+                self.mirror(table)
             except OSError as error:
                 self.problem = self.problem or f"cannot write event files ({error})"
 
@@ -171,10 +177,18 @@ class Writer:
             self.flush()
 
     def _merge_loop(self) -> None:
-        merger = Merger(self.run)
+        written = self._to_merge.get()
+        merger = Merger(self.run)  # which is final once a file has been written
         # A merge that fails loses nothing: the small files stay, and read as before.
-        while written := self._to_merge.get():
+        while written:
             with suppress(*DiskError):
                 merger.add(*written)
+            written = self._to_merge.get()
         with suppress(*DiskError):
             merger.finish()
+
+
+def _write_description(run: Path, source: Source, description: Description) -> None:
+    if not (run / layout.MARKER).exists():
+        layout.write_json(run / layout.MARKER, {"format": layout.FORMAT})
+    layout.write_json(source.description(run), asdict(description))

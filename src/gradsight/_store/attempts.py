@@ -1,0 +1,43 @@
+"""How the ranks of a job come to the same attempt, each by looking at the folder alone."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from gradsight._core.launch import Launch
+from gradsight._store import layout
+from gradsight._store.description import Description
+from gradsight._store.layout import Source
+
+
+def source_for(run: Path, launch: Launch, own: Source | None = None) -> Source:
+    """The latest attempt if it is this job's and lacks this rank, else the next one."""
+    if launch.world_size == 1:
+        earlier = [source for source in layout.sources(run) if source != own]
+        return Source(earlier[-1].attempt + 1 if earlier else 0, 0)
+    parts = others(run, own)
+    latest = max((source.attempt for source in parts), default=-1)
+    members = {source.rank: part for source, part in parts.items() if source.attempt == latest}
+    jobs = {(part.job, part.world_size) for part in members.values()}
+    joins = jobs == {(launch.job, launch.world_size)} and launch.rank not in members
+    return Source(latest if joins else latest + 1, launch.rank)
+
+
+def others(run: Path, own: Source | None) -> dict[Source, Description]:
+    """All but our own, and those of processes that may yet turn out to be ranks of our job."""
+    parts = {}
+    for source in layout.sources(run):
+        try:
+            part = Description.read(source.description(run))
+        except FileNotFoundError:
+            continue  # withdrawn since the listing
+        except Description.DAMAGE:
+            part = Description(closed=True)  # its rows may be good, so it keeps its place
+        if source != own and (part.world_size > 1 or part.first_steps or part.closed):
+            parts[source] = part
+    return parts
+
+
+def withdraw(run: Path, source: Source) -> None:
+    """Take back the description of a source that has written no row."""
+    with suppress(OSError):
+        source.description(run).unlink()

@@ -1,0 +1,70 @@
+"""Pools the rows of several ranks, column by column."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gradsight._core.tensors import Array
+from gradsight._stats.histogram import Histogram
+from gradsight._stats.neurons import Neurons
+from gradsight._stats.profile import Profile
+from gradsight._store.rows import HISTOGRAM, NEURONS, PROFILE, SCHEMA, STATISTICS
+
+_LISTS: list[tuple[list[str], Callable[..., Any]]] = [
+    (HISTOGRAM, Histogram),
+    (NEURONS, Neurons),
+    (PROFILE, Profile),
+]
+
+
+def needed_for(columns: Sequence[str]) -> list[str]:
+    """These columns, and those that pooling them takes."""
+    families = [STATISTICS, HISTOGRAM, NEURONS, PROFILE]
+    return [*columns, *(c for family in families if set(family) & set(columns) for c in family)]
+
+
+def pooled(table: pa.Table, starts: Array) -> dict[str, Any]:
+    """The tensor columns of one row for each group of adjacent rows, given by its first."""
+    columns: dict[str, Any] = {}
+    if "count" in table.column_names:
+        columns |= _statistics(table, starts)
+    for names, summary in _LISTS:
+        if names[0] in table.column_names:
+            rows = zip(*(table[name].to_numpy() for name in names), strict=True)
+            parts = [None if row[0] is None else summary(*row) for row in rows]
+            wholes = [reduce(_both, group) for group in groups(parts, starts)]
+            for place, name in enumerate(names):
+                columns[name] = [None if whole is None else whole[place] for whole in wholes]
+    if "tensor_file" in table.column_names:
+        files = groups(table["tensor_file"].to_pylist(), starts)
+        columns["tensor_file"] = [" ".join(group) if all(group) else None for group in files]
+    return {name: pa.array(values, SCHEMA.field(name).type) for name, values in columns.items()}
+
+
+def groups(values: list[Any], starts: Array) -> Iterator[list[Any]]:
+    return (values[a:b] for a, b in zip(starts, [*starts[1:], len(values)], strict=True))
+
+
+def _both(first: Any, second: Any) -> Any:
+    return None if first is None or second is None else first.pooled(second)
+
+
+def _statistics(table: pa.Table, starts: Array) -> dict[str, Array]:
+    """As `Moments.pooled`, for all groups at once. `hypot` keeps squares from overflowing."""
+    part = {name: table[name].to_numpy() for name in STATISTICS}
+    whole = {c: np.add.reduceat(part[c], starts) for c in ("count", "zeros", "nans", "infs")}
+    low, high = np.fmin.reduceat(part["min"], starts), np.fmax.reduceat(part["max"], starts)
+    sizes = np.diff(starts, append=table.num_rows)
+    finite = part["count"] - part["nans"] - part["infs"]
+    with np.errstate(invalid="ignore", over="ignore"):  # with nothing finite, the shares are NaN
+        share = finite / np.add.reduceat(finite, starts).repeat(sizes)
+        means, stds = (np.where(finite, part[name], 0) for name in ("mean", "std"))
+        mean = np.where(low == high, low, np.add.reduceat(share * means, starts))
+        offsets = np.where(finite, means - mean.repeat(sizes), 0)
+        offsets -= np.add.reduceat(share * offsets, starts).repeat(sizes)  # the mean's rounding
+        spread = np.sqrt(share) * np.hypot(stds, offsets)
+        std, norm = (np.hypot.reduceat(values, starts) for values in (spread, part["norm"]))
+    return whole | {"mean": mean, "std": std, "min": low, "max": high, "norm": norm}

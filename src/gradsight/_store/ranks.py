@@ -1,0 +1,124 @@
+"""One view of the rows that the ranks of an attempt wrote."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradsight._core.tensors import WEIGHT_KINDS, Array
+from gradsight._store import pooling
+from gradsight._store.description import Description
+from gradsight._store.rows import KEYS, SCALAR, SCHEMA, STEP
+
+_IS_LOSS = (pc.field("kind") == SCALAR) & (pc.field("name") == "loss")
+
+
+class Ranks:
+    """Merges tables that have a `rank` column. `on_partial` gets the rows that it leaves out."""
+
+    def __init__(
+        self, parts: Mapping[int, Description], on_partial: Callable[[pa.Table], None]
+    ) -> None:
+        self._parts, self._on_partial = parts, on_partial
+        whole = Description.joined(parts.values())
+        self._world_size, self._facts = whole.world_size, whole.facts
+        self._sharded = [name for name, facts in whole.facts.items() if facts.get("sharded")]
+        self._sums_losses = whole.facts.get("", {}).get("rank_losses") == "sum"
+
+    def merged(self, table: pa.Table) -> pa.Table:
+        """Every rank's rows of a step must be in the same table."""
+        is_weight = pc.field("kind").isin(WEIGHT_KINDS)
+        is_shard = is_weight & pc.field("name").isin(pa.array(self._sharded, pa.string()))
+        is_plain = pc.field("kind").isin([SCALAR, STEP])
+        ways = [
+            ((is_weight & ~is_shard) | (is_plain & ~_IS_LOSS), _of_lowest_rank),
+            (_IS_LOSS, self._losses),
+            (is_shard, self._shards),
+            (~is_weight & ~is_plain, _pooled),
+        ]
+        parts = ((table.filter(which), merge) for which, merge in ways)
+        return pa.concat_tables([merge(rows) if rows.num_rows else rows for rows, merge in parts])
+
+    def _losses(self, table: pa.Table) -> pa.Table:
+        table, starts, sizes = _grouped(table)
+        losses = table.take(starts)
+        if "value" in table.column_names:
+            with np.errstate(invalid="ignore", over="ignore"):
+                total = np.add.reduceat(table["value"].to_numpy(), starts)
+            losses = _with(losses, {"value": total if self._sums_losses else total / sizes})
+        return self._complete(losses, sizes >= (self._world_size if self._sums_losses else 1))
+
+    def _shards(self, table: pa.Table) -> pa.Table:
+        names = pc.index_in(table["name"], pa.array(self._sharded)).to_numpy()
+        places = np.zeros((self._world_size, len(self._sharded)), np.int64)
+        for rank, part in self._parts.items():
+            places[rank] = [part.facts.get(name, {}).get("shard", rank) for name in self._sharded]
+        counts = np.array([self._facts[n].get("shards", self._world_size) for n in self._sharded])
+        table = table.append_column("shard", [places[table["rank"].to_numpy(), names]])
+        table = table.append_column("shards", [counts[names]])
+        # Several ranks may hold the same shard.
+        table, starts, sizes = _grouped(_of_lowest_rank(table, [*KEYS, "shard"]), then="shard")
+        wholes = _with(table.take(starts), pooling.pooled(table, starts))
+        if "shape" in table.column_names:
+            shapes = [self._facts[name].get("shape") for name in wholes["name"].to_pylist()]
+            wholes = _with(wholes, {"shape": shapes})
+        complete = sizes == wholes["shards"].to_numpy()
+        return self._complete(wholes.drop_columns(["shard", "shards"]), complete)
+
+    def _complete(self, table: pa.Table, complete: Array) -> pa.Table:
+        if not complete.all():
+            self._on_partial(table.filter(~complete))
+        return table.filter(complete)
+
+
+def in_whole_steps(streams: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """Cut the ranks' files, each rank's in order, into tables that hold all rows of their steps."""
+    reached: dict[Iterator[pa.Table], dict[str, int]] = {stream: {} for stream in streams}
+    waiting: list[pa.Table] = []
+    while reached:
+        behind = min(reached, key=lambda stream: sum(s + 1 for s in reached[stream].values()))
+        if (table := next(behind, None)) is None:
+            del reached[behind]
+        else:
+            waiting.append(table)
+            for row in table.group_by("optimizer").aggregate([("step", "max")]).to_pylist():
+                reached[behind][row["optimizer"]] = row["step_max"]
+        if waiting:
+            rows, passed = pa.concat_tables(waiting), pc.scalar(False)
+            for name in rows["optimizer"].unique().to_pylist():
+                # A scalar that is logged late may put more of the latest step in the next file.
+                end = min((steps.get(name, 0) for steps in reached.values()), default=2**62)
+                passed |= (pc.field("optimizer") == name) & (pc.field("step") < end)
+            waiting = [rows.filter(~passed)]
+            if (ready := rows.filter(passed)).num_rows:
+                yield ready
+
+
+def _grouped(
+    table: pa.Table, keys: Sequence[str] = KEYS, then: str = "rank"
+) -> tuple[pa.Table, Array, Array]:
+    """The rows sorted, and the start and the size of each run of equal keys."""
+    table = table.sort_by([(key, "ascending") for key in (*keys, then)])
+    changes = [pc.not_equal(table[key][1:], table[key][:-1]).to_numpy() for key in keys]
+    starts = np.flatnonzero(np.append(True, np.any(changes, axis=0)))
+    return table, starts, np.diff(starts, append=table.num_rows)
+
+
+def _of_lowest_rank(table: pa.Table, keys: Sequence[str] = KEYS) -> pa.Table:
+    table, starts, sizes = _grouped(table, keys)
+    ranks = table["rank"].to_numpy()
+    return table.filter(ranks == ranks[starts].repeat(sizes))
+
+
+def _pooled(table: pa.Table) -> pa.Table:
+    table, starts, _ = _grouped(table)
+    return _with(table.take(starts), pooling.pooled(table, starts))
+
+
+def _with(table: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
+    for name, values in columns.items():
+        column = pa.array(values, SCHEMA.field(name).type)
+        table = table.set_column(table.column_names.index(name), name, column)
+    return table
