@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from gradsight._core.backlog import Backlog
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import Array, Tensor
@@ -59,6 +60,7 @@ class Observer(ABC):
         self.start_step = start_step
         self.clocks: list[Clock] = []
         self.warned: dict[str, str] = {}
+        self.backlog = Backlog()
 
     def new_clock(self, optimizer: str, counter: int | None) -> Clock:
         """Start counting for an optimizer whose own counter, if it has one, reads `counter`."""
@@ -72,7 +74,20 @@ class Observer(ABC):
     def finish_step(self, clock: Clock, scalars: Mapping[str, float], draft: Any | None) -> None:
         """End a step. `scalars` holds `loss`, `learning_rate` and `skipped`, where known."""
         step, clock.step = clock.step, clock.step + 1
+        self.backlog.clear()
         self.on_step(clock.optimizer, step, scalars, draft)
+
+    def finish_step_later(
+        self, clock: Clock, scalars: Callable[[], Mapping[str, float]], is_ready: Callable[[], bool]
+    ) -> None:
+        """End an unrecorded step whose scalars are on their way. The clock moves on at once."""
+        step, clock.step = clock.step, clock.step + 1
+
+        def report() -> None:
+            with self.guard("reading the loss"):
+                self.on_step(clock.optimizer, step, scalars(), None)
+
+        self.backlog.add(report, is_ready)
 
     @abstractmethod
     def on_step(

@@ -1,8 +1,9 @@
 """A named tensor of a training step, as an adapter hands it over."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, SupportsFloat, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,7 +58,60 @@ class Change:
         return self.before.shape
 
 
-Values = Array | Sparse | Change
+class Tallies(NamedTuple):
+    """Statistics of the parts of a tensor, each an array. The floats cover finite elements."""
+
+    finite: Array
+    zeros: Array
+    nans: Array
+    min: Array
+    max: Array
+    mean: Array
+    std: Array
+
+
+class OnDevice(ABC):
+    """Values on an accelerator.
+
+    A method that returns a function starts the work and does not wait for it. The function gives
+    the result, whatever has become of the values since. The first one to be called fetches all.
+    """
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def tallies(self, axis: int | None) -> Callable[[], Tallies]:
+        """Of shape (any number of parts, positions on the axis). There must be an element."""
+
+    @abstractmethod
+    def sample(self) -> Callable[[], Array]:
+        """The elements that a histogram is made from."""
+
+    @abstractmethod
+    def pick(self, places: Array) -> Callable[[], Array]:
+        """The elements at these places in the flattened tensor, as float64."""
+
+    @abstractmethod
+    def copy(self) -> Callable[[], Array | Sparse]: ...
+
+    @abstractmethod
+    def rows(self, mask: Array) -> "OnDevice":
+        """`values[mask]`, for a mask of the leading axes."""
+
+    @abstractmethod
+    def padded(self, mask: Array) -> "OnDevice":
+        """With zeros outside a mask of the leading axes."""
+
+    @abstractmethod
+    def split(self, parts: int) -> Sequence["OnDevice"]:
+        """Equal parts of the last axis."""
+
+    def stored(self) -> "OnDevice":
+        """The elements in any order and shape, less some that are known to be zero."""
+        return self
+
+
+Values = Array | Sparse | Change | OnDevice
 
 
 def widened(array: Array) -> Array:
@@ -69,6 +123,8 @@ def widened(array: Array) -> Array:
 
 def dense(values: Values) -> Array:
     """The values as one float array, which may share the framework's memory."""
+    if isinstance(values, OnDevice):
+        values = values.copy()()
     if isinstance(values, Change):
         with np.errstate(invalid="ignore", over="ignore"):
             return np.asarray(widened(values.after) - widened(values.before))
@@ -107,14 +163,15 @@ class Tensor:
     kind: Kind
     values: Values
     feature_axis: int = -1
-    scale: float = 1.0  # the loss scale that is still in the values
+    # The loss scale that is still in the values. To read it may be to wait for a device.
+    scale: SupportsFloat = 1.0
     # A state is (batch, time, ...) in input order. This is (batch, time), and False where padded.
     mask: Array | None = None
     is_gate: bool = False
 
     def whole(self) -> Array:
         """A copy of the true values, with zeros where a state is padded."""
-        whole = np.array(dense(divided(self.values, self.scale)))
+        whole = np.array(dense(divided(self.values, float(self.scale))))
         if self.mask is not None:
             whole[~self.mask] = 0
         return whole
@@ -122,7 +179,13 @@ class Tensor:
     def with_gates(self, gates: Sequence[str]) -> Iterator["Tensor"]:
         """Itself, then each of the equal parts of its last axis, as `name:gate`."""
         yield self
-        parts = np.split(dense(self.values), len(gates), axis=-1) if gates else []
+        if not gates:
+            return
+        parts: Sequence[Values] = (
+            self.values.split(len(gates))
+            if isinstance(self.values, OnDevice)
+            else np.split(dense(self.values), len(gates), axis=-1)
+        )
         for gate, part in zip(gates, parts, strict=True):
             yield replace(self, name=f"{self.name}:{gate}", values=part, is_gate=True)
 

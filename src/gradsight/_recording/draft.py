@@ -1,15 +1,17 @@
 """A step's tensors, each reduced to a record as it comes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import (
     WEIGHT_KINDS,
     Array,
     Change,
+    OnDevice,
     Sparse,
     Tensor,
     Values,
@@ -18,42 +20,93 @@ from gradsight._core.tensors import (
 )
 from gradsight._recording.selection import Selection
 from gradsight._stats.summary import summarize
+from gradsight._stats.tallies import summarize_later
 from gradsight._store.rows import Record
 
 
 class RecordDraft:
     def __init__(self, selection: Selection, observer: Observer) -> None:
         self._selection, self._observer = selection, observer
-        self.records: dict[tuple[str, str], Record] = {}
+        self._records: dict[tuple[str, str], Record] = {}
+        self._awaited: list[tuple[str, Callable[[], Record]]] = []
+
+    @property
+    def records(self) -> dict[tuple[str, str], Record]:
+        """To ask is to wait for whatever a device is still reducing."""
+        awaited, self._awaited = self._awaited, []
+        for name, record in awaited:
+            with self._observer.guard(f"recording {name!r}"):
+                self._pool(replace(record(), name=name))
+        return self._records
 
     def add(self, tensor: Tensor) -> None:
         if not self._selection.wants(tensor.name):
             return
         with self._observer.guard(f"recording the {tensor.kind} of {tensor.name!r}"):
+            places = self._places(tensor)
+            if isinstance(tensor.values, OnDevice):
+                self._awaited.append((tensor.name, self._order(tensor, tensor.values, places)))
+                return
             record = Record(tensor.name, tensor.kind, tensor.values.shape, summarize(tensor))
             if self._selection.wants_whole(tensor.name):
                 record.whole = tensor.whole()
-            self._pool(record)
-            if tensor.kind in WEIGHT_KINDS and not tensor.is_gate:
-                self._selection.learn_weights({tensor.name: record.shape})
-                if (places := self._selection.places(tensor.name)) is not None:
-                    record.element_value = _pick(tensor.values, places) / tensor.scale
-                    record.element_index = places
+            if places is not None:
+                record.element_value = _pick(tensor.values, places) / float(tensor.scale)
+                record.element_index = places
+            self._take(record)
 
     def absorb(self, later: "RecordDraft", renamed: Mapping[str, str] = {}) -> None:
-        for record in later.records.values():
-            self._pool(replace(record, name=renamed.get(record.name, record.name)))
+        for record in later._records.values():
+            self._take(replace(record, name=renamed.get(record.name, record.name)))
+        self._awaited += [(renamed.get(name, name), record) for name, record in later._awaited]
+
+    def _places(self, tensor: Tensor) -> Array | None:
+        if tensor.kind not in WEIGHT_KINDS or tensor.is_gate:
+            return None
+        try:
+            self._selection.learn_weights({tensor.name: tensor.values.shape})
+        except GradsightError as refusal:  # of a pattern, which does not cost the statistics
+            self._observer.warn(str(refusal), str(refusal))
+        return self._selection.places(tensor.name)
+
+    def _order(
+        self, tensor: Tensor, values: OnDevice, places: Array | None
+    ) -> Callable[[], Record]:
+        """Set the device to work. What is returned does not keep the values alive."""
+        shape, summary = values.shape, summarize_later(tensor, values)
+        whole = values.copy() if self._selection.wants_whole(tensor.name) else None
+        elements = None if places is None else values.pick(places)
+        label = replace(tensor, values=np.empty(0))
+
+        def record() -> Record:
+            return Record(
+                label.name,
+                label.kind,
+                shape,
+                summary(),
+                element_index=places,
+                element_value=elements() / float(label.scale) if elements else None,
+                whole=replace(label, values=whole()).whole() if whole else None,
+            )
+
+        return record
+
+    def _take(self, record: Record) -> None:
+        if self._awaited:  # keep the forward order
+            self._awaited.append((record.name, lambda: record))
+        else:
+            self._pool(record)
 
     def _pool(self, record: Record) -> None:
         # A new record, since two optimizers' steps may share the earlier one.
-        earlier = self.records.get((record.name, record.kind))
+        earlier = self._records.get((record.name, record.kind))
         if earlier is not None:
             record = replace(
                 earlier, summary=earlier.summary.pooled(record.summary), whole=record.whole
             )
             if earlier.whole is not None and record.whole is not None:
                 record.whole = joined_batches(earlier.whole, record.whole)
-        self.records[record.name, record.kind] = record
+        self._records[record.name, record.kind] = record
 
 
 def _pick(values: Values, places: Array) -> Array:
@@ -61,6 +114,6 @@ def _pick(values: Values, places: Array) -> Array:
     if isinstance(values, Change):
         with np.errstate(invalid="ignore"):
             return _pick(values.after, places) - _pick(values.before, places)
-    if isinstance(values, Sparse):
+    if isinstance(values, Sparse | OnDevice):
         values = dense(values)
     return values.take(places).astype(np.float64)

@@ -139,6 +139,9 @@ class Recorder(Observer):
         self._report_disk()
 
     def log(self, name: str, value: float) -> None:
+        self.backlog.add(lambda: self._log(name, value))
+
+    def _log(self, name: str, value: float) -> None:
         if self._writer and self._latest:
             self._writer.put(Entry(*self._latest, {name: value}))
         else:
@@ -151,6 +154,7 @@ class Recorder(Observer):
 
     def flush(self) -> None:
         if self._writer:
+            self.backlog.clear()
             self._writer.flush()
             self._report_disk()
 
@@ -158,6 +162,7 @@ class Recorder(Observer):
         if not self._writer or self._process != os.getpid():  # a forked child owns no files
             return
         try:
+            self.backlog.clear()
             if complain:
                 self._report_silence()
         finally:

@@ -33,10 +33,14 @@ class Histogram(NamedTuple):
         """Of `flat / scale`, whose statistics are given. The counts add up to its finite size."""
         if moments.finite < flat.size:
             flat = flat[np.isfinite(flat)]
-        sampled = flat.size > SAMPLE
-        sample = flat.take(_places(flat.size)) if sampled else flat
+        sample = flat.take(sample_places(flat.size)) if flat.size > SAMPLE else flat
+        return cls.of_sample(sample, moments, scale)
+
+    @classmethod
+    def of_sample(cls, sample: Array, moments: Moments, scale: float) -> "Histogram":
+        """As `of`, from some or all of the finite elements."""
         values = np.divide(np.sort(sample), scale, dtype=np.float64)
-        if sampled:
+        if sample.size < moments.finite:
             return cls(*_bin_sample(values, moments.min, moments.max, moments.finite))
         return cls(*_bin(values, np.ones(values.size, np.int64), _FINEST_SHIFT))
 
@@ -66,7 +70,7 @@ class Histogram(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _places(size: int) -> Array:
+def sample_places(size: int) -> Array:
     """A fixed place in each of SAMPLE equal stretches, so that no row length can hide a column."""
     jitter = np.random.default_rng(0).random(SAMPLE)
     bounds = np.arange(SAMPLE + 1) * size // SAMPLE

@@ -31,14 +31,15 @@ class Summary:
 
 
 def summarize(tensor: Tensor) -> Summary:
+    scale = float(tensor.scale)
     if tensor.kind in STATE_KINDS:
         states, mask = dense(tensor.values), tensor.mask
-        summary = _of_array(states if mask is None else states[mask], -1, tensor.scale)
-        return replace(summary, profile=Profile.of(states, mask).divided(tensor.scale))
+        summary = _of_array(states if mask is None else states[mask], -1, scale)
+        return replace(summary, profile=Profile.of(states, mask).divided(scale))
     by_neuron = tensor.kind not in WEIGHT_KINDS and len(tensor.values.shape) > 0
     if isinstance(tensor.values, Sparse):
-        return _of_sparse(tensor.values, by_neuron, tensor.scale)
-    return _of_array(dense(tensor.values), tensor.feature_axis if by_neuron else None, tensor.scale)
+        return _of_sparse(tensor.values, by_neuron, scale)
+    return _of_array(dense(tensor.values), tensor.feature_axis if by_neuron else None, scale)
 
 
 def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
