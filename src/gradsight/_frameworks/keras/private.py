@@ -1,6 +1,7 @@
 """Every use of Keras's private names."""
 
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -25,8 +26,10 @@ def logits_of(output: Any) -> Any | None:
 def backend_variable(variable: Any) -> Any:
     """The backend's own variable inside a Keras 3 or an auto-casting one."""
     for inside in ("_value", "_variable"):
-        if (inner := getattr(variable, inside, None)) is not None:
-            return inner
+        # Asked for what it lacks, a tf.distribute variable reads itself, which may all-reduce.
+        with suppress(AttributeError):
+            if (inner := object.__getattribute__(variable, inside)) is not None:
+                return inner
     return variable
 
 
