@@ -12,7 +12,7 @@ from gradsight._core.snapshot import Objective
 from gradsight._frameworks import launchers
 
 # Each adapter's folder, with the module that brings it into play.
-_FRAMEWORKS = {"tf_graph": "tensorflow", "tf_eager": "tensorflow"}
+_FRAMEWORKS = {"tf_graph": "tensorflow", "tf_eager": "tensorflow", "pytorch": "torch"}
 
 
 def _load(folder: str) -> Adapter:
@@ -28,8 +28,8 @@ def for_target(target: object) -> Adapter:
         if adapter.claims(target):
             return adapter
     raise GradsightError(
-        f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, variables, "
-        "a list of these, or a tf.compat.v1 session."
+        f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, an nn.Module, "
+        "variables, a list of these, or a tf.compat.v1 session."
     )
 
 

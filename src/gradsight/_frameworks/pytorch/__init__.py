@@ -1,0 +1,78 @@
+"""The adapter for PyTorch.
+
+A module's output is summarised as it is made (forward.py), and its gradient by a hook on that tensor.
+Each backward pass leaves its mark on the parameters that it reached (passes.py). An optimizer's step
+(updates.py) gathers the passes whose gradients it applies, for each observer's listener.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import Attachment, Observer, Rehearsal, StepCall
+from gradsight._core.ops import OpGraph
+from gradsight._frameworks.pytorch import hooks, names
+from gradsight._frameworks.pytorch.forward import tap
+from gradsight._frameworks.pytorch.listener import Listener
+from gradsight._frameworks.pytorch.restriction import restrict
+from gradsight._frameworks.pytorch.sharding import rank_and_world_size
+
+__all__ = [
+    "attach",
+    "claims",
+    "count_optimizers",
+    "rank_and_world_size",
+    "rehearse",
+    "restrict",
+    "tap",
+    "trace",
+]
+
+
+def claims(target: object) -> bool:
+    return names.is_module(target) or isinstance(target, torch.Tensor)
+
+
+def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]) -> Attachment:
+    # Lightning and Accelerate hand out wrappers, which do not step by themselves.
+    optimizers = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise GradsightError(
+                f"optimizer= takes the torch optimizers that train the model, not {optimizer!r}. "
+                "Leave it out to have them discovered."
+            )
+    listener = Listener(observer, targets, optimizers)
+    if shapes := listener.names.shapes():
+        observer.announce(shapes)
+    hooks.add(listener)
+    return _Attachment(listener)
+
+
+def count_optimizers() -> int:
+    return len(names.living(torch.optim.Optimizer))
+
+
+def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
+    return None
+
+
+def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+    return None
+
+
+class _Attachment:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def flush(self) -> None:
+        self._listener.flush()
+
+    def close(self) -> None:
+        try:
+            self._listener.flush()
+        finally:
+            hooks.remove(self._listener)
+        self._listener.calls.report_unused_taps()

@@ -1,0 +1,35 @@
+"""The watchers that are listening. The hooks are shared by them all."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradsight._frameworks.pytorch.listener import Listener
+
+listeners: list["Listener"] = []
+_working: list[None] = []  # not by thread: autograd runs an accelerator's hooks on its own
+
+os.register_at_fork(after_in_child=listeners.clear)  # a DataLoader's worker records nothing
+
+
+def at_work() -> bool:
+    """Whether the code now running is ours, and no part of the step."""
+    return bool(_working)
+
+
+@contextmanager
+def work(listener: "Listener", task: str) -> Iterator[None]:
+    _working.append(None)
+    try:
+        with listener.observer.guard(task):
+            yield
+    finally:
+        _working.pop()
+
+
+def tell(task: str, news: Callable[["Listener"], None]) -> None:
+    for listener in list(listeners):
+        with work(listener, task):
+            news(listener)

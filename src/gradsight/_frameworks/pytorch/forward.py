@@ -1,0 +1,67 @@
+"""Leads each call of a module through the listeners, on the steps that they may record."""
+
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradsight._core.patches import Patches
+from gradsight._frameworks.pytorch import audience, private
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[Any] = []
+
+
+_this_thread = _Thread()
+
+
+def install(patches: Patches) -> None:
+    patches.replace(torch.nn.Module, private.DETOUR, _Detour())
+
+
+def open_modules() -> list[Any]:
+    """The calls under way, the outermost first."""
+    return _this_thread.modules
+
+
+def tap(value: Any, name: str) -> None:
+    if isinstance(value, torch.Tensor) and audience.listeners and not audience.at_work():
+        audience.tell(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
+
+
+class _Detour:
+    """Gives None, and so costs next to nothing, unless a step may be recorded."""
+
+    def __get__(self, module: Any, _: type) -> Any:
+        if module is None or private.compiler_callback() or not _is_anyone_awake():
+            return None
+        return partial(_call, module)
+
+
+def _is_anyone_awake() -> bool:
+    is_awake = any(listener.is_awake for listener in audience.listeners)
+    return is_awake and not (audience.at_work() or torch.compiler.is_compiling())
+
+
+def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    task, ends = f"capturing a {type(module).__name__}", []
+    for listener in audience.listeners:
+        with audience.work(listener, task):
+            ends.append((listener, listener.calls.begin(module, args, kwargs)))
+    _this_thread.modules.append(module)
+    result = None
+    try:
+        result = private.call_module(module, args, kwargs)
+    finally:
+        _this_thread.modules.pop()
+        for listener, end in ends:
+            if end:
+                with audience.work(listener, task):
+                    end(result)
+    return result
+
+
+private.skip_frame(_Detour.__get__)

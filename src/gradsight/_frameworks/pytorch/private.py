@@ -1,0 +1,98 @@
+"""Every use of PyTorch's private names."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from gradsight._core.errors import GradsightError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+try:
+    from torch._C._dynamo import eval_frame
+
+    _SKIP = eval_frame._FrameAction.SKIP
+    _NOT_COMPILED = eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+    torch.nn.Module._compiled_call_impl, eval_frame.get_eval_frame_callback  # noqa: B018
+except (ImportError, AttributeError) as error:
+    raise GradsightError(
+        f"PyTorch {torch.__version__} lacks something that gradsight needs ({error}). "
+        "It is tested with PyTorch 2.13."
+    ) from error
+
+# What a module calls in place of its usual way, if not None. Unlike a hook it is neither saved with
+# the module nor seen by the compiler, and it leaves the fast paths open.
+DETOUR = "_compiled_call_impl"
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def call_module(module: Any, args: Any, kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def uncompiled(function: F) -> F:
+    """Keep the compiler out of our own code, when compiled code calls it after a graph break."""
+    eval_frame.set_code_exec_strategy(function.__code__, _NOT_COMPILED)
+    return function
+
+
+def skip_frame(function: Callable[..., Any]) -> None:
+    """The same for this function alone, so that it can tell whether compiled code called it."""
+    strategy = eval_frame._FrameExecStrategy(_SKIP, eval_frame._FrameAction.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+compiler_callback = eval_frame.get_eval_frame_callback  # None or False outside compiled code
+
+
+def wrapped_module(module: Any) -> Any | None:
+    """The module inside a wrapper that adds nothing to its names."""
+    parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+    keys = ["module"] if isinstance(module, parallel) else _WRAPPED
+    return next((module._modules[key] for key in keys if key in module._modules), None)
+
+
+def _shard_groups(module: Any) -> list[Any]:
+    is_sharded = hasattr(type(module), "_get_fsdp_state")
+    return module._get_fsdp_state()._fsdp_param_groups if is_sharded else []
+
+
+def stand_ins(module: Any) -> list[tuple[Any, Any]]:
+    """The whole copies that `fully_shard` swaps in for a pass, each with its parameter."""
+    held = (each for group in _shard_groups(module) for each in group.fsdp_params)
+    return [(x._unsharded_param, x.sharded_param) for x in held if hasattr(x, "_unsharded_param")]
+
+
+def withheld(module: Any) -> list[Any]:
+    """The parameters whose gradients `fully_shard` keeps to itself, until a pass that syncs."""
+    waiting = (g for g in _shard_groups(module) if not (g.reduce_grads and g.all_reduce_grads))
+    return [each.sharded_param for group in waiting for each in group.fsdp_params]
+
+
+def version(tensor: Any) -> int:
+    """Rises with every change in place, but for those made through `.data`."""
+    return tensor._version
+
+
+def base_of(view: Any) -> Any | None:
+    return view._base
+
+
+def is_in_custom_function() -> bool:
+    """As is the first pass of reentrant checkpointing. A plain `no_grad` leaves this mode on."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def weights_used(recurrent: Any) -> list[Any]:
+    """Those of the latest call. Reading them by name would run any parametrization again."""
+    return recurrent._flat_weights
+
+
+def saved_target(node: Any) -> Any:
+    return node._saved_target
+
+
+def sparse_entries(tensor: Any) -> tuple[Any, Any]:
+    """Positions and values as they are stored. The public way needs `coalesce`, which waits."""
+    return tensor._indices(), tensor._values()

@@ -1,0 +1,73 @@
+"""Tells the listeners when an optimizer begins and ends a step."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradsight._core.patches import Patches
+from gradsight._core.source import live_frames
+from gradsight._frameworks.pytorch import audience, private
+
+
+class _State:
+    # Optimizers wrap and extend one another, and only the outermost call is the step. It is known
+    # by its frame, since a step that raises runs no closing hook.
+    frame: Any = None
+    begun = 0
+
+
+def install(patches: Patches, cleanup: ExitStack) -> None:
+    cleanup.enter_context(register_optimizer_step_pre_hook(_before))
+    cleanup.enter_context(register_optimizer_step_post_hook(_after))
+    patches.wrap(torch.optim.Optimizer, "add_param_group", _add_param_group)
+    patches.wrap(torch.amp.GradScaler, "step", _scaled_step)
+
+
+def is_stepping() -> bool:
+    return _State.frame is not None and _State.frame in live_frames()
+
+
+@private.uncompiled
+def _before(optimizer: Any, *_: Any) -> None:
+    if audience.at_work() or is_stepping():
+        return
+    _State.frame = sys._getframe(1)
+    _State.begun += 1
+    audience.tell("reading the weights before a step", lambda each: each.begin_update(optimizer))
+
+
+@private.uncompiled
+def _after(optimizer: Any, *_: Any) -> None:
+    if _State.frame is sys._getframe(1):
+        _State.frame = None
+        # A fused optimizer is called for an overflowing step too, and told to skip it.
+        _end(optimizer, skipped=getattr(optimizer, "found_inf", 0))
+
+
+def _end(optimizer: Any, skipped: Any) -> None:
+    audience.tell("reading a training step", lambda each: each.end_update(optimizer, skipped))
+
+
+@private.uncompiled
+def _scaled_step(
+    original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    begun = _State.begun
+    result = original(scaler, optimizer, *args, **kwargs)
+    if _State.begun == begun and scaler.is_enabled() and not audience.at_work():
+        inner = getattr(optimizer, "optimizer", optimizer)
+        audience.tell("reading a skipped step", lambda each: each.begin_update(inner))
+        _end(inner, skipped=1)
+    return result
+
+
+def _add_param_group(original: Callable[..., None], optimizer: Any, param_group: Any) -> None:
+    original(optimizer, param_group)
+    audience.tell("noting an optimizer", lambda listener: listener.expect(optimizer))

@@ -1,0 +1,47 @@
+"""A parameter's value, gradient and update as named tensors, gate by gate where it has gates."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gradsight._core.observer import Draft, Observer
+from gradsight._core.tensors import Tensor
+from gradsight._frameworks.pytorch import scalars, sharding
+from gradsight._frameworks.pytorch.names import Names
+from gradsight._frameworks.pytorch.values import change_of, values_of
+
+
+class Weights:
+    def __init__(self, observer: Observer, names: Names) -> None:
+        self._observer, self._names = observer, names
+
+    def is_wanted(self, parameter: Any) -> bool:
+        return next(self._parts(parameter), None) is not None
+
+    def of_gradient(self, parameter: Any, gradient: Any, scale: Any) -> Draft:
+        draft, scale = self._observer.draft(), scalars.as_scale(scale)
+        for name, rows in self._parts(parameter):
+            values = values_of(gradient if rows is ... else gradient[rows])
+            draft.add(Tensor(name, "weight_grad", values, scale=scale, is_gate=rows is not ...))
+        return draft
+
+    def add(self, draft: Draft, parameter: Any, before: Any, gradient: Draft | None) -> None:
+        before, after = sharding.local(before), sharding.local(parameter).detach()
+        for name, rows in self._parts(parameter):
+            self._observer.describe(name, layer=self._names.layer(parameter))
+            is_gate = rows is not ...
+            draft.add(Tensor(name, "weight", values_of(before[rows]), is_gate=is_gate))
+            draft.add(Tensor(name, "update", change_of(before[rows], after[rows]), is_gate=is_gate))
+        if gradient:
+            draft.absorb(gradient)
+
+    def _parts(self, parameter: Any) -> Iterator[tuple[str, Any]]:
+        """The wanted ones, each with its rows."""
+        if (name := self._names.of(parameter)) is None:
+            return
+        gates = self._names.gates(parameter)
+        if sharding.is_distributed(parameter):
+            self._observer.describe(name, **sharding.facts(parameter))
+            gates = gates[:0]  # they do not line up with the shards
+        size = len(parameter) // len(gates) if gates else 0
+        parts = [(f"{name}:{g}", slice(i * size, (i + 1) * size)) for i, g in enumerate(gates)]
+        yield from (part for part in [(name, ...), *parts] if self._observer.wants_name(part[0]))
