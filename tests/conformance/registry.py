@@ -1,5 +1,6 @@
 """The ways of training the reference network. Each file in modes/ adds some."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -33,5 +34,7 @@ def mode(name, **traits):
 
 def all_modes():
     for file in sorted((Path(__file__).parent / "modes").glob("*.py")):
-        import_module(f"tests.conformance.modes.{file.stem}")
+        # Keras has one backend a process. See tests/frameworks/keras_backends for the others.
+        if (file.stem == "keras_backends") == (os.environ["KERAS_BACKEND"] != "tensorflow"):
+            import_module(f"tests.conformance.modes.{file.stem}")
     return MODES
