@@ -78,13 +78,14 @@ def v1_adam(index: str | None) -> float:
         return median_step(lambda fed: session.run(train, {rows: fed}), np.asarray)
 
 
-def sparse_adam() -> float:
+def torch_step(make: Callable[[Any], Any], index: str | None) -> float:
     table = torch.nn.Parameter(torch.ones(SHAPE))
-    optimizer, values = torch.optim.SparseAdam([table]), torch.from_numpy(GRADIENT)
+    optimizer, values = make([table]), torch.from_numpy(GRADIENT)
 
     def step(rows: Any) -> None:
         table.grad = torch.sparse_coo_tensor(rows[None], values, SHAPE, check_invariants=False)
-        optimizer.step()
+        with block(index, optimizer, table, rows):
+            optimizer.step()
 
     return median_step(step, torch.from_numpy)
 
@@ -96,13 +97,15 @@ CASES = {
     "restrict rows, eager": partial(keras_adam, "rows", eager=True),
     'restrict "touched", v1 Adam': partial(v1_adam, "touched"),
     "restrict rows, v1 Adam": partial(v1_adam, "rows"),
+    'restrict "touched", torch Adam': partial(torch_step, torch.optim.Adam, "touched"),
+    "restrict rows, torch Adam": partial(torch_step, torch.optim.Adam, "rows"),
     "Keras Adam, fit": partial(keras_fit, None),
     'restrict "touched", fit': partial(keras_fit, "touched"),
 }
 
 
 def main() -> None:
-    plain, peer = keras_adam(None), sparse_adam()
+    plain, peer = keras_adam(None), torch_step(torch.optim.SparseAdam, None)
 
     def report(name: str, seconds: float) -> None:
         print(f"{name:32}{seconds * 1e3:9.2f}{plain / seconds:22.1f}{seconds / peer:22.1f}")
