@@ -12,7 +12,12 @@ from gradsight._core.snapshot import Objective
 from gradsight._frameworks import launchers
 
 # Each adapter's folder, with the module that brings it into play.
-_FRAMEWORKS = {"tf_graph": "tensorflow", "tf_eager": "tensorflow", "pytorch": "torch"}
+_FRAMEWORKS = {
+    "keras_backends": "keras",
+    "tf_graph": "tensorflow",
+    "tf_eager": "tensorflow",
+    "pytorch": "torch",
+}
 
 
 def _load(folder: str) -> Adapter:
