@@ -8,9 +8,10 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import STATE_KINDS, Array, Kind, Tensor, joined_batches
+from gradsight._core.tensors import STATE_KINDS, Array, Kind, OnDevice, Tensor, joined_batches
 from gradsight._recording.allowance import Allowance, require_bytes
 from gradsight._stats.summary import Summary, summarize
+from gradsight._stats.tallies import summarize_later
 
 Key = tuple[str, str]  # a name and a kind
 
@@ -28,6 +29,8 @@ class WholeDraft:
         whole = tensor.whole() if self._allowance.fits(4 * math.prod(tensor.values.shape)) else None
         if whole is not None and self._allowance.fits(whole.nbytes):
             self._join(key, self._allowance.count(whole))
+        elif isinstance(tensor.values, OnDevice):
+            self._join(key, summarize_later(tensor, tensor.values)())
         else:
             self._join(key, summarize(tensor))
 

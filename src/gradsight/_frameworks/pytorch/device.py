@@ -12,11 +12,11 @@ from gradsight._frameworks.pytorch import reduction
 from gradsight._frameworks.pytorch.transfer import Result, stream_of, to_device
 from gradsight._stats.histogram import SAMPLE, sample_places
 
-HOSTS = {"cpu"}  # the tests empty this, to send CPU tensors the way of an accelerator's
+CPU_IS_HOST = True  # the tests clear this, to send CPU tensors the way of an accelerator's
 
 
 def is_remote(tensor: torch.Tensor) -> bool:
-    return tensor.device.type not in HOSTS
+    return not (tensor.is_cpu and CPU_IS_HOST)
 
 
 def exact(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
