@@ -1,8 +1,8 @@
 """The adapter for PyTorch.
 
-A module's output is summarised as it is made (forward.py), and its gradient by a hook on that tensor.
-Each backward pass leaves its mark on the parameters that it reached (passes.py). An optimizer's step
-(updates.py) gathers the passes whose gradients it applies, for each observer's listener.
+A module's output is summarised as it is made (calls.py), and its gradient by a hook on that tensor.
+Each backward pass leaves its mark on the parameters that it reached (passes.py). An optimizer's
+step (updates.py) gathers the passes whose gradients it applies, for each observer's listener.
 """
 
 from collections.abc import Sequence
