@@ -1,0 +1,65 @@
+"""This rank's part of a distributed tensor. Nothing here talks to another rank."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+
+from gradsight._core.errors import GradsightError
+
+
+def rank_and_world_size() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def is_distributed(tensor: object) -> bool:
+    # To import it takes seconds, and a program that has not done so has no DTensor.
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """What this rank holds. Any op on the DTensor itself might be a collective."""
+    if is_distributed(tensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()
+    return tensor  # type: ignore[no-any-return]
+
+
+def is_partial(tensor: Any) -> bool:
+    """Whether this rank holds a term of a sum, which says nothing of the tensor's values."""
+    return is_distributed(tensor) and any(each.is_partial() for each in tensor.placements)
+
+
+def readable(tensor: Any) -> torch.Tensor:
+    if is_partial(tensor):
+        raise GradsightError(
+            "a DTensor with a Partial placement is not recorded, since to add up its terms would "
+            "take a collective. Leave it out with exclude=."
+        )
+    return local(tensor)
+
+
+def facts(weight: Any) -> dict[str, Any]:
+    """How a weight is sharded, as docs/format.md has it."""
+    if not is_distributed(weight):
+        return {}
+    mesh = weight.device_mesh
+    cuts = [(n, each) for n, each in enumerate(weight.placements) if not each.is_replicate()]
+    shards = math.prod(mesh.size(n) for n, _ in cuts)
+    if shards == 1:
+        return {}
+    shard = 0
+    for n, _ in cuts:
+        shard = shard * mesh.size(n) + mesh.get_local_rank(n)
+    is_plain = len(cuts) == 1 and type(cuts[0][1]).__name__ == "Shard"
+    return {
+        "sharded": True,
+        "shard": shard,
+        "shards": shards,
+        "shard_axis": cuts[0][1].dim if is_plain else None,
+        "shape": list(weight.shape),
+    }
