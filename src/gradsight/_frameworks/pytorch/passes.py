@@ -1,60 +1,170 @@
-"""What a backward pass starts from, and the gradient that it brings to each forward value."""
+"""Keeps each backward pass until a step applies its gradients, or they are zeroed."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import count
 from typing import Any
 
-from gradsight._core.walk import reach
-from gradsight._frameworks.pytorch import private
-from gradsight._frameworks.pytorch.values import Node, Value
+from gradsight._core.identity import IdentityMap
+from gradsight._core.observer import Draft, Observer
+from gradsight._core.tensors import TARGET, Tensor
+from gradsight._frameworks.pytorch import backward, private, scalars, targets
+from gradsight._frameworks.pytorch.backward import Backward
+from gradsight._frameworks.pytorch.calls import Call, Forward, repeat_mark
+from gradsight._frameworks.pytorch.values import values_of
+from gradsight._frameworks.pytorch.weights import Weights
+
+Mark = tuple[int, int] | None  # tells one state of a parameter's `.grad` from another
 
 
 @dataclass(eq=False)
 class Pass:
-    losses: list[Value]
-    scale: float
-    is_differentiable: bool  # as for a gradient penalty, where it is part of a forward pass
-    is_kept: bool  # autograd keeps the graph for a further pass
-    gradients: dict[Value, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    loss: Any | None
+    scale: Any
+    draft: Draft | None  # of the targets. None on a step that is not recorded
+    forwards: dict[Forward, None] = field(default_factory=dict)
+    gradients: dict[Call, Draft] = field(default_factory=dict)
+    # Whole gradients, where another pass may add to them, or a recurrent layer needs them.
+    kept: dict[Call, dict[str, Any]] = field(default_factory=dict)
+    turn: int = field(default_factory=count().__next__)
 
 
-class Edges:
-    """The values that autograd's nodes stand for. The notes live and die with those nodes."""
+@dataclass
+class Trail:
+    """The passes whose sum is one parameter's gradient."""
 
-    def mark(self, tensor: Any, value: Value) -> None:
-        if (function := tensor.grad_fn) is not None:
-            function.metadata.setdefault(self, {}).setdefault(tensor.output_nr, value)
+    passes: list[Pass] = field(default_factory=list)
+    mark: Mark = None
+    gradient: Draft | None = None  # taken after the last of them, and so before any clipping
 
-    def differentiated(self) -> Node | None:
-        """The forward op whose gradient autograd is computing now."""
-        function = private.running_node()
-        marked = function.metadata.get(self, {}) if function else {}
-        return next((value.node for value in marked.values()), None)
 
-    @contextmanager
-    def followed(
-        self,
-        roots: Sequence[Any],
-        on_gradient: Callable[[Any, Any], None],
-        is_kept: bool,
-    ) -> Iterator[None]:
-        """Tell `on_gradient` each value, or leaf tensor, with the gradient that arrives at it."""
+class Passes:
+    def __init__(self, observer: Observer, weights: Weights) -> None:
+        self._observer, self._weights = observer, weights
+        self.trails: IdentityMap[Trail] = IdentityMap()
+        self._current: tuple[Backward, Pass, list[tuple[Any, Mark]]] | None = None
 
-        def arrive(subjects: dict[int, Any], gradients: Sequence[Any]) -> None:
-            for place, subject in subjects.items():
-                on_gradient(subject, gradients[place])
+    def begin(self, news: Backward, parameters: Sequence[Any], full: bool) -> Pass:
+        terms = [root.detach() for root in news.roots if not news.is_weighted]
+        loss = sum(terms[1:], terms[0]).squeeze() / news.scale if terms else None
+        new = Pass(loss, news.scale, self._targets(news) if full else None)
+        self._current = news, new, [(each, _mark(each)) for each in parameters]
+        return new
 
-        def earlier(function: Any) -> Iterator[Any]:
-            return (each for each, _ in function.next_functions if each is not None)
+    def note_gradient(self, forward: Forward, call: Call, part: str | None, gradient: Any) -> None:
+        if not self._current or self._current[0] is not backward.under_way:
+            return  # a gradient of something else than the loss
+        news, current, _ = self._current
+        current.forwards[forward] = None
+        if part is None or current.draft is None:
+            return
+        if news.keeps_graph or forward.passes or call.loop:
+            current.kept.setdefault(call, {})[part] = gradient.detach() / current.scale
+        else:
+            draft = current.gradients.setdefault(call, self._observer.draft())
+            _add_gradient(draft, call, part, gradient, current.scale)
 
-        with ExitStack() as undo:
-            for function in reach(filter(None, (root.grad_fn for root in roots)), earlier):
-                is_leaf = type(function).__name__ == "AccumulateGrad"
-                if subjects := {0: function.variable} if is_leaf else function.metadata.get(self):
-                    undo.callback(function.register_prehook(partial(arrive, subjects)).remove)
-                if not is_kept:
-                    undo.callback(function.metadata.pop, self, None)
-            yield
+    def end(self, news: Backward, results: Any) -> list[Any]:
+        """Returns the parameters that it reached."""
+        if not self._current or self._current[0] is not news:
+            return []
+        (_, current, marks), self._current = self._current, None
+        given = dict(zip(map(id, news.inputs or ()), results or (), strict=False))
+        reached = []
+        for parameter, before in marks:
+            after, gradient = _mark(parameter), given.get(id(parameter))
+            if gradient is None and after == before:
+                continue
+            trail = self.trails.get(parameter)
+            if trail is None or trail.mark != before:
+                trail = self.trails[parameter] = Trail()  # it has been zeroed since
+            trail.passes.append(current)
+            trail.mark, trail.gradient = after, None
+            if current.draft is not None:
+                gradient = parameter.grad if gradient is None else gradient
+                trail.gradient = self._weights.of_gradient(parameter, gradient, current.scale)
+            reached.append(parameter)
+        for forward in current.forwards:
+            forward.passes += 1
+        for call, gradients in current.kept.items():
+            if call.loop:
+                self._through_time(current, call, gradients)
+        return reached
+
+    def take(self, parameters: Sequence[Any]) -> tuple[list[Pass], dict[int, Draft]]:
+        """The passes behind these parameters' gradients, and those gradients by parameter."""
+        trails = {id(each): self.trails.pop(each) for each in parameters if each in self.trails}
+        passes = {each for trail in trails.values() for each in trail.passes}
+        gradients = {key: trail.gradient for key, trail in trails.items() if trail.gradient}
+        return sorted(passes, key=lambda each: each.turn), gradients
+
+    def fill(self, draft: Draft, passes: Sequence[Pass]) -> set[str]:
+        """Add the passes' activations and their gradients. Returns the names of their calls."""
+        added: set[Call] = set()
+        for current in passes:
+            for call, renamed in _numbered(current):
+                if call not in added:
+                    added.add(call)
+                    draft.absorb(call.draft, renamed)
+                    draft.absorb(self._summed(call, passes), renamed)
+                if call in current.gradients:
+                    draft.absorb(current.gradients[call], renamed)
+            if current.draft:
+                draft.absorb(current.draft)
+        return {call.stem for call in added}
+
+    def _summed(self, call: Call, passes: Sequence[Pass]) -> Draft:
+        """Several losses of one forward pass may each have had a backward pass."""
+        draft = self._observer.draft()
+        kept = [each.kept[call] for each in passes if call in each.kept]
+        for part in call.axes:
+            if terms := [gradients[part] for gradients in kept if part in gradients]:
+                _add_gradient(draft, call, part, sum(terms[1:], terms[0]), 1.0)
+        return draft
+
+    def _through_time(self, current: Pass, call: Call, gradients: dict[str, Any]) -> None:
+        with self._observer.guard(f"following {call.stem!r} through time"):
+            draft = current.gradients.setdefault(call, self._observer.draft())
+            arriving = [gradients.get(part) for part in call.axes]
+            for tensor in call.loop.tensors(call.stem + call.repeat, arriving, 1.0, self._observer):
+                draft.add(tensor)
+
+    def _targets(self, news: Backward) -> Draft:
+        draft, found = self._observer.draft(), list(targets.targets(news.roots))
+        for place, (target, facts) in enumerate(found):
+            name = f"{TARGET}:{place}" if len(found) > 1 else TARGET
+            if self._observer.wants_name(name):
+                draft.add(Tensor(name, "activation", values_of(target)))
+                self._observer.describe(name, **facts)
+        return draft
+
+
+def _numbered(current: Pass) -> Iterator[tuple[Call, dict[str, str]]]:
+    """A model that is called twice for one loss is `name#2` the second time."""
+    counts: Counter[str] = Counter()
+    calls = (call for forward in current.forwards for call in forward.calls)
+    for call in sorted(calls, key=lambda call: call.turn):
+        counts[call.stem] += 1
+        own, final = call.stem + call.repeat, call.stem + repeat_mark(counts[call.stem])
+        yield call, _Renaming(own, final)
+
+
+class _Renaming(dict[str, str]):
+    """For a call's name and all its parts."""
+
+    def __init__(self, old: str, new: str) -> None:
+        self._old, self._new = old, new
+
+    def get(self, name: str, _: Any = None, /) -> Any:
+        return self._new + name.removeprefix(self._old)
+
+
+def _add_gradient(draft: Draft, call: Call, part: str, gradient: Any, scale: Any) -> None:
+    name, values = call.stem + call.repeat + part, values_of(gradient)
+    draft.add(Tensor(name, "activation_grad", values, call.axes[part], scalars.as_scale(scale)))
+
+
+def _mark(parameter: Any) -> Mark:
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), private.version(gradient))
