@@ -1,9 +1,11 @@
 """Every use of PyTorch's private names."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils import _python_dispatch, _pytree
 
 from gradsight._core.errors import GradsightError
 
@@ -64,6 +66,11 @@ def stand_ins(module: Any) -> list[tuple[Any, Any]]:
     return [(x._unsharded_param, x.sharded_param) for x in held if hasattr(x, "_unsharded_param")]
 
 
+def is_flattened(parameter: Any) -> bool:
+    """By `FullyShardedDataParallel`, whose shards are plain tensors."""
+    return any(getattr(parameter, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened"))
+
+
 def withheld(module: Any) -> list[Any]:
     """The parameters whose gradients `fully_shard` keeps to itself, until a pass that syncs."""
     waiting = (g for g in _shard_groups(module) if not (g.reduce_grads and g.all_reduce_grads))
@@ -96,3 +103,68 @@ def saved_target(node: Any) -> Any:
 def sparse_entries(tensor: Any) -> tuple[Any, Any]:
     """Positions and values as they are stored. The public way needs `coalesce`, which waits."""
     return tensor._indices(), tensor._values()
+
+
+# What follows is for taking a step op by op.
+
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction  # `Function.apply` calls its own
+map_leaves, leaves_of = _pytree.tree_map, _pytree.tree_leaves
+unheard_by_modes = torch._C._DisableTorchDispatch
+running_node = torch._C._current_autograd_node
+ENGINE = "_engine_run_backward"  # in `torch.autograd`. Both `backward` and `grad` end there
+
+
+class OnEachOp(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+    """Within it, each aten op is left to `dispatch(op, args, kwargs)`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, dispatch: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._dispatch = dispatch
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket"):  # such as torch.cond, whose inside stays hidden
+            return op(*args, **kwargs or {})
+        return self._dispatch(op, args, kwargs or {})
+
+
+def leave_mode(mode: Any) -> None:
+    """Also from under modes that the user has entered since."""
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    above = stack[stack.index(mode) + 1 :]
+    for _ in above:
+        _python_dispatch._pop_mode()
+    mode.__exit__(None, None, None)
+    for other in above:
+        _python_dispatch._push_mode(other)
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+
+
+@functools.cache
+def written_arguments(op: Any) -> list[str]:
+    """The arguments that an aten op changes. Batch norm's schema leaves its own out."""
+    changed = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return changed or [a.name for a in op._schema.arguments if a.name.startswith("running_")]
+
+
+def version_of(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def set_version(tensor: Any, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def buffers_of(module: Any) -> dict[str, Any]:
+    return module._buffers  # type: ignore[no-any-return]
+
+
+def without_onednn(wanted: bool) -> bool:
+    """Returns the setting as it was. oneDNN's LSTM is one op, which has no float64 kernel."""
+    was = not torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(not wanted)
+    return was

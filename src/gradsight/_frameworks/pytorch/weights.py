@@ -5,7 +5,7 @@ from typing import Any
 
 from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import Tensor
-from gradsight._frameworks.pytorch import scalars, sharding
+from gradsight._frameworks.pytorch import private, scalars, sharding
 from gradsight._frameworks.pytorch.names import Names
 from gradsight._frameworks.pytorch.values import change_of, values_of
 
@@ -37,6 +37,13 @@ class Weights:
     def _parts(self, parameter: Any) -> Iterator[tuple[str, Any]]:
         """The wanted ones, each with its rows."""
         if (name := self._names.of(parameter)) is None:
+            return
+        if private.is_flattened(parameter):
+            self._observer.warn(
+                "flattened",
+                "weights inside FullyShardedDataParallel are not recorded, since a rank's part "
+                "cannot be told from the whole. Use fully_shard to see them.",
+            )
             return
         gates = self._names.gates(parameter)
         if sharding.is_distributed(parameter):
