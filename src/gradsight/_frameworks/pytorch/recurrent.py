@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import Tensor
 from gradsight._frameworks.pytorch import cells, private
+from gradsight._frameworks.pytorch.values import values_of
 
 _FUSED_WEIGHT = re.compile(r"(weight|bias)_(ih|hh)(_l\d+(_reverse)?)?")
 # How far the side pass may be from the layer's output, as a share of that output's largest value.
@@ -130,7 +131,7 @@ class Loop:
     def _named(
         self, name: str, layers: list[list[cells.Sweep]], scale: float, observer: Observer
     ) -> Iterator[Tensor]:
-        mask = None if self._mask is None else _batch_first(self._mask)
+        mask = None if self._mask is None else self._mask.T.numpy(force=True)
         for layer, sweeps in enumerate(layers):
             for sweep in sweeps:
                 suffix = f":l{layer}_reverse" if sweep.backwards else f":l{layer}" if layer else ""
@@ -195,4 +196,4 @@ def _copies(value: Any) -> list[Any]:
 
 
 def _batch_first(values: Any) -> Any:
-    return values.transpose(0, 1).contiguous().numpy(force=True)
+    return values_of(values.transpose(0, 1).contiguous())
