@@ -3,6 +3,7 @@
 Hooks note each layer's output (forward.py), add those to the step's own gradient call (backward.py)
 and read the weights around the update (updates.py). What they find travels as parcels (parcels.py)
 out of any `tf.function` (functions.py) to each observer's listener (listener.py).
+Under `tf.distribute`, the replicas' parcels wait (replicas.py) and travel as one (distribute.py).
 """
 
 import gc

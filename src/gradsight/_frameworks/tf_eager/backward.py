@@ -12,7 +12,7 @@ from gradsight._core.patches import Patches
 from gradsight._core.tensors import TARGET
 from gradsight._frameworks.keras import layers
 from gradsight._frameworks.keras import private as keras_private
-from gradsight._frameworks.tf_eager import audience, forward, functions, private
+from gradsight._frameworks.tf_eager import audience, forward, functions, private, replicas
 from gradsight._frameworks.tf_eager.forward import Sighting, TapeLog, this_thread
 from gradsight._frameworks.tf_eager.parcels import Backward, Call, Loop, Output, Parcel, Place
 
@@ -27,17 +27,6 @@ def install(patches: Patches) -> None:
 def as_weight(source: Any) -> Any | None:
     variable = keras_private.backend_variable(source)
     return variable if isinstance(variable, tf.Variable) else None
-
-
-def in_one_of_many_replicas() -> bool:
-    many = tf.distribute.get_strategy().num_replicas_in_sync > 1
-    if many:
-        audience.warn(
-            "replicas",
-            "training under a tf.distribute strategy with several replicas is not recorded. "
-            "Watch a run on one device.",
-        )
-    return many
 
 
 def _gradient(
@@ -90,7 +79,7 @@ def _gradient(
 
 def _note_for(tape: Any, log: TapeLog, target: Any, sources: Any) -> Backward | None:
     weights = [w for w in map(as_weight, tf.nest.flatten(sources)) if w is not None]
-    if not weights or log.graph is not functions.current_graph() or in_one_of_many_replicas():
+    if not weights or log.graph is not functions.current_graph() or replicas.out_of_reach():
         return None
     _, origin = log.origins.setdefault(id(target), (target, object()))
     return Backward(weights, origin, enclosed=any(other is not tape for other in this_thread.tapes))

@@ -10,7 +10,7 @@ import numpy as np
 from gradsight._core.identity import IdentityMap
 from gradsight._core.patches import Patches
 from gradsight._frameworks.keras import private as keras_private
-from gradsight._frameworks.tf_eager import audience, functions, private
+from gradsight._frameworks.tf_eager import audience, distribute, functions, private
 from gradsight._frameworks.tf_eager.listener import Listener
 
 _seen: IdentityMap[weakref.ref[Any]] = IdentityMap()  # each model's step, once it has been judged
@@ -84,10 +84,12 @@ def _obstacle(model: Any, traces: list[Any]) -> str | None:
     """Why a new trace would not do what the old ones do."""
     if any(map(functions.draws_from_seeded_kernels, traces)):
         return "its seeded random ops would start over"
+    if distribute.spans_workers(model.distribute_strategy):
+        return "its all-reduces would no longer match those of a worker that did not"
     held = set(map(id, keras_private.built_on(model.optimizer)))
     written = {id(handle) for trace in traces for handle in private.written_captures(trace)}
     for weight in model.weights if held else ():
-        moves = id(keras_private.backend_variable(weight).handle) in written
+        moves = id(private.handles(keras_private.backend_variable(weight))[0]) in written
         if moves == (id(weight) in held) != weight.trainable:
             return "layers were frozen or unfrozen after compile"
     return None

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._core.patches import Patches
-from gradsight._frameworks.tf_eager import audience, private
+from gradsight._frameworks.tf_eager import audience, private, replicas
 from gradsight._frameworks.tf_eager.parcels import Note, Parcel
 
 _XLA_FAILURES = (
@@ -60,15 +60,18 @@ def enclosing(graph: Any) -> Iterator[Any]:
 
 def needs_tensors(note: Note) -> bool:
     """A trace serves every step, so it always does."""
-    return not tf.executing_eagerly() or audience.wants([note])
+    return not tf.executing_eagerly() or replicas.is_ahead() or audience.wants([note])
 
 
 def send(parcel: Parcel) -> None:
     """Hand a parcel to the watchers: now, or whenever the graph being traced runs."""
     graph = current_graph()
+    calls_back = graph is not None and (private.is_branch(graph) or Trace.of(graph).calls_back)
+    if replicas.hold(parcel, graph, calls_back):
+        return
     if graph is None:
         audience.receive(parcel)
-    elif not (private.is_branch(graph) or Trace.of(graph).calls_back):
+    elif not calls_back:
         own = [graph.capture(tensor) for tensor in parcel.contents(full=True)]
         Trace.of(graph).parcels.append(parcel.refilled(own))
     elif private.under_xla(graph):
@@ -192,7 +195,8 @@ def _runs_full(concrete: Any, trace: Trace) -> bool:
             private.keep_running(concrete, _variant(concrete, trace, full=True))
     if trace.too_much:
         return False
-    return trace.pinned or audience.wants([parcel.note for parcel in trace.parcels])
+    notes = [parcel.note for parcel in trace.parcels]
+    return trace.pinned or replicas.is_ahead() or audience.wants(notes)
 
 
 def _variant(concrete: Any, trace: Trace, full: bool) -> Any:
@@ -205,7 +209,7 @@ def _variant(concrete: Any, trace: Trace, full: bool) -> Any:
 def _forward(parcels: Sequence[Parcel], extras: Sequence[Any], full: bool) -> None:
     start = 0
     for parcel in parcels:
-        end = start + len(parcel.scalars) + full * len(parcel.tensors)
+        end = start + len(parcel.contents(full))
         send(parcel.refilled(extras[start:end]))
         start = end
 

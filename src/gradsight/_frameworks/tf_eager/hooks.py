@@ -8,6 +8,7 @@ from gradsight._frameworks.keras.private import flavours
 from gradsight._frameworks.tf_eager import (
     audience,
     backward,
+    distribute,
     fit,
     forward,
     functions,
@@ -24,7 +25,7 @@ _hooks: list[Patches] = []
 def add(listener: Listener, modules: Iterable[type]) -> None:
     if not _hooks:
         _hooks.append(Patches())
-        for part in (forward, backward, updates, functions):
+        for part in (forward, backward, updates, functions, distribute):
             part.install(_hooks[0])
         follow_keras()
     audience.listeners.append(listener)

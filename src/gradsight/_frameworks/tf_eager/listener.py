@@ -145,8 +145,9 @@ class Listener:
         if not self.names.concern(note.weights):
             return
         scale = float(parcel.scalars.get("scale", 1))
-        loss = float(parcel.scalars["loss"]) / scale if "loss" in parcel.scalars else None
-        new = Pass(note.origin, loss, draft=None)
+        new = Pass(note.origin, _loss(parcel, note, scale), draft=None)
+        if note.over_replicas == "sum":
+            self.observer.describe("", rank_losses="sum")
         if parcel.tensors and self.wants([note]):
             self.names.discover(
                 [call.subject for call in note.calls if call.outermost], note.weights
@@ -154,10 +155,13 @@ class Listener:
             subjects = [*(call.subject for call in note.calls), *note.hidden]
             self._taps |= {subject: True for subject in subjects if isinstance(subject, str)}
             new.draft = self._activations.draft_of(parcel, note)
+            for other in parcel.others:
+                assert isinstance(other.note, Backward)
+                new.draft.absorb(self._activations.draft_of(other, other.note))
             new.gradients = {
-                id(weight): divided(parcel.get(place), scale)
-                for weight, place in zip(note.weights, note.gradients, strict=True)
-                if place is not None and self._name(weight)
+                id(weight): divided(gradient, scale)
+                for index, weight in enumerate(note.weights)
+                if self._name(weight) and (gradient := parcel.gradient(index)) is not None
             }
         for weight in note.weights if parcel.tensors else ():
             self._trained[weight] = None
@@ -189,11 +193,7 @@ class Listener:
         if self._add_weights(trainer, parcel, note):
             # Keras 3 is handed scaled gradients, and tf_keras unscaled ones.
             scale = scalars.get("loss_scale", 1) if hasattr(optimizer, "scale_loss") else 1
-            handed = {
-                id(weight): (parcel, place, scale)
-                for weight, place in zip(note.weights, note.gradients, strict=True)
-                if place is not None
-            }
+            handed = {id(weight): (parcel, i, scale) for i, weight in enumerate(note.weights)}
         self._add_passes(trainer, note.weights, passes, handed)
         if (counter + 1) % batches == 0:
             trainer.step.whole &= trainer.step.batches == batches
@@ -249,8 +249,10 @@ class Listener:
             if len(own) == 1 and own[0]:
                 gradient = own[0][id(weight)]
             elif id(weight) in handed:  # accumulated by the user, who alone knows how
-                parcel, place, scale = handed[id(weight)]
-                gradient = divided(parcel.get(place), scale)
+                parcel, index, scale = handed[id(weight)]
+                if (given := parcel.gradient(index)) is None:
+                    continue
+                gradient = divided(given, scale)
             else:
                 continue
             known = step.gradients.get(name)
@@ -296,3 +298,10 @@ class Listener:
             ops = GraphMaker(log, self.names, log.updates.get(id(optimizer), ())).make()
             ops.values |= {name: step.before[name] for name in ops.weights if name in step.before}
             self.observer.on_ops(ops, calls.under_way)
+
+
+def _loss(parcel: Parcel, note: Backward, scale: float) -> float | None:
+    if "loss" not in parcel.scalars:
+        return None
+    losses = [float(part.scalars["loss"]) / scale for part in parcel.replicas()]
+    return sum(losses) / (len(losses) if note.over_replicas == "mean" else 1)

@@ -11,6 +11,7 @@ from gradsight._core.observer import Observer, unique
 from gradsight._core.tensors import INPUT, OUTPUT
 from gradsight._frameworks.keras import layers, recurrent
 from gradsight._frameworks.keras.private import backend_variable, sublayers, weights_of
+from gradsight._frameworks.tf_eager import private
 
 
 class Names:
@@ -66,7 +67,8 @@ class Names:
     def concern_handles(self, handles: Sequence[Any]) -> bool:
         self._walk_roots()
         given = set(map(id, handles))
-        return self.discovering or any(id(weight.handle) in given for weight in self._owners)
+        ours = (id(handle) for weight in self._owners for handle in private.handles(weight))
+        return self.discovering or not given.isdisjoint(ours)
 
     def sight(self, model: Any) -> None:
         """Note a model that ran outside any tape, as a GAN's generator may before its own turn."""

@@ -6,12 +6,14 @@ get their values each time that it runs. The note refers to the tensors by their
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import reduce
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from gradsight._core.tensors import Sparse, Values, dense
+from gradsight._core.tensors import Sparse, Values, dense, total
 from gradsight._frameworks.tf_eager import private
 
 
@@ -66,6 +68,7 @@ class Backward:
     gradients: list[Place | None] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     hidden: list[Any] = field(default_factory=list)  # subjects called where the tape cannot see
+    over_replicas: Literal["sum", "mean"] | None = None  # how their losses make the whole loss
 
 
 @dataclass
@@ -81,6 +84,7 @@ class Update:
     gradients: list[Place | None] = field(default_factory=list)
     before: list[Place] = field(default_factory=list)
     after: list[Place] = field(default_factory=list)
+    sums_replicas: bool = True  # False if the user has done that already
 
 
 Note = Backward | Update
@@ -91,6 +95,7 @@ class Parcel:
     note: Note
     scalars: dict[str, Any] = field(default_factory=dict)
     tensors: list[Any] = field(default_factory=list)  # empty on a step that nobody records
+    others: list["Parcel"] = field(default_factory=list)  # the same from the other local replicas
     _places: dict[int, int] = field(default_factory=dict)
 
     def put(self, value: Any) -> Place:
@@ -119,13 +124,31 @@ class Parcel:
             return tf.cast(dense(self.get(place)), self.tensors[place.values].dtype)
         return self.tensors[place]
 
+    def replicas(self) -> list["Parcel"]:
+        return [self, *self.others]
+
+    def gradient(self, index: int) -> Values | None:
+        """That of the note's weight at this index, summed over the replicas."""
+        places = [(part, part.note.gradients[index]) for part in self.replicas()]
+        terms = [part.get(place) for part, place in places if place is not None]
+        return reduce(total, terms) if terms else None
+
     def contents(self, full: bool) -> list[Any]:
-        return [*self.scalars.values(), *(self.tensors if full else ())]
+        """All the scalars come first, so that a light parcel's are a prefix of a full one's."""
+        parts = self.replicas()
+        tensors = [tensor for part in parts for tensor in part.tensors] if full else []
+        return [*(scalar for part in parts for scalar in part.scalars.values()), *tensors]
 
     def refilled(self, contents: Sequence[Any]) -> "Parcel":
         """The same note with other tensors, given in the order of `contents`."""
-        scalars = dict(zip(self.scalars, contents, strict=False))
-        return Parcel(self.note, scalars, list(contents[len(scalars) :]))
+        rest, parts = iter(contents), self.replicas()
+        scalars = [{name: next(rest) for name in part.scalars} for part in parts]
+        first, *others = (
+            Parcel(part.note, own, list(islice(rest, len(part.tensors))))
+            for part, own in zip(parts, scalars, strict=True)
+        )
+        first.others = others
+        return first
 
 
 def _view(tensor: Any) -> Any:

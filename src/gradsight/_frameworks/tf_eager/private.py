@@ -1,5 +1,6 @@
 """Every use of TensorFlow's private names for tapes, functions and variables."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from gradsight._frameworks.keras.private import SUPPORTED as SUPPORTED_KERAS
 
 try:
     from tensorflow.python import pywrap_tfe
+    from tensorflow.python.distribute import mirrored_run, mirrored_strategy, values
     from tensorflow.python.eager import backprop, context, core, execute, record
     from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
     from tensorflow.python.framework import auto_control_deps_utils, ops
@@ -28,6 +30,9 @@ try:
     Function = polymorphic_function.Function
     ResourceVariable = resource_variable_ops.ResourceVariable
     BaseVariable = resource_variable_ops.BaseResourceVariable
+    DistributedVariable = values.DistributedVariable
+    MirroredExtended = mirrored_strategy.MirroredExtended
+    RUN_REPLICAS = mirrored_run, "_call_for_each_replica"
     stop_recording = record.stop_recording
     in_save_context = save_context.in_save_context
     EagerTensorBase = ops._EagerTensorBase
@@ -173,6 +178,17 @@ def keep_running(concrete: Any, extended: Any) -> None:
             return pack(extended._inference_function.call_flat(*arguments))
 
     concrete._inference_function = Trimmed(concrete._inference_function)
+
+
+def local_replica() -> int:
+    """The place, among this worker's, of the replica that this thread runs."""
+    return vars(threading.current_thread())["replica_id"]
+
+
+def handles(variable: Any) -> list[Any]:
+    """A distributed variable has one for each local replica."""
+    copies = variable.values if isinstance(variable, DistributedVariable) else [variable]
+    return [copy.handle for copy in copies]
 
 
 def v1_learning_rate(optimizer: Any) -> Any:

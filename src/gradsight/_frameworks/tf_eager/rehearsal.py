@@ -13,7 +13,7 @@ from gradsight._core.patches import Patches
 from gradsight._core.walk import reach
 from gradsight._frameworks.keras import layers
 from gradsight._frameworks.keras.private import backend_variable
-from gradsight._frameworks.tf_eager import calls, hooks, names, oplog, private
+from gradsight._frameworks.tf_eager import calls, distribute, hooks, names, oplog, private
 from gradsight._frameworks.tf_eager.listener import Listener
 from gradsight._frameworks.tf_eager.opgraph import GraphMaker, as_lookup
 from gradsight._frameworks.tf_eager.undo import Undo
@@ -25,6 +25,8 @@ def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
         return None
     if names.is_module(call.step) and not layers.is_model(call.step) and not call.args:
         raise GradsightError("Pass a function that takes one training step with this module.")
+    if layers.is_model(call.step):
+        distribute.require_one_replica(call.step.distribute_strategy)
     return _rehearsal(observer, call)
 
 
@@ -79,6 +81,7 @@ def _heard_by(listener: Listener, undo: Undo) -> Iterator[None]:
     with hooks.alone(listener, modules):
         oplog.keep(False)  # it must wrap the hooks that follow, to be undone before them
         undo.install(patches)
+        distribute.refuse(patches)
         try:
             oplog.keep(listener.observer.wants_ops(), oplog.OpLog(is_rehearsal=True))
             yield

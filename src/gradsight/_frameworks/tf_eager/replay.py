@@ -47,10 +47,11 @@ class Replays:
             return None
         given = dict(given)
         copies = {
-            id(variable.handle): private.ResourceVariable(value, trainable=False)
+            id(handle): private.ResourceVariable(value, trainable=False)
             for variable, value in zip(
                 recurrent.variables_of(layer), given.pop("variables"), strict=True
             )
+            for handle in private.handles(variable)
         }
         upstream = [
             tf.zeros_like(x) if g is None else g for x, g in zip(results, upstream, strict=True)

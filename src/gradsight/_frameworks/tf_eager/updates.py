@@ -1,7 +1,9 @@
 """Reads the weights before and after an optimizer, or an assignment by hand, changes them."""
 
+import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,13 +11,19 @@ import tensorflow as tf
 
 from gradsight._core.patches import Patches
 from gradsight._frameworks.keras import private as keras_private
-from gradsight._frameworks.tf_eager import audience, backward, forward, functions, oplog, private
+from gradsight._frameworks.tf_eager import (
+    audience,
+    backward,
+    forward,
+    functions,
+    oplog,
+    private,
+    replicas,
+)
 from gradsight._frameworks.tf_eager.parcels import Parcel, Update
 
-_ASSIGNMENTS = [
-    *("assign", "assign_add", "assign_sub"),
-    *(f"scatter_{how}" for how in ("add", "sub", "update", "nd_add", "nd_sub", "nd_update")),
-]
+_ASSIGNMENTS = "assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update"
+_ND_ASSIGNMENTS = "scatter_nd_add", "scatter_nd_sub", "scatter_nd_update"
 
 
 class _Thread(threading.local):
@@ -28,8 +36,10 @@ _this_thread = _Thread()
 def install(patches: Patches) -> None:
     audience.hook(patches, tf.compat.v1.train.Optimizer, "apply_gradients", _apply_gradients)
     for variable in (private.ResourceVariable, private.BaseVariable):
-        for method in _ASSIGNMENTS:
+        for method in (*_ASSIGNMENTS, *_ND_ASSIGNMENTS):
             audience.hook(patches, variable, method, _assign)
+    for method in _ASSIGNMENTS:
+        audience.hook(patches, private.DistributedVariable, method, _assign_mirrored)
 
 
 def install_keras(patches: Patches, keras: Any) -> None:
@@ -79,7 +89,18 @@ def _apply_gradients(
     counter = None
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         counter = args[0] if args else kwargs.get("global_step")
-    return _observe(optimizer, pairs, lambda: original(optimizer, pairs, *args, **kwargs), counter)
+    update = partial(original, optimizer, pairs, *args, **kwargs)
+    return _observe(optimizer, pairs, update, counter, _sums_replicas(update))
+
+
+def _sums_replicas(update: "partial[Any]") -> bool:
+    """Whether the optimizer is left to sum the replicas' gradients."""
+    if replicas.under_way() is None:
+        return True
+    names = inspect.signature(update.func).parameters
+    given = dict(zip(names, update.args, strict=False)) | update.keywords
+    skips = given.get("skip_gradients_aggregation", False)
+    return not skips and given.get("experimental_aggregate_gradients", True)
 
 
 def _assign(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,24 +109,33 @@ def _assign(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: A
     return _observe(None, [(None, variable)], lambda: original(variable, *args, **kwargs))
 
 
+def _assign_mirrored(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+    if variable in backward.awaiting_update:
+        audience.warn(
+            "replicas: by hand",
+            "weights of a tf.distribute strategy are updated by hand, which is not recorded. "
+            "Apply their gradients with an optimizer.",
+            [variable],
+        )
+    return original(variable, *args, **kwargs)
+
+
 def _observe(
     optimizer: Any | None,
     pairs: Sequence[tuple[Any, Any]],
     update: Callable[[], Any],
     counter: Any = None,
+    sums_replicas: bool = True,
 ) -> Any:
-    if _this_thread.updating or audience.out_of_reach() or backward.in_one_of_many_replicas():
+    if _is_updating() or audience.out_of_reach() or replicas.out_of_reach():
         return update()
     parcel = None
     with audience.guard("reading the weights before an update"), private.stop_recording():
-        parcel = _before(optimizer, pairs, counter)
+        parcel = _before(optimizer, pairs, counter, sums_replicas)
         if oplog.current and tf.executing_eagerly():
             oplog.current.begin_update(keras_private.inner_optimizer(optimizer), pairs)
-    _this_thread.updating = True
-    try:
+    with _updating():
         result = update()
-    finally:
-        _this_thread.updating = False
     if parcel is not None:
         with audience.guard("reading the weights after an update"), private.stop_recording():
             _after(parcel)
@@ -113,11 +143,32 @@ def _observe(
     return result
 
 
-def _before(optimizer: Any | None, pairs: Sequence[tuple[Any, Any]], counter: Any) -> Parcel:
+def _is_updating() -> bool:
+    this = replicas.this_thread.round
+    return _this_thread.updating or bool(this and this.is_part_of_update)
+
+
+@contextmanager
+def _updating() -> Iterator[None]:
+    this, replica = replicas.this_thread.round, replicas.this_thread.replica
+    busy = this.updating if this else set()
+    _this_thread.updating = True
+    busy.add(replica)
+    try:
+        yield
+    finally:
+        _this_thread.updating = False
+        busy.discard(replica)
+
+
+def _before(
+    optimizer: Any | None, pairs: Sequence[tuple[Any, Any]], counter: Any, sums_replicas: bool
+) -> Parcel:
     weights = [keras_private.backend_variable(variable) for _, variable in pairs]
     gradients = [gradient for gradient, _ in pairs]
     sources = {backward.origins.get(gradient) for gradient in gradients if gradient is not None}
     note = Update(optimizer, weights, sources.pop() if len(sources) == 1 else None)
+    note.sums_replicas = sums_replicas
     parcel = Parcel(note)
     if optimizer is not None:
         for weight in weights:
@@ -125,7 +176,7 @@ def _before(optimizer: Any | None, pairs: Sequence[tuple[Any, Any]], counter: An
         parcel.scalars = _optimizer_scalars(optimizer, counter)
     if functions.needs_tensors(note):
         # A read is a reference. The update then copies on write, and leaves the old values to us.
-        note.before = [parcel.put(weight.read_value()) for weight in weights]
+        note.before = [parcel.put(weight.read_value()) for weight in weights if replicas.is_first()]
         note.gradients = [None if g is None else parcel.put(_as_tensor(g)) for g in gradients]
     return parcel
 
