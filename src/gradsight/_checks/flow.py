@@ -103,7 +103,9 @@ def _withheld(ops: OpGraph, name: str) -> Break:
         return Break(cause, "Return a gradient for each argument and variable.", op.source)
     return Break(
         "the optimizer was given None in its place.",
-        "See that the tape watches it, and that gradients and variables are paired in order.",
+        "Call zero_grad() before backward(), and not between it and step()."
+        if ops.framework == "torch"
+        else "See that the tape watches it, and that gradients and variables are paired in order.",
     )
 
 

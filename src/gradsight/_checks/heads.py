@@ -1,5 +1,6 @@
 """output-loss-mismatch and shape-broadcast: how the prediction meets the target."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -56,6 +57,8 @@ def _head(flow: Dataflow, pairing: Pairing, says_logits: bool) -> tuple[Op, Head
     if activation in RANGES:
         bypassed = None
     shape = flow.shape(prediction)
+    if pairing.op.role == "likelihood_loss":
+        shape = flow.shape(pairing.op.inputs[0])[:2]  # its classes come second
     target = sums = None
     if pairing.target and not pairing.is_weighting:
         target = flow.value(flow.original(pairing.target))  # before any cast to integers
@@ -134,10 +137,14 @@ def shape_broadcast(case: Case) -> Iterator[Finding]:
             continue
         # One prediction that is held to several targets at once can only give their mean.
         is_outnumbered = op in distances and _is_column_of(flow, prediction, target)
-        if not (is_outnumbered or _is_crossed(flow, prediction, target, result)):
+        shapes = flow.shape(prediction), flow.shape(target)
+        # A fused loss has reduced its result already.
+        joint = (
+            np.broadcast_shapes(*shapes) if op.role == "squared_difference" else flow.shape(result)
+        )
+        if not (is_outnumbered or _is_crossed(flow, prediction, target, math.prod(joint))):
             continue
         spoilt |= flow.ops.downstream([result])
-        shapes = flow.shape(prediction), flow.shape(target)
         if (op.source, shapes) not in reported:
             reported.add((op.source, shapes))
             yield Finding(
@@ -145,7 +152,7 @@ def shape_broadcast(case: Case) -> Iterator[Finding]:
                 "error",
                 op.name,
                 f"A prediction of shape {shapes[0]} meets a target of shape {shapes[1]}, and they "
-                f"broadcast to {flow.shape(result)}. Each prediction is paired with many targets, "
+                f"broadcast to {joint}. Each prediction is paired with many targets, "
                 "so the model learns their average.",
                 "Give the last layer one unit for each of the target's columns."
                 if is_outnumbered
@@ -160,10 +167,10 @@ def _is_column_of(flow: Dataflow, prediction: str, target: str) -> bool:
     return is_given and len(wide) == 2 and wide[1] > 1 and narrow == (wide[0], 1)
 
 
-def _is_crossed(flow: Dataflow, prediction: str, target: str, result: str) -> bool:
+def _is_crossed(flow: Dataflow, prediction: str, target: str, pairs: int) -> bool:
     """Whether two lists of the same things gave a table of all their pairs, by accident."""
     low, high = sorted((prediction, target), key=lambda each: len(flow.shape(each)))
-    if not 1 < flow.size(low) == flow.size(high) < flow.size(result):
+    if not 1 < flow.size(low) == flow.size(high) < pairs:
         return False
     if len(flow.shape(low)) == len(flow.shape(high)):
         return False

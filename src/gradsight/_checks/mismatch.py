@@ -27,7 +27,7 @@ _LOGIT_LOSSES = {
     "torch": "CrossEntropyLoss or BCEWithLogitsLoss",
 }
 
-Loss = Literal["binary", "categorical", "sparse", "distance"]
+Loss = Literal["binary", "categorical", "sparse", "likelihood", "distance"]
 
 
 class Span(NamedTuple):
@@ -74,6 +74,8 @@ def judge_head(head: Head, framework: str) -> Verdict | None:
         )
     if verdict := _one_unit(head):
         return verdict
+    if head.loss == "likelihood":
+        return _no_logarithm(head)
     if head.loss == "distance":
         return _out_of_reach(head)
     return _wrong_scale(head, logit_loss) or _wrong_labels(head) or _oddity(head)
@@ -88,6 +90,15 @@ def _one_unit(head: Head) -> Verdict | None:
         else "A softmax is taken over this one unit, so it is always 1, whatever the input.",
         "For two classes use one unit, a sigmoid and binary cross-entropy. Otherwise give each "
         "class a unit, or take the softmax along the axis that holds the choices.",
+    )
+
+
+def _no_logarithm(head: Head) -> Verdict | None:
+    if head.activation is None:
+        return None
+    return Verdict(
+        f"The loss takes log-probabilities, but gets {head.activation} outputs.",
+        "End the model with log_softmax, or with no activation and CrossEntropyLoss.",
     )
 
 

@@ -27,6 +27,10 @@ def pairings(flow: Dataflow) -> Iterator[Pairing]:
             continue
         if op.role in ("softmax_loss", "sparse_softmax_loss"):
             yield _fused(flow, op)
+        elif op.role in ("sigmoid_loss", "binary_loss"):
+            yield _fused_binary(flow, op)
+        elif op.role == "likelihood_loss":
+            yield _likelihood(flow, op)
         elif op.role == "multiply" and len(op.inputs) == 2:
             for one, other in (op.inputs, op.inputs[::-1]):
                 forms = (_sigmoid_loss, _log_loss, _hinge)
@@ -47,6 +51,32 @@ def _fused(flow: Dataflow, op: Op) -> Pairing:
     if log.role == "log" and flow.maker(log.inputs[0]).role == "clip":
         return Pairing(op, loss, _unguarded(flow, log.inputs[0]), target)
     return Pairing(op, loss, logits, target, from_logits=True)
+
+
+def _fused_binary(flow: Dataflow, op: Op) -> Pairing:
+    prediction, labels = op.inputs[:2]
+    from_logits = op.role == "sigmoid_loss"
+    if prediction not in flow.weighted:
+        return Pairing(op, "binary", labels, prediction, from_logits, is_swapped=True)
+    target = None if labels in flow.learned else labels
+    return Pairing(
+        op,
+        "binary",
+        prediction if from_logits else _unguarded(flow, prediction),
+        target,
+        from_logits,
+    )
+
+
+def _likelihood(flow: Dataflow, op: Op) -> Pairing:
+    """The op itself refuses labels that are out of range, but for those that it is to ignore."""
+    scores, labels = op.inputs[:2]
+    log = flow.maker(scores)
+    if log.role == "log_softmax":
+        return Pairing(op, "sparse", log.inputs[0], labels, from_logits=True, is_weighting=True)
+    if log.role == "log":
+        return Pairing(op, "sparse", _unguarded(flow, log.inputs[0]), labels, is_weighting=True)
+    return Pairing(op, "likelihood", scores, labels, is_weighting=True)
 
 
 def _sigmoid_loss(flow: Dataflow, op: Op, logits: str, labels: str) -> Pairing | None:

@@ -64,7 +64,12 @@ def zero_gradients(case: Case) -> Iterator[Finding]:
 def _cancels(step: Snapshot, name: str) -> bool:
     """Whether it is a shift that makes no difference, as before batch norm or a softmax."""
     assert step.ops
-    sums = [op for op in users(step.ops, name) if op.role in ("add", "subtract", "batch_norm")]
+    sums = [
+        op
+        for op in users(step.ops, name)
+        if op.role in ("add", "subtract", "batch_norm")
+        or (op.role in ("product", "convolution") and name in op.inputs[2:])  # a fused bias
+    ]
     arriving = (step.ops.gradient(op.outputs[0]) for op in sums if op.name in step.ops.forward)
     return any(gradient is None or gradient.any() for gradient in arriving)
 

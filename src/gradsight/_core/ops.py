@@ -50,6 +50,9 @@ Role = Literal[
     "log_softmax",
     "softmax_loss",  # cross-entropy of logits, then labels as distributions
     "sparse_softmax_loss",  # the same with labels as class numbers
+    "sigmoid_loss",  # binary cross-entropy of logits, then labels
+    "binary_loss",  # the same of probabilities
+    "likelihood_loss",  # picks from log-probabilities by class numbers
     "batch_norm",  # fused. Outputs 1 and 2 are the batch's statistics
     "custom",  # hands on a function's results, and has that function's own gradient
     "call",  # a loop, a branch or a function whose inside is not listed
@@ -135,6 +138,7 @@ class OpGraph:
     values: dict[str, Array] = field(default_factory=dict, repr=False)  # those that could be had
     gradients: dict[str, tuple[Term, ...]] = field(default_factory=dict, repr=False)
     loss_scale: float = 1.0
+    framework: str = ""  # where a cause or a fix has to be worded for it
     # Each array that the step was given, as the user knows it, and the tensors that stand for it.
     arguments: dict[str, list[str]] = field(default_factory=dict)
     escapes: dict[str, Frame | None] = field(default_factory=dict)  # tensors read out as NumPy

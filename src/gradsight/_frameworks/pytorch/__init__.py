@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import Attachment, Observer, Rehearsal, StepCall
-from gradsight._core.ops import OpGraph
+from gradsight._core.observer import Attachment, Observer
 from gradsight._frameworks.pytorch import hooks, names
 from gradsight._frameworks.pytorch.forward import tap
 from gradsight._frameworks.pytorch.listener import Listener
+from gradsight._frameworks.pytorch.rehearsal import rehearse, trace
 from gradsight._frameworks.pytorch.restriction import restrict
 from gradsight._frameworks.pytorch.sharding import rank_and_world_size
 
@@ -53,14 +53,6 @@ def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
 
 def count_optimizers() -> int:
     return len(names.living(torch.optim.Optimizer))
-
-
-def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
-    return None
-
-
-def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
-    return None
 
 
 class _Attachment:

@@ -29,6 +29,16 @@ def work(listener: "Listener", task: str) -> Iterator[None]:
         _working.pop()
 
 
+@contextmanager
+def at_rest() -> Iterator[None]:
+    """The debugger's prompt runs inside our own hooks, and may ask for a step to be taken."""
+    interrupted, _working[:] = list(_working), []
+    try:
+        yield
+    finally:
+        _working[:] = interrupted
+
+
 def tell(task: str, news: Callable[["Listener"], None]) -> None:
     for listener in list(listeners):
         with work(listener, task):

@@ -10,11 +10,12 @@ from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Clock, Draft, Observer
 from gradsight._core.tensors import OUTPUT
-from gradsight._frameworks.pytorch import audience, private, scalars, targets, updates
+from gradsight._frameworks.pytorch import audience, oplog, private, scalars, targets, updates
 from gradsight._frameworks.pytorch.backward import Backward
 from gradsight._frameworks.pytorch.by_hand import ByHand
 from gradsight._frameworks.pytorch.calls import Calls
 from gradsight._frameworks.pytorch.names import Names, living
+from gradsight._frameworks.pytorch.opgraph import GraphMaker
 from gradsight._frameworks.pytorch.passes import Pass, Passes
 from gradsight._frameworks.pytorch.weights import Weights
 
@@ -173,10 +174,17 @@ class Listener:
         self._heard += 1
         update.trainer.last_heard = self._heard
         assert update.trainer.clock
+        if log := oplog.current:
+            if draft is not None and self.observer.wants_ops():
+                held = update.parameters if optimizer is None else _parameters_of(optimizer)
+                with log.aside():
+                    self.observer.on_ops(GraphMaker(log, self.names, held).make(), lambda: None)
+            log.end_step()
         try:
             scalars.finish(self.observer, update.trainer.clock, known, draft)
         finally:
             self._look_ahead()
+            oplog.follow_wishes()
 
     def _draft(self, update: _Update, passes: list[Pass], gradients: dict[int, Draft]) -> Draft:
         draft = self.observer.draft()

@@ -1,0 +1,92 @@
+"""Takes a step that leaves no trace, for `snapshot`, `check` and `why_none`."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import Observer, Rehearsal, StepCall
+from gradsight._core.ops import OpGraph
+from gradsight._frameworks.pytorch import aten, hooks, names, oplog
+from gradsight._frameworks.pytorch.listener import Listener
+from gradsight._frameworks.pytorch.opgraph import GraphMaker
+from gradsight._frameworks.pytorch.undo import Undo
+from gradsight._recording.collector import Collector
+
+
+def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
+    if names.is_module(call.step):
+        raise GradsightError(
+            f"A {type(call.step).__name__} is a module, and has no loss and no optimizer. Pass a "
+            "function that takes one training step, as in gs.check(train_step, x, y)."
+        )
+    is_keras = any(cls.__module__.startswith("keras.") for cls in type(call.step).__mro__)
+    return _rehearsal(observer, call) if callable(call.step) and not is_keras else None
+
+
+@contextmanager
+def _rehearsal(observer: Observer, call: StepCall) -> Iterator[Callable[[], object]]:
+    try:
+        given = inspect.signature(call.step).bind(*call.args, **call.kwargs).arguments
+    except TypeError as error:
+        raise GradsightError(f"The step's arguments must follow it ({error}).") from None
+    optimizers = [getattr(each, "optimizer", each) for each in call.optimizers]
+    listener, log = Listener(observer, [], optimizers), oplog.OpLog(is_rehearsal=True)
+    log.arguments = dict(_arrays(given))
+
+    def take() -> None:
+        with _heard_by(listener, log, undo):
+            call.call_function()
+
+    with Undo() as undo:
+        yield take
+
+
+def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+    if not (callable(loss) and isinstance(x, torch.Tensor)):
+        return None
+    listener, log = Listener(Collector(ops=True), [], []), oplog.OpLog(is_rehearsal=True)
+    with Undo() as undo, _heard_by(listener, log, undo):
+        with log.aside():
+            start = log.read(x)
+        returned = loss()
+        if returned is None:
+            raise GradsightError("The function must return the loss, and it returned None.")
+        terms = aten.tensors_in(returned) or [torch.as_tensor(returned)]
+        with log.aside():
+            losses = [log.read(term) for term in terms]
+        oplog.keep(False)
+        start.owner = x  # it need not be a leaf to get a gradient
+        listener.names.discover(x, set())
+        maker = GraphMaker(log, listener.names, [x] if isinstance(x, torch.nn.Parameter) else [])
+        graph, name = maker.make(losses), maker.name(start)
+        if x.grad_fn is not None:
+            maker.trace_back(name, x)
+    return graph, name
+
+
+@contextmanager
+def _heard_by(listener: Listener, log: oplog.OpLog, undo: Undo) -> Iterator[None]:
+    with hooks.alone(listener), torch.compiler.set_stance("force_eager"), undo.following_writes():
+        try:
+            oplog.keep(listener.observer.wants_ops(), log)
+            yield
+            listener.flush()
+        finally:
+            oplog.keep(False)
+
+
+def _arrays(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(given, dict):
+        for key, item in given.items():
+            yield from _arrays(item, f"{path}[{key!r}]" if path else key)
+    elif isinstance(given, list | tuple):
+        for place, item in enumerate(given):
+            yield from _arrays(item, f"{path}[{place}]")
+    elif isinstance(given, np.ndarray | torch.Tensor) and len(given.shape):
+        if not isinstance(given, torch.nn.Parameter):
+            yield path, given

@@ -1,0 +1,201 @@
+"""Gives each state of each tensor a value of its own, though ops overwrite and share memory."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gradsight._core.identity import IdentityMap
+from gradsight._core.ops import Role, Spec
+from gradsight._core.source import Frame, Stack
+from gradsight._core.tensors import Array
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie in its storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+    @property
+    def end(self) -> int:
+        spans = ((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + sum(spans) + 1 if math.prod(self.shape) else self.offset
+
+    def overlaps(self, other: "Layout") -> bool:
+        if self.end <= other.offset or other.end <= self.offset:
+            return False
+        memory = np.empty(max(self.end, other.end), np.uint8)  # never touched
+        views = (np.ndarray(x.shape, np.uint8, memory, x.offset, x.strides) for x in (self, other))
+        return bool(np.shares_memory(*views))
+
+
+@dataclass(eq=False)
+class Value:
+    """It keeps its ancestors alive, so ops that lead nowhere are forgotten."""
+
+    spec: Spec
+    array: Array | None
+    summary: Any = None  # in place of an array that did not fit in memory
+    device: Any = "cpu"
+    is_contiguous: bool = True
+    node: "Node | None" = None
+    owner: Any = None  # the parameter or other leaf of autograd that held it
+    is_literal: bool = False  # a number in the code, or what an earlier step left behind
+    escapes: list[Frame | None] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Node:
+    type: str
+    role: Role
+    inputs: list[Value]
+    run: Callable[..., Sequence[Any]] | None  # on other inputs. None: the outputs stay as they are
+    attributes: dict[str, Any] = field(default_factory=dict)
+    outputs: list[Value] = field(default_factory=list)
+    stack: Stack = ()
+    site: int = 0  # the same for each iteration of a loop
+    modules: Sequence[Any] = ()  # the calls under way, the outermost first
+    is_taped: bool = False  # autograd was on
+    is_tracked: bool = False  # and an input required a gradient
+    in_pass: Any = None  # the backward pass that ran it
+    differentiates: "Node | None" = None
+    turn: int = field(default_factory=count().__next__)
+
+
+@dataclass(eq=False)
+class _Binding:
+    value: Value | None  # None once it was changed unheard
+    layout: Layout | None = None
+    memory: "_Memory | None" = None
+    writes: list[tuple[Layout, Value]] = field(default_factory=list)  # since, through other views
+
+
+@dataclass(eq=False)
+class _Memory:
+    views: "weakref.WeakSet[_Binding]" = field(default_factory=weakref.WeakSet)
+    owners: IdentityMap[None] = field(default_factory=IdentityMap)
+
+
+class Values:
+    """`note` is given the ops that are implied: a tensor changed through a view of it."""
+
+    def __init__(self, offer: Callable[[Array], Any], note: Callable[[Node], None]) -> None:
+        self._offer, self._note = offer, note
+        self._bindings: IdentityMap[_Binding] = IdentityMap()
+        self._firsts: IdentityMap[Value] = IdentityMap()
+        self._memories: IdentityMap[_Memory] = IdentityMap()
+
+    def known(self, tensor: Any) -> Value | None:
+        binding = self._bindings.get(tensor)
+        return binding.value if binding and binding.memory is self._memory(tensor) else None
+
+    def first(self, tensor: Any) -> Value | None:
+        """What it held when the step first read it, before any op changed it."""
+        return self._firsts.get(tensor)
+
+    def of(self, tensor: Any) -> Value:
+        """What the tensor holds now."""
+        if (old := self.known(tensor)) is None:
+            self._firsts[tensor] = self.bind(tensor, self.copy(tensor))
+            return self._firsts[tensor]
+        layout, writes = self._bindings[tensor].layout, self._bindings[tensor].writes
+        if not (layout and writes):
+            return old
+        if writes[-1][0] == layout:
+            return self.bind(tensor, writes[-1][1])
+        layouts, parts = zip((layout, old), *writes, strict=True)
+        new = self.bind(tensor, self.copy(tensor))
+        self._note(Node("overwritten", "move", list(parts), read_back(layouts, layout), {}, [new]))
+        return new
+
+    def copy(self, tensor: Any, is_blank: bool = False) -> Value:
+        """`is_blank` is for memory that nothing has been written to yet."""
+        array = as_array(tensor)
+        array = np.zeros_like(array) if is_blank else array.copy()
+        spec = Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+        is_contiguous = tensor.layout == torch.strided and tensor.is_contiguous()
+        if (kept := self._offer(array)) is array:
+            return Value(spec, array, None, tensor.device, is_contiguous)
+        return Value(spec, None, kept, tensor.device, is_contiguous)
+
+    def bind(self, tensor: Any, value: Value) -> Value:
+        memory = self._memory(tensor)
+        binding = self._bindings[tensor] = _Binding(value, memory and Layout.of(tensor), memory)
+        if memory:
+            memory.views.add(binding)
+        return value
+
+    def own(self, tensor: Any, value: Value) -> None:
+        value.owner = tensor
+        if memory := self._memory(tensor):
+            memory.owners[tensor] = None
+
+    def owners(self, tensor: Any) -> list[Any]:
+        """The parameters that a write to this tensor changes."""
+        memory = self._memory(tensor)
+        return list(memory.owners) if memory else []
+
+    def write(self, tensor: Any, value: Value | None) -> None:
+        """Tell the tensor's other views. Without a value, they are all read afresh."""
+        memory, own = self._memory(tensor), self._bindings.pop(tensor, None)
+        for view in list(memory.views) if memory else ():
+            if value is None:
+                view.value = None
+            elif view is not own and view.layout and view.layout.overlaps(Layout.of(tensor)):
+                view.writes = [each for each in view.writes if each[0] != Layout.of(tensor)]
+                view.writes.append((Layout.of(tensor), value))
+        if value:
+            self.bind(tensor, value)
+
+    def forget_inputs(self) -> None:
+        """NumPy may fill a batch's memory again, and no op would show it."""
+        self._firsts.clear()
+        for tensor in self._bindings:
+            value = self._bindings[tensor].value
+            if value is None or (value.node, value.owner is None, value.is_literal) == _AN_INPUT:
+                del self._bindings[tensor]
+
+    def _memory(self, tensor: Any) -> _Memory | None:
+        if tensor.layout != torch.strided:
+            return None
+        if (storage := tensor.untyped_storage()) not in self._memories:
+            self._memories[storage] = _Memory()
+        return self._memories[storage]
+
+
+_AN_INPUT = None, True, False
+
+
+def as_array(tensor: Any) -> Array:
+    """It may share the tensor's memory."""
+    plain = tensor.detach()
+    plain = plain if plain.layout == torch.strided else plain.to_dense()
+    if plain.is_floating_point() and plain.dtype not in _NUMPY_FLOATS:
+        plain = plain.float()
+    return np.asarray(plain.numpy(force=True))
+
+
+def read_back(layouts: Sequence[Layout], wanted: Layout) -> Callable[..., list[Any]]:
+    """A function that writes tensors into one storage, in turn, and reads a view of it."""
+
+    def run(*tensors: Any) -> list[Any]:
+        memory = tensors[0].new_zeros(max(each.end for each in (*layouts, wanted)))
+        places = torch.arange(len(memory), device=memory.device)
+        for layout, tensor in zip(layouts, tensors, strict=True):
+            memory[places.as_strided(*layout)] = tensor
+        return [memory.as_strided(*wanted)]
+
+    return run
