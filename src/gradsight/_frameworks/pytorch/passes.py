@@ -65,24 +65,24 @@ class Passes:
             draft = current.gradients.setdefault(call, self._observer.draft())
             _add_gradient(draft, call, part, gradient, current.scale)
 
-    def end(self, news: Backward, results: Any) -> list[Any]:
-        """Returns the parameters that it reached."""
+    def end(self, news: Backward, results: Any, withheld: Sequence[Any]) -> list[Any]:
+        """Returns the parameters that it reached. The `withheld` get their gradients later."""
         if not self._current or self._current[0] is not news:
             return []
         (_, current, marks), self._current = self._current, None
         given = dict(zip(map(id, news.inputs or ()), results or (), strict=False))
-        reached = []
+        reached, waiting = [], set(map(id, withheld))
         for parameter, before in marks:
             after, gradient = _mark(parameter), given.get(id(parameter))
-            if gradient is None and after == before:
+            if gradient is None and after == before and id(parameter) not in waiting:
                 continue
             trail = self.trails.get(parameter)
             if trail is None or trail.mark != before:
                 trail = self.trails[parameter] = Trail()  # it has been zeroed since
             trail.passes.append(current)
             trail.mark, trail.gradient = after, None
-            if current.draft is not None:
-                gradient = parameter.grad if gradient is None else gradient
+            gradient = parameter.grad if gradient is None else gradient
+            if current.draft is not None and gradient is not None:
                 trail.gradient = self._weights.of_gradient(parameter, gradient, current.scale)
             reached.append(parameter)
         for forward in current.forwards:
