@@ -418,6 +418,16 @@ def test_a_stranger_and_a_second_block_on_one_parameter_are_refused():
         gs.restrict(optimizer, (whole, [1])).__enter__()
 
 
+def test_a_wrapper_whose_step_runs_no_hooks_is_refused():
+    class Lookahead(optim.Optimizer):
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+    whole = weight(3)
+    with pytest.raises(gs.GradsightError, match="Lookahead: its step runs no hooks"):
+        gs.restrict(Lookahead(optim.SGD([whole])), (whole, [0])).__enter__()
+
+
 def test_watch_records_the_true_update(tmp_path):
     layer = torch.nn.Linear(3, 4)
     optimizer, before = optim.AdamW(layer.parameters(), **DECAY), layer.weight.detach().clone()

@@ -21,16 +21,23 @@ from gradsight._frameworks.pytorch.selection import Selection, part_of
 # The parameters now under restriction, each with the optimizers that it is restricted in.
 # Ask with `in`. A WeakSet would compare tensors element by element.
 RESTRICTED = WeakIdKeyDictionary()
+# Not every wrapper: one such as Lookahead moves weights after its inner optimizer has stepped.
+_PASS_STEPS_ON = ("LightningOptimizer", "AcceleratedOptimizer")
 
 
 def restrict(
     optimizer: Any, parts: Sequence[tuple[Any, Any]], on_update: Callable[[], None]
 ) -> AbstractContextManager[None] | None:
-    # Lightning and Accelerate hand out wrappers, which pass each step on.
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+    while any(kind.__name__ in _PASS_STEPS_ON for kind in type(optimizer).__mro__):
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, torch.optim.Optimizer):
         return None
+    if not getattr(type(optimizer).step, "hooked", False):
+        raise GradsightError(
+            f"Cannot restrict a {type(optimizer).__name__}: its step runs no hooks. Have its "
+            "class call Optimizer.__init__, or restrict the optimizer inside it if it moves no "
+            "weights itself."
+        )
     return _Restriction(optimizer, parts, on_update).installed()
 
 
