@@ -9,13 +9,13 @@ from typing import Any
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import TARGET, Tensor
-from gradsight._frameworks.pytorch import backward, private, scalars, targets
+from gradsight._frameworks.pytorch import backward, private, scalars, sharding, targets
 from gradsight._frameworks.pytorch.backward import Backward
 from gradsight._frameworks.pytorch.calls import Call, Forward, repeat_mark
 from gradsight._frameworks.pytorch.values import values_of
 from gradsight._frameworks.pytorch.weights import Weights
 
-Mark = tuple[int, int] | None  # tells one state of a parameter's `.grad` from another
+Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
 
 
 @dataclass(eq=False)
@@ -46,7 +46,8 @@ class Passes:
         self._current: tuple[Backward, Pass, list[tuple[Any, Mark]]] | None = None
 
     def begin(self, news: Backward, parameters: Sequence[Any], full: bool) -> Pass:
-        terms = [root.detach() for root in news.roots if not news.is_weighted]
+        is_loss = not (news.is_weighted or any(map(sharding.is_partial, news.roots)))
+        terms = [sharding.local(root.detach()) for root in news.roots if is_loss]
         loss = sum(terms[1:], terms[0]).squeeze() / news.scale if terms else None
         new = Pass(loss, news.scale, self._targets(news) if full else None)
         self._current = news, new, [(each, _mark(each)) for each in parameters]
@@ -167,4 +168,7 @@ def _add_gradient(draft: Draft, call: Call, part: str, gradient: Any, scale: Any
 
 def _mark(parameter: Any) -> Mark:
     gradient = parameter.grad
-    return None if gradient is None else (id(gradient), private.version(gradient))
+    if gradient is None:
+        return None
+    # `fully_shard` adds to the local tensor, which counts its versions apart.
+    return id(gradient), private.version(gradient), private.version(sharding.local(gradient))
