@@ -12,6 +12,7 @@ from gradsight._store import pooling
 from gradsight._store.description import Description
 from gradsight._store.rows import KEYS, SCALAR, SCHEMA, STEP
 
+_NO_END = 2**62
 _IS_LOSS = (pc.field("kind") == SCALAR) & (pc.field("name") == "loss")
 
 
@@ -77,6 +78,7 @@ def in_whole_steps(streams: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
     """Cut the ranks' files, each rank's in order, into tables that hold all rows of their steps."""
     reached: dict[Iterator[pa.Table], dict[str, int]] = {stream: {} for stream in streams}
     waiting: list[pa.Table] = []
+    ends: dict[str, int] = {}  # by optimizer, the step below which every rank has been read
     while reached:
         behind = min(reached, key=lambda stream: sum(s + 1 for s in reached[stream].values()))
         if (table := next(behind, None)) is None:
@@ -85,11 +87,16 @@ def in_whole_steps(streams: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
             waiting.append(table)
             for row in table.group_by("optimizer").aggregate([("step", "max")]).to_pylist():
                 reached[behind][row["optimizer"]] = row["step_max"]
-        if waiting:
+                ends.setdefault(row["optimizer"], 0)
+        # A rank's latest step is not over: a scalar logged late may be in its next file.
+        earlier = ends
+        ends = {
+            name: min((steps.get(name, 0) for steps in reached.values()), default=_NO_END)
+            for name in ends
+        }
+        if ends != earlier:
             rows, passed = pa.concat_tables(waiting), pc.scalar(False)
-            for name in rows["optimizer"].unique().to_pylist():
-                # A scalar that is logged late may put more of the latest step in the next file.
-                end = min((steps.get(name, 0) for steps in reached.values()), default=2**62)
+            for name, end in ends.items():
                 passed |= (pc.field("optimizer") == name) & (pc.field("step") < end)
             waiting = [rows.filter(~passed)]
             if (ready := rows.filter(passed)).num_rows:
