@@ -6,63 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Observer, unique
-from gradsight._core.tensors import INPUT, OUTPUT
-from gradsight._frameworks.keras import layers, recurrent
-from gradsight._frameworks.keras.private import backend_variable, sublayers, weights_of
+from gradsight._frameworks.keras import layers, names
+from gradsight._frameworks.keras.names import short_name
+from gradsight._frameworks.keras.private import backend_variable
 from gradsight._frameworks.tf_eager import private
 
 
-class Names:
-    """Names what lies below its roots. With no targets, it adopts whatever is trained as a root.
-
-    A name, once given, never changes.
-    """
-
-    def __init__(self, observer: Observer, targets: Sequence[Any]) -> None:
-        self._observer = observer
-        self.discovering = not targets
-        self._roots: IdentityMap[str] = IdentityMap()  # each with the prefix of all below it
-        self._names: IdentityMap[str | None] = IdentityMap()  # None for what is not ours
-        self._owners: IdentityMap[str] = IdentityMap()  # the layer that answers for each weight
-        self._sighted: IdentityMap[None] = IdentityMap()
-        self._taken: set[str] = set()
-        self.gates: dict[str, tuple[str, ...]] = {}  # of the fused weights, by name
-        self._adopt(targets)
-
-    def of(self, thing: Any) -> str | None:
-        if thing not in self._names:
-            self._walk_roots()  # layers and weights may be made at the first call
-            self._names.setdefault(thing, None)
-        return self._names[thing]
-
-    def owner(self, weight: Any) -> str | None:
-        return self._owners.get(weight)
-
-    def roots(self) -> list[Any]:
-        return list(self._roots)
-
-    def is_taken(self, name: str) -> bool:
-        return name in self._taken
-
-    def is_root(self, subject: Any) -> bool:
-        """Whether it is a whole model, whose ends are called `:input` and `:output`."""
-        return subject in self._roots and not _is_plain_layer(subject)
-
-    def wants(self, subject: Any) -> bool:
-        """Whether a call of this layer, or this tap, might be recorded."""
-        if isinstance(subject, str):
-            return self._observer.wants_name(subject)
-        name = self.of(subject)
-        if name is None:
-            return self.discovering
-        if self.is_root(subject):
-            return any(self._observer.wants_name(name + end) for end in (INPUT, OUTPUT))
-        return self._observer.wants_layer(name)
-
-    def concern(self, weights: Sequence[Any]) -> bool:
-        return self.discovering or any(self.of(weight) is not None for weight in weights)
+class Names(names.Names):
+    """Knows tf.Modules too, and each weight by its tf.Variable."""
 
     def concern_handles(self, handles: Sequence[Any]) -> bool:
         self._walk_roots()
@@ -70,69 +21,17 @@ class Names:
         ours = (id(handle) for weight in self._owners for handle in private.handles(weight))
         return self.discovering or not given.isdisjoint(ours)
 
-    def sight(self, model: Any) -> None:
-        """Note a model that ran outside any tape, as a GAN's generator may before its own turn."""
-        if self.discovering and not self._roots:
-            self._sighted[model] = None
+    def _is_variable(self, thing: Any) -> bool:
+        return is_variable(thing)
 
-    def discover(self, models: Sequence[Any], weights: Sequence[Any] = ()) -> None:
-        """Adopt these models, and the weights that none of them holds."""
-        if not self.discovering:
-            return
-        new = list({id(model): model for model in models if self.of(model) is None}.values())
-        if new and weights and not self._roots:
-            new += [model for model in self._sighted if not any(model is other for other in new)]
-        inside = {id(part) for model in new for part in _descendants(model)}
-        self._adopt([model for model in new if id(model) not in inside])
-        self._adopt([weight for weight in weights if self.of(weight) is None])
+    def _weight(self, variable: Any) -> Any | None:
+        return backend_variable(variable) if is_variable(variable) else None
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {self._names[weight] or "": tuple(weight.shape) for weight in self._owners}
+    def _children(self, module: Any) -> list[tuple[str, Any]]:
+        return _children(module)
 
-    def _adopt(self, targets: Sequence[Any]) -> None:
-        if not targets:
-            return
-        models = [t for t in targets if not is_variable(t)]
-        several = len([m for m in models if not self.discovering or _has_weights(m)]) > 1
-        for model in models:
-            alone = not (several or self._roots or _is_plain_layer(model))
-            alone &= not self.discovering or _has_weights(model)
-            self._roots[model] = "" if alone else self._claim(model.name)
-        self._walk_roots()
-        for variable in filter(is_variable, targets):
-            self._name_weight(variable, _short_name(variable), owner="")
-
-    def _walk_roots(self) -> None:
-        for root, prefix in self._roots.items():
-            if self._names.get(root) is None:
-                self._names[root] = prefix
-            self._walk(root, prefix, prefix, set())
-
-    def _walk(self, module: Any, path: str, owner: str, seen: set[int]) -> None:
-        """`owner` is the nearest layer whose output is recorded."""
-        seen.add(id(module))
-        below = f"{path}/" if path else ""
-        opaque = owner != path or layers.is_opaque(module)
-        for label, child in _children(module):
-            if id(child) not in seen:
-                name = self._names.get(child) or self._claim(below + label)
-                self._names[child] = name
-                self._walk(child, name, owner if opaque else name, seen)
-        for label, variable in _variables(module):  # those of its children have their names by now
-            self._name_weight(variable, below + label, owner)
-            if gates := recurrent.gates(module, label):
-                self.gates[below + label] = gates
-
-    def _name_weight(self, variable: Any, name: str, owner: str) -> None:
-        weight = backend_variable(variable)
-        if self._names.get(weight) is None and isinstance(weight, tf.Variable):
-            self._names[weight] = self._claim(name)
-            self._owners[weight] = owner
-
-    def _claim(self, name: str) -> str:
-        name = unique(name, self._taken)
-        self._taken.add(name)
-        return name
+    def _variables(self, module: Any) -> list[tuple[str, Any]]:
+        return _variables(module)
 
 
 def is_variable(thing: Any) -> bool:
@@ -144,31 +43,12 @@ def is_module(thing: Any) -> bool:
 
 
 def modules_of(model: Any) -> list[Any]:
-    return [model, *_descendants(model)]
-
-
-def _descendants(module: Any) -> list[Any]:
-    found, waiting = {id(module): module}, [module]
-    while waiting:
-        for _, child in _children(waiting.pop()):
-            if id(child) not in found:
-                found[id(child)] = child
-                waiting.append(child)
-    return list(found.values())[1:]
-
-
-def _has_weights(model: Any) -> bool:
-    is_unbuilt = layers.is_model(model) and not model.built
-    return is_unbuilt or any(_variables(module) for module in modules_of(model))
-
-
-def _is_plain_layer(thing: Any) -> bool:
-    return layers.is_a(thing, "Layer") and not layers.is_model(thing)
+    return [model, *names.descendants(model, _children)]
 
 
 def _children(module: Any) -> list[tuple[str, Any]]:
     if layers.is_a(module, "Layer"):
-        return [(layer.name, layer) for layer in sublayers(module)]
+        return names.named_sublayers(module)
     return [
         (path if _is_default_name(child) else child.name, child)
         for path, child in _attributes(vars(module), "")
@@ -178,9 +58,9 @@ def _children(module: Any) -> list[tuple[str, Any]]:
 
 def _variables(module: Any) -> list[tuple[str, Any]]:
     if layers.is_a(module, "Layer"):
-        return [(_short_name(weight), weight) for weight in weights_of(module)]
+        return names.named_weights(module)
     return [
-        (path if re.fullmatch(r"[Vv]ariable(_\d+)?", name := _short_name(value)) else name, value)
+        (path if re.fullmatch(r"[Vv]ariable(_\d+)?", name := short_name(value)) else name, value)
         for path, value in _attributes(vars(module), "")
         if is_variable(value)
     ]
@@ -200,7 +80,3 @@ def _is_default_name(module: Any) -> bool:
     """Whether the name only repeats the class, so that the attribute's says more."""
     stem = re.sub(r"_\d+$", "", module.name).replace("_", "")
     return stem == type(module).__name__.lower().replace("_", "")
-
-
-def _short_name(variable: Any) -> str:
-    return variable.name.removesuffix(":0").rsplit("/", 1)[-1]
