@@ -28,6 +28,11 @@ def in_play() -> Iterator[Adapter]:
     return (_load(folder) for folder, module in _FRAMEWORKS.items() if module in sys.modules)
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile is reading the caller. It could not follow us into an adapter."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
 def for_target(target: object) -> Adapter:
     for adapter in in_play():
         if adapter.claims(target):

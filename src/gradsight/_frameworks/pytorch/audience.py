@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from gradsight._frameworks.pytorch import private
+
 if TYPE_CHECKING:
     from gradsight._frameworks.pytorch.listener import Listener
 
@@ -14,6 +16,7 @@ _working: list[None] = []  # not by thread: autograd runs an accelerator's hooks
 os.register_at_fork(after_in_child=listeners.clear)  # a DataLoader's worker records nothing
 
 
+@private.uncompiled
 def at_work() -> bool:
     """Whether the code now running is ours, and no part of the step."""
     return bool(_working)
@@ -39,6 +42,7 @@ def at_rest() -> Iterator[None]:
         _working[:] = interrupted
 
 
+@private.uncompiled
 def tell(task: str, news: Callable[["Listener"], None]) -> None:
     for listener in list(listeners):
         with work(listener, task):

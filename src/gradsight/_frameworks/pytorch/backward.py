@@ -26,9 +26,9 @@ _latest_scale: list[Any] = []
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(torch.autograd, "backward", _backward)
-    patches.wrap(torch.autograd, "grad", _grad)
-    patches.wrap(torch.amp.GradScaler, "scale", _scale)
+    private.skip_frame(patches.wrap(torch.autograd, "backward", _backward))
+    private.skip_frame(patches.wrap(torch.autograd, "grad", _grad))
+    private.skip_frame(patches.wrap(torch.amp.GradScaler, "scale", _scale))
 
 
 @private.uncompiled

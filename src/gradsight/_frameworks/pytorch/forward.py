@@ -1,5 +1,6 @@
 """Leads each call of a module through the listeners, on the steps that they may record."""
 
+import sys
 import threading
 from functools import partial
 from typing import Any
@@ -33,17 +34,25 @@ def tap(value: Any, name: str) -> None:
 
 
 class _Detour:
-    """Gives None, and so costs next to nothing, unless a step may be recorded."""
+    """Gives what the module itself holds, None as a rule, unless a step may be recorded."""
 
     def __get__(self, module: Any, _: type) -> Any:
-        if module is None or private.compiler_callback() or not _is_anyone_awake():
+        if module is None:
             return None
+        is_compiled = torch.compiler.is_compiling() or private.compiler_callback()
+        # The compiler's guards read it too, and must find what they found before the watch.
+        if is_compiled or not _is_anyone_awake() or not private.is_calling(sys._getframe(1)):
+            return module.__dict__.get(private.DETOUR)
         return partial(_call, module)
+
+    def __set__(self, module: Any, compiled: Any) -> None:
+        """With this, we also come before what `module.compile()` has stored."""
+        module.__dict__[private.DETOUR] = compiled
 
 
 def _is_anyone_awake() -> bool:
     is_awake = any(listener.is_awake for listener in audience.listeners)
-    return is_awake and not (audience.at_work() or torch.compiler.is_compiling())
+    return is_awake and not audience.at_work()
 
 
 def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:

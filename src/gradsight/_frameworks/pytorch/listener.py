@@ -73,6 +73,17 @@ class Listener:
             self._held.update(map(id, _parameters_of(optimizer)))
             self._look_ahead()
 
+    def lose(self, optimizer: Any) -> None:
+        """Its steps will not be heard, so they are noticed as steps by hand are."""
+        if self._trainers.pop(optimizer, None) and self._follows(optimizer):
+            self._held.difference_update(map(id, _parameters_of(optimizer)))
+            self.observer.warn(
+                "compiled step",
+                f"torch.compile has taken in the whole of {type(optimizer).__name__}.step, so this "
+                f"step is not recorded. The later ones are, as steps of {_BY_HAND!r}, if optimizer= "
+                "is left out. Call step outside compiled code to have them all.",
+            )
+
     def begin_forward(self, module: Any | None) -> bool:
         """Whether to record an outermost call."""
         self._end_step_by_hand()

@@ -30,7 +30,12 @@ _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def call_module(module: Any, args: Any, kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+    return (vars(module).get(DETOUR) or module._call_impl)(*args, **kwargs)
+
+
+def is_calling(frame: Any) -> bool:
+    """Whether it is the frame in which a module chooses its way."""
+    return frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
 
 
 def uncompiled(function: F) -> F:
@@ -39,10 +44,17 @@ def uncompiled(function: F) -> F:
     return function
 
 
-def skip_frame(function: Callable[..., Any]) -> None:
-    """The same for this function alone, so that it can tell whether compiled code called it."""
+def skip_frame(function: F) -> F:
+    """The same for this function alone: what it calls is compiled as it would be without us."""
     strategy = eval_frame._FrameExecStrategy(_SKIP, eval_frame._FrameAction.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def run_by_compiler(function: F) -> F:
+    """The compiler calls it there and then, and keeps nothing of it."""
+    vars(function)["_dynamo_marked_constant"] = True  # the public way imports the whole compiler
+    return function
 
 
 compiler_callback = eval_frame.get_eval_frame_callback  # None or False outside compiled code

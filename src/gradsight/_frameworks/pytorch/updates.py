@@ -27,7 +27,10 @@ def install(patches: Patches, cleanup: ExitStack) -> None:
     cleanup.enter_context(register_optimizer_step_pre_hook(_before))
     cleanup.enter_context(register_optimizer_step_post_hook(_after))
     patches.wrap(torch.optim.Optimizer, "add_param_group", _add_param_group)
-    patches.wrap(torch.amp.GradScaler, "step", _scaled_step)
+    private.skip_frame(patches.wrap(torch.amp.GradScaler, "step", _scaled_step))
+    # All optimizers share the function that runs these hooks. It has no op to compile, and the
+    # step inside it is still compiled.
+    private.skip_frame(torch.optim.Optimizer.profile_hook_step(lambda: None))
 
 
 def is_stepping() -> bool:
@@ -36,7 +39,7 @@ def is_stepping() -> bool:
 
 @private.uncompiled
 def _before(optimizer: Any, *_: Any) -> None:
-    if audience.at_work() or is_stepping():
+    if torch.compiler.is_compiling() or audience.at_work() or is_stepping():
         return
     _State.frame = sys._getframe(1)
     _State.begun += 1
@@ -45,17 +48,26 @@ def _before(optimizer: Any, *_: Any) -> None:
 
 @private.uncompiled
 def _after(optimizer: Any, *_: Any) -> None:
-    if _State.frame is sys._getframe(1):
+    if torch.compiler.is_compiling():
+        _note_compiled(optimizer)
+    elif _State.frame is sys._getframe(1):
         _State.frame = None
         # A fused optimizer is called for an overflowing step too, and told to skip it.
         _end(optimizer, skipped=getattr(optimizer, "found_inf", 0))
 
 
+@private.run_by_compiler
+def _note_compiled(optimizer: Any) -> None:
+    """A step with no graph break in it runs no hook. PyTorch's own optimizers all have one."""
+    audience.tell("noting a compiled optimizer", lambda listener: listener.lose(optimizer))
+
+
+@private.uncompiled
 def _end(optimizer: Any, skipped: Any) -> None:
     audience.tell("reading a training step", lambda each: each.end_update(optimizer, skipped))
 
 
-@private.uncompiled
+@private.skip_frame
 def _scaled_step(
     original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
