@@ -3,17 +3,21 @@
 import math
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pandas.testing import assert_frame_equal
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import gradsight as gs
+from gradsight._core import backlog
 from gradsight._core.tensors import Change, Tensor, dense
-from gradsight._frameworks.pytorch import reduction, transfer
+from gradsight._frameworks.pytorch import device, reduction, transfer
 from gradsight._frameworks.pytorch.device import Dense, Scattered
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Schedule
@@ -201,3 +205,119 @@ def test_scratch_memory_and_launches_are_bounded(monkeypatch):
         with Ops() as ops:
             values.tallies(axis), values.sample()
         assert ops.largest <= 10_000
+
+
+class Stream:
+    """Stands in for a CUDA stream and its events: work is done when the test says so."""
+
+    def __init__(self):
+        self.recorded = self.done = self.waits = 0
+
+    def record_event(self):
+        self.recorded += 1
+        turn = self.recorded
+
+        def synchronize():
+            self.waits += self.done < turn
+            self.done = max(self.done, turn)
+
+        return SimpleNamespace(query=lambda: self.done >= turn, synchronize=synchronize)
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    stream = Stream()
+    monkeypatch.setattr(transfer, "stream_of", lambda _: stream)
+    return stream
+
+
+@pytest.fixture
+def loop(monkeypatch, tmp_path):
+    """A watched model with a sparse gradient, whose steps 0 and 5 are recorded."""
+    monkeypatch.setattr(device, "CPU_IS_HOST", False)
+    monkeypatch.setattr(backlog, "PATIENCE", math.inf)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 2))
+    optimizer, losses, reported = torch.optim.SGD(model.parameters(), 0.1), [], []
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(torch.tensor([1, 5, 1])).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+
+    real = Recorder.on_step
+    monkeypatch.setattr(Recorder, "on_step", lambda *args: reported.append(args[2]) or real(*args))
+    with gs.watch(model, dir=tmp_path, every=5) as watcher:
+        yield SimpleNamespace(
+            step=step, model=model, watcher=watcher, losses=losses, reported=reported
+        )
+
+
+def test_each_step_makes_one_copy_and_only_a_recorded_one_waits(stream, transfers, loop):
+    for step in range(7):
+        with Ops() as ops:
+            loop.step()
+        assert (ops.waits, transfers) == (0, [False] * (step + 1))
+        assert stream.waits == 1 + step // 5
+        assert loop.reported == list(range(step // 5 * 5 + 1))
+    loop.watcher.close()
+    assert loop.reported == list(range(7))
+
+
+def test_steps_are_reported_in_order_once_ready_and_logs_keep_their_step(stream, loop):
+    for step in range(5):
+        if step == 4:
+            stream.done = 3
+        loop.step()
+        loop.watcher.log("mine", 10 * step)
+    assert (loop.reported, stream.waits) == ([0, 1, 2], 1)
+    loop.watcher.flush()
+    run = gs.load(loop.watcher.dir)
+    assert run.scalars("mine")[["step", "value"]].values.tolist() == [[n, 10 * n] for n in range(5)]
+    assert run.scalars("loss")["value"].tolist() == [loss.item() for loss in loop.losses]
+
+
+def test_without_streams_losses_wait_on_the_device_until_one_is_overdue(
+    monkeypatch, transfers, loop
+):
+    now = [0.0]
+    monkeypatch.setattr(backlog, "PATIENCE", 1.0)
+    monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for now[0] in (0, 0.1, 0.5, 0.9):
+        loop.step()
+    assert (loop.reported, len(transfers)) == ([0], 1)
+    now[0] = 1.2
+    loop.step()
+    assert (loop.reported, len(transfers)) == ([0, 1, 2, 3, 4], 2)
+
+
+def test_a_snapshot_holds_the_devices_values(loop):
+    model = loop.model
+    snapshot = gs.snapshot(loop.step)
+    loop.step()
+    np.testing.assert_allclose(
+        snapshot["0.weight", "weight_grad"], model[0].weight.grad.to_dense(), rtol=1e-6
+    )
+
+
+def test_a_packed_lstm_under_autocast_is_recorded_as_on_the_host(monkeypatch, transfers, tmp_path):
+    def record(on_host):
+        monkeypatch.setattr(device, "CPU_IS_HOST", on_host)
+        torch.manual_seed(0)
+        model = torch.nn.ModuleList([torch.nn.LSTM(2, 3), torch.nn.Linear(3, 2)])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batch = torch.nn.utils.rnn.pack_sequence([torch.randn(4, 2), torch.randn(2, 2)])
+        with gs.watch(model, dir=tmp_path / str(on_host)) as watcher:
+            states = model[0](batch)[0].data
+            with torch.autocast("cpu"):
+                loss = model[1](states).float().square().sum()
+            loss.backward()
+            optimizer.step()
+        return gs.load(watcher.dir)
+
+    expected, found = record(on_host=True), record(on_host=False)
+    assert len(transfers) == 1
+    assert_frame_equal(found.stats(), expected.stats(), rtol=1e-9, atol=1e-15)
+    assert_frame_equal(found.timesteps("0"), expected.timesteps("0"), rtol=1e-9, atol=0)
