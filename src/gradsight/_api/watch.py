@@ -142,9 +142,7 @@ def tap(x: T, name: str) -> T:
     """Return `x`, and record it and its gradient under `name` if something is watching."""
     if not isinstance(name, str) or not name:
         raise GradsightError(f"tap() takes a tensor and then a name, not {name!r} second.")
-    if not _frameworks.is_compiling():
-        for adapter in _frameworks.in_play():
-            adapter.tap(x, name)
+    _frameworks.tap(x, name)
     return x
 
 

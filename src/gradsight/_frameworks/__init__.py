@@ -28,9 +28,15 @@ def in_play() -> Iterator[Adapter]:
     return (_load(folder) for folder, module in _FRAMEWORKS.items() if module in sys.modules)
 
 
-def is_compiling() -> bool:
-    """Whether torch.compile is reading the caller. It could not follow us into an adapter."""
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+def tap(value: Any, name: str) -> None:
+    if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+        # torch.compile follows an import statement, and would break its graph at `in_play`.
+        from gradsight._frameworks.pytorch.forward import note_compiled_tap
+
+        note_compiled_tap(name)
+        return
+    for adapter in in_play():
+        adapter.tap(value, name)
 
 
 def for_target(target: object) -> Adapter:

@@ -99,8 +99,11 @@ class Calls:
 
         return end
 
-    def tap(self, value: Any, name: str) -> None:
+    def expect_tap(self, name: str) -> None:
         self._taps.setdefault(name, False)
+
+    def tap(self, value: Any, name: str) -> None:
+        self.expect_tap(name)
         forward = self._this_thread.forward
         if private.is_in_custom_function():
             return

@@ -33,6 +33,11 @@ def tap(value: Any, name: str) -> None:
         audience.tell(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
 
 
+@private.run_by_compiler
+def note_compiled_tap(name: str) -> None:
+    audience.tell(f"tapping {name!r}", lambda listener: listener.calls.expect_tap(name))
+
+
 class _Detour:
     """Gives what the module itself holds, None as a rule, unless a step may be recorded."""
 

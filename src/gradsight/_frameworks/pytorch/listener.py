@@ -80,8 +80,8 @@ class Listener:
             self.observer.warn(
                 "compiled step",
                 f"torch.compile has taken in the whole of {type(optimizer).__name__}.step, so this "
-                f"step is not recorded. The later ones are, as steps of {_BY_HAND!r}, if optimizer= "
-                "is left out. Call step outside compiled code to have them all.",
+                f"step is not recorded. The later ones are, as steps of {_BY_HAND!r}, if "
+                "optimizer= is left out. Call step outside compiled code to have them all.",
             )
 
     def begin_forward(self, module: Any | None) -> bool:
@@ -226,9 +226,9 @@ class Listener:
             self._missing.update(new)
             self.observer.warn(
                 f"not captured: {new}",
-                f"the activations of {listing(new)} are not captured. A module is out of sight "
-                "inside torch.compile or TorchScript, where reading it would change the results, "
-                "and when its forward or its weights are used without calling it. Weights and "
+                f"the activations of {listing(new)} are not captured. Modules and taps are out of "
+                "sight inside torch.compile or TorchScript, where reading them would change the "
+                "results. So is a module whose forward or weights are used directly. Weights and "
                 "their gradients are still recorded. Leave it uncompiled to see inside it.",
             )
 
