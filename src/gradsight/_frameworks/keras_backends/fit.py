@@ -37,10 +37,11 @@ class Subscription:
         if self._listener not in _listeners:
             return
         _listeners.remove(self._listener)
-        if not _listeners:
-            _patches.pop().undo()
         for model in _models:
             _dispatch(model)
+        if not _listeners:
+            _patches.pop().undo()
+            _models.clear()
 
 
 class _Dispatcher:
