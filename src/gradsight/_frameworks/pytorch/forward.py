@@ -29,7 +29,8 @@ def open_modules() -> list[Any]:
 
 
 def tap(value: Any, name: str) -> None:
-    if isinstance(value, torch.Tensor) and audience.listeners and not audience.at_work():
+    is_real = isinstance(value, torch.Tensor) and not torch.jit.is_tracing()
+    if is_real and audience.listeners and not audience.at_work():
         audience.tell(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
 
 
@@ -57,7 +58,7 @@ class _Detour:
 
 def _is_anyone_awake() -> bool:
     is_awake = any(listener.is_awake for listener in audience.listeners)
-    return is_awake and not audience.at_work()
+    return is_awake and not (audience.at_work() or torch.jit.is_tracing())
 
 
 def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -151,7 +151,8 @@ def _walk(module: Any, path: str, layer: str, seen: set[int]) -> Iterator[tuple[
     for label, child in module.named_children():
         if id(child) not in seen:
             own = path if child is private.wrapped_module(module) else _join(path, label)
-            is_layer = type(child).forward is not torch.nn.Module.forward and not is_opaque
+            forward = getattr(type(child), "forward", None)  # TorchScript's classes have none
+            is_layer = forward is not torch.nn.Module.forward and not is_opaque
             yield from _walk(child, own, own if is_layer else layer, seen)
 
 
