@@ -26,7 +26,7 @@ def local(tensor: Any) -> torch.Tensor:
     if is_distributed(tensor):
         with torch.no_grad():
             tensor = tensor.to_local()
-    return tensor  # type: ignore[no-any-return]
+    return tensor
 
 
 def is_partial(tensor: Any) -> bool:
