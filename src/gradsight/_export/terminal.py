@@ -102,12 +102,9 @@ def _rows(layers: Sequence[Layer], width: int, bars: str) -> Iterator[Text]:
     column = min(max(map(cell_len, ["layer", *names])), room)
     yield Text(" " * column + _HEADINGS[0], "dim")
     yield Text("layer".ljust(column) + _HEADINGS[1], "dim")
-    for name, layer in zip(names, layers, strict=True):
-        if (
-            cell_len(name) > column
-        ):  # never shortened: the part cut out could be what tells it apart
-            yield Text(name)
-            name = "  " + "." * (column - 2)
+    for (heading, name), layer in zip(_fitted(names, column), layers, strict=True):
+        if heading:
+            yield Text(heading)
         line = Text.assemble(
             name + " " * (column - cell_len(name)),
             _size(layer.activation, 9),
@@ -120,6 +117,27 @@ def _rows(layers: Sequence[Layer], width: int, bars: str) -> Iterator[Text]:
         )
         line.rstrip()
         yield line
+
+
+def _fitted(names: Sequence[str], column: int) -> Iterator[tuple[str, str]]:
+    """Each row's label, with a line to put above it for what does not fit.
+
+    A name is never shortened: the part cut out could be what tells it apart.
+    """
+    above = ""
+    for name in names:
+        cuts = (at for at, mark in enumerate(name) if mark == "." and at)
+        stems = [name[:at] for at in cuts if cell_len(name[at:]) <= column - 2]
+        if cell_len(name) <= column:
+            above = ""
+            yield "", name
+        elif stems:
+            heading = "" if above in stems else stems[0]
+            above = heading or above
+            yield heading, "  " + name.removeprefix(above)
+        else:
+            above = ""
+            yield name, "  " + "." * (column - 2)
 
 
 def _alarm(value: float) -> Text:
