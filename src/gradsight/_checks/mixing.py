@@ -86,7 +86,9 @@ def _predictions(flow: Dataflow, count: int) -> list[str]:
         target = pairing.target
         is_given = target in flow.data and target not in flow.weighted
         if target and is_given and flow.shape(target)[:1] == (count,):
-            found += [pairing.prediction] * (flow.maker(target).role not in _REDUCTIONS)
+            is_squashed = pairing.op.role == "likelihood_loss"  # perhaps along the wrong axis
+            prediction = pairing.op.inputs[0] if is_squashed else pairing.prediction
+            found += [prediction] * (flow.maker(target).role not in _REDUCTIONS)
     return [each for each in dict.fromkeys(found) if each in flow.data]
 
 

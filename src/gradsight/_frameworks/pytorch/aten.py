@@ -70,7 +70,7 @@ def node_for(op: Any, arguments: Mapping[str, Any], read: Callable[[Any], Value]
             inputs.append(Value(Spec((), type(given).__name__), np.array(given), is_literal=True))
         elif role != "constant":
             is_blank = name == "self" and roles.ignores_first(kind, role)
-            is_blank |= name == "out"
+            is_blank |= name == "out" and name in private.written_arguments(op)
             template[name] = private.map_leaves(as_blank if is_blank else as_input, given)
     settings = {name: each for name, each in arguments.items() if not tensors_in(each)}
     if role in ("subtract", "squared_difference"):

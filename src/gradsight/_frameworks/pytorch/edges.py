@@ -47,14 +47,23 @@ class Edges:
             for place, subject in subjects.items():
                 on_gradient(subject, gradients[place])
 
-        def earlier(function: Any) -> Iterator[Any]:
-            return (each for each, _ in function.next_functions if each is not None)
-
         with ExitStack() as undo:
-            for function in reach(filter(None, (root.grad_fn for root in roots)), earlier):
+            for function in reach(filter(None, (root.grad_fn for root in roots)), _earlier):
                 is_leaf = type(function).__name__ == "AccumulateGrad"
                 if subjects := {0: function.variable} if is_leaf else function.metadata.get(self):
                     undo.callback(function.register_prehook(partial(arrive, subjects)).remove)
                 if not is_kept:
                     undo.callback(function.metadata.pop, self, None)
             yield
+
+
+def is_made_from(tensor: Any, source: Any) -> bool:
+    """Whether autograd has a path between the two."""
+    if tensor is source or tensor.grad_fn is None:
+        return False
+    functions = reach([tensor.grad_fn], _earlier)
+    return any(f is source.grad_fn or getattr(f, "variable", None) is source for f in functions)
+
+
+def _earlier(function: Any) -> Iterator[Any]:
+    return (each for each, _ in function.next_functions if each is not None)

@@ -65,8 +65,10 @@ class GraphMaker:
         """A tensor that no op of the step made becomes a constant or an input."""
         if value not in self._tensors:
             is_frozen = isinstance(value.owner, torch.nn.Parameter)
-            label = self._names.of(value.owner) if is_frozen else self._buffers.get(value)
-            if label:
+            label = None if value.owner is None else self._names.of(value.owner)
+            if label and not is_frozen:
+                self._add_leaf(value, self._claim(label), "Input", "input")
+            elif label := label or self._buffers.get(value):
                 self._add_leaf(value, self._claim(label), "Tensor", "constant")
             elif is_frozen or value.is_literal or not value.spec.shape or "gradients/" in scope:
                 self._add_leaf(value, self._claim(f"{scope}constant"), "Constant", "constant")
@@ -117,22 +119,22 @@ class GraphMaker:
             if tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor):
                 name = self._weights[tensor] = self._names.of(tensor) or self._claim("parameter")
                 self.graph.weights[name] = weight
-                value = read.get(tensor) or self._log.values.copy(tensor)
+                values = self._log.values
+                value = read.get(tensor) or values.first(tensor) or values.copy(tensor)
                 value.owner = tensor
                 self._add_leaf(value, name, "Parameter", "weight")
 
     def _add_arguments(self, nodes: list[Node]) -> None:
-        leaves = [x for node in nodes for x in node.inputs if not x.node]
         lifted = [node.outputs[0] for node in nodes if node.type == "lift_fresh"]
         for label, given in self._log.arguments.items():
             if isinstance(given, torch.Tensor):
-                values = list(filter(None, [self._log.values.first(given)]))
+                values = [self._log.values.first(given) or self._log.values.copy(given)]
             else:
                 values = [value for value in lifted if _holds(value, given)]
             for value in values:
-                if value not in self._tensors and (value.node or value in leaves):
+                if value not in self._tensors:
                     self._add_leaf(value, self._claim(label), "Input", "input")
-            self.graph.arguments[label] = [self._tensors[x] for x in values if x in self._tensors]
+            self.graph.arguments[label] = [self._tensors[value] for value in values]
 
     def _add(self, node: Node) -> None:
         if node.outputs[0] in self._tensors:
@@ -201,14 +203,14 @@ class GraphMaker:
         return tuple(Term(self.name(value, "gradients/")) for value in gradients)
 
     def _passes(self, op: Op, position: int) -> bool:
-        specs, source = self.graph.specs, self._values[op.inputs[position]]
+        specs, source = self.graph.specs, op.inputs[position]
         if not op.is_taped or op.role in ("stop", "step", "shape", "random", "write"):
             return False
         if op.role == "custom" and position < len(op.outputs):
             return False  # its results, for which the function's own gradient answers
-        if source.node is None and not _requires_grad(source):
+        if not self.graph.producers[source].attributes.get("requires_grad", True):
             return False
-        return _is_continuous(source.spec.dtype) and _is_continuous(specs[op.outputs[0]].dtype)
+        return _is_continuous(specs[source].dtype) and _is_continuous(specs[op.outputs[0]].dtype)
 
 
 def _requires_grad(leaf: Value) -> bool:

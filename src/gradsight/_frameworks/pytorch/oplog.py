@@ -14,7 +14,7 @@ from gradsight._core.patches import Patches
 from gradsight._core.source import call_site, stack_now
 from gradsight._core.walk import reach
 from gradsight._frameworks.pytorch import aten, audience, forward, private
-from gradsight._frameworks.pytorch.edges import Edges, Pass
+from gradsight._frameworks.pytorch.edges import Edges, Pass, is_made_from
 from gradsight._frameworks.pytorch.states import Node, Value, Values
 
 
@@ -24,6 +24,7 @@ class OpLog:
         self.passes: list[Pass] = []
         self.applied: IdentityMap[Value | None] = IdentityMap()  # `.grad`, as each weight moved
         self.arguments: dict[str, Any] = {}
+        self.traced: Any = None  # a tensor to follow also through what autograd recorded earlier
         self.values = Values(_offer, self._add)
         self._is_rehearsal = self._in_step = is_rehearsal
         self._is_busy = False
@@ -144,6 +145,8 @@ class OpLog:
                 value = self.values.bind(tensor, replace(value, node=None, escapes=[]))
             if value.node is None:
                 self.values.own(tensor, value)
+        elif self.traced is not None and not value.node and is_made_from(tensor, self.traced):
+            self._add(Node("earlier_work", "other", [self.read(self.traced)], None, {}, [value]))
         elif is_tracked:
             self._edges.mark(tensor, value)
         return value
@@ -175,7 +178,8 @@ class OpLog:
         return read_out
 
     def _escape(self, tensor: Any) -> None:
-        if tensor.is_floating_point() and self.values.known(tensor):
+        is_argument = any(tensor is each for each in self.arguments.values())
+        if is_argument or (tensor.is_floating_point() and self.values.known(tensor)):
             self._escapes += 1
             value = self.values.of(tensor)
             while value.node and value.node.role == "stop":

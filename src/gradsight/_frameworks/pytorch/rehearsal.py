@@ -24,8 +24,9 @@ def rehearse(observer: Observer, call: StepCall) -> Rehearsal | None:
             f"A {type(call.step).__name__} is a module, and has no loss and no optimizer. Pass a "
             "function that takes one training step, as in gs.check(train_step, x, y)."
         )
-    is_keras = any(cls.__module__.startswith("keras.") for cls in type(call.step).__mro__)
-    return _rehearsal(observer, call) if callable(call.step) and not is_keras else None
+    homes = (cls.__module__ for each in (call.step, *call.args[:1]) for cls in type(each).__mro__)
+    is_anothers = any(home.startswith(("keras.", "tf_keras.", "tensorflow.")) for home in homes)
+    return _rehearsal(observer, call) if callable(call.step) and not is_anothers else None
 
 
 @contextmanager
@@ -52,7 +53,7 @@ def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     listener, log = Listener(Collector(ops=True), [], []), oplog.OpLog(is_rehearsal=True)
     with Undo() as undo, _heard_by(listener, log, undo):
         with log.aside():
-            start = log.read(x)
+            start, log.traced = log.read(x), x
         returned = loss()
         if returned is None:
             raise GradsightError("The function must return the loss, and it returned None.")
@@ -61,7 +62,9 @@ def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
             losses = [log.read(term) for term in terms]
         oplog.keep(False)
         start.owner = x  # it need not be a leaf to get a gradient
-        listener.names.discover(x, set())
+        owners = (value.owner for node in log.nodes for value in node.inputs)
+        for tensor in (x, *(owner for owner in owners if owner is not None)):
+            listener.names.discover(tensor, set())
         maker = GraphMaker(log, listener.names, [x] if isinstance(x, torch.nn.Parameter) else [])
         graph, name = maker.make(losses), maker.name(start)
         if x.grad_fn is not None:
