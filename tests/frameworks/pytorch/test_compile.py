@@ -254,4 +254,6 @@ def test_torchscript_is_recorded_from_outside(convert, is_made_in_watch, tmp_pat
     assert [w.category for w in caught if w.category is not DeprecationWarning] == [
         gs.GradsightWarning
     ]
-    np.testing.assert_allclose(gs.load(tmp_path).tensor("0.weight", "weight_grad", 0), expected)
+    gradient = dict(script.named_parameters())["0.weight"].grad
+    assert gs.load(tmp_path).tensor("0.weight", "weight_grad", 0).tolist() == gradient.tolist()
+    torch.testing.assert_close(gradient, expected)  # TorchScript has its own rounding
