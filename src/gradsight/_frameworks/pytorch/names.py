@@ -10,6 +10,7 @@ import torch
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import unique
 from gradsight._core.source import is_users, live_frames
+from gradsight._frameworks.keras.private import backend_variable, flavours
 from gradsight._frameworks.pytorch import private, recurrent
 
 
@@ -71,11 +72,12 @@ class Names:
 
     def discover(self, things: Sequence[Any], trained: Set[int]) -> None:
         """Adopt the models that hold these modules or tensors, though they may never be called."""
-        models = cache(_outermost_models)
+        models, kerases = cache(_outermost_models), cache(_keras_tensors)
         for thing in things if self.discovering else ():
             if self.of(thing) is None and thing not in self._tried:
                 self._tried[thing] = None
-                self._discover(thing, trained, models)
+                if id(thing) not in kerases():
+                    self._discover(thing, trained, models)
 
     def _discover(self, thing: Any, trained: Set[int], models: Callable[[], list[Any]]) -> None:
         parts = thing.parameters() if is_module(thing) else [thing]
@@ -173,3 +175,9 @@ def _variable_name(thing: Any) -> str | None:
         if item is thing
     )
     return next(direct, None) or next(held, None)
+
+
+def _keras_tensors() -> set[int]:
+    """Keras's weights are parameters too on its torch backend."""
+    classes = [keras.Variable for keras in flavours() if keras.backend.backend() == "torch"]
+    return {id(backend_variable(variable)) for cls in classes for variable in living(cls)}
