@@ -220,6 +220,14 @@ def test_so_is_a_compiled_backward_pass_with_no_model_named(way, tmp_path):
     check(way, "aot_eager", start, 0, tmp_path)
 
 
+def test_forcing_eager_mode_shows_the_inside(tmp_path):
+    model = Net()
+    target, run_step = wrapper(model, torch.optim.SGD(model.parameters()), torch.compile)
+    with torch.compiler.set_stance("force_eager"), gs.watch(target, dir=tmp_path):
+        run_step(X[0])
+    assert gs.load(tmp_path).names("activation") == SEEN[update_alone]
+
+
 def test_an_optimizer_that_is_compiled_whole_is_followed_as_if_by_hand(tmp_path):
     class Plain(torch.optim.Optimizer):
         @torch.no_grad()
