@@ -45,7 +45,7 @@ class Draft(Protocol):
     def add(self, tensor: Tensor) -> None:
         """Take what is needed now. A name and kind that come again are a further micro-batch."""
 
-    def absorb(self, later: Self, renamed: Mapping[str, str] = {}) -> None:
+    def absorb(self, later: Self, rename: Callable[[str], str] = str) -> None:
         """Take in another draft. Names that both have are further micro-batches."""
 
 

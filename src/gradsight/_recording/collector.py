@@ -34,10 +34,10 @@ class WholeDraft:
         else:
             self._join(key, summarize(tensor))
 
-    def absorb(self, later: "WholeDraft", renamed: Mapping[str, str] = {}) -> None:
+    def absorb(self, later: "WholeDraft", rename: Callable[[str], str] = str) -> None:
         for (name, kind), values in later.tensors.items():
-            self.feature_axes[renamed.get(name, name)] = later.feature_axes[name]
-            self._join((renamed.get(name, name), kind), values)
+            self.feature_axes[rename(name)] = later.feature_axes[name]
+            self._join((rename(name), kind), values)
 
     def _join(self, key: Key, later: Array | Summary) -> None:
         earlier = self.tensors.get(key)

@@ -1,6 +1,6 @@
 """A step's tensors, each reduced to a record as it comes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -55,10 +55,10 @@ class RecordDraft:
                 record.element_index = places
             self._take(record)
 
-    def absorb(self, later: "RecordDraft", renamed: Mapping[str, str] = {}) -> None:
+    def absorb(self, later: "RecordDraft", rename: Callable[[str], str] = str) -> None:
         for record in later._records.values():
-            self._take(replace(record, name=renamed.get(record.name, record.name)))
-        self._awaited += [(renamed.get(name, name), record) for name, record in later._awaited]
+            self._take(replace(record, name=rename(record.name)))
+        self._awaited += [(rename(name), record) for name, record in later._awaited]
 
     def _places(self, tensor: Tensor) -> Array | None:
         if tensor.kind not in WEIGHT_KINDS or tensor.is_gate:

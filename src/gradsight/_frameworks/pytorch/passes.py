@@ -1,8 +1,9 @@
 """Keeps each backward pass until a step applies its gradients, or they are zeroed."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -104,13 +105,13 @@ class Passes:
         """Add the passes' activations and their gradients. Returns the names of their calls."""
         added: set[Call] = set()
         for current in passes:
-            for call, renamed in _numbered(current):
+            for call, rename in _numbered(current):
                 if call not in added:
                     added.add(call)
-                    draft.absorb(call.draft, renamed)
-                    draft.absorb(self._summed(call, passes), renamed)
+                    draft.absorb(call.draft, rename)
+                    draft.absorb(self._summed(call, passes), rename)
                 if call in current.gradients:
-                    draft.absorb(current.gradients[call], renamed)
+                    draft.absorb(current.gradients[call], rename)
             if current.draft:
                 draft.absorb(current.draft)
         return {call.stem for call in added}
@@ -141,24 +142,19 @@ class Passes:
         return draft
 
 
-def _numbered(current: Pass) -> Iterator[tuple[Call, dict[str, str]]]:
+def _numbered(current: Pass) -> Iterator[tuple[Call, Callable[[str], str]]]:
     """A model that is called twice for one loss is `name#2` the second time."""
     counts: Counter[str] = Counter()
     calls = (call for forward in current.forwards for call in forward.calls)
     for call in sorted(calls, key=lambda call: call.turn):
         counts[call.stem] += 1
         own, final = call.stem + call.repeat, call.stem + repeat_mark(counts[call.stem])
-        yield call, _Renaming(own, final)
+        yield call, partial(_renamed, own, final)
 
 
-class _Renaming(dict[str, str]):
+def _renamed(old: str, new: str, name: str) -> str:
     """For a call's name and all its parts."""
-
-    def __init__(self, old: str, new: str) -> None:
-        self._old, self._new = old, new
-
-    def get(self, name: str, _: Any = None, /) -> Any:
-        return self._new + name.removeprefix(self._old)
+    return new + name.removeprefix(old)
 
 
 def _add_gradient(draft: Draft, call: Call, part: str, gradient: Any, scale: Any) -> None:

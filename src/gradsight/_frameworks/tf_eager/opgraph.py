@@ -11,8 +11,9 @@ import tensorflow as tf
 from gradsight._core.ops import Op, OpGraph, Replica, Role, Spec, Term, Weight
 from gradsight._core.walk import reach
 from gradsight._frameworks.keras import layers
+from gradsight._frameworks.tf_eager.logged import CALL, CUSTOM, Gradient, Node, Value
 from gradsight._frameworks.tf_eager.names import Names, modules_of
-from gradsight._frameworks.tf_eager.oplog import CALL, CUSTOM, Gradient, Node, OpLog, Value
+from gradsight._frameworks.tf_eager.oplog import OpLog
 from gradsight._frameworks.tf_nodes import probe
 from gradsight._frameworks.tf_nodes.roles import role_of
 

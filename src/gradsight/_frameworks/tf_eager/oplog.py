@@ -6,8 +6,7 @@ A `tf.function` hides its ops, so for that long it is run as the Python function
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,54 +16,22 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import StepCall
 from gradsight._core.ops import Spec
 from gradsight._core.patches import Patches
-from gradsight._core.source import Frame, Stack, call_site, stack_now
-from gradsight._core.tensors import Array
+from gradsight._core.source import call_site, stack_now
 from gradsight._frameworks.keras.private import backend_variable
 from gradsight._frameworks.tf_eager import audience, calls, forward, functions, private
+from gradsight._frameworks.tf_eager.logged import (
+    CALL,
+    CUSTOM,
+    Gradient,
+    Node,
+    TapePass,
+    Value,
+    came_from_numpy,
+    on_arrays,
+)
 from gradsight._frameworks.tf_nodes.roles import role_of
 
-CUSTOM, CALL = "CustomGradient", "Call"
 _SEEDS = ("seed", "seed2")
-
-
-@dataclass(eq=False)
-class Value:
-    """One tensor. It keeps its ancestors alive, so ops that lead nowhere are forgotten."""
-
-    spec: Spec
-    array: Array | None
-    tensor_id: int
-    node: "Node | None" = None
-    escapes: list[Frame | None] = field(default_factory=list)
-    summary: Any = None  # in place of an array that did not fit in memory
-
-
-Gradient = tuple[Value, Value | None]  # its values, and their rows if it is sparse
-
-
-@dataclass(eq=False)
-class Node:
-    type: str
-    label: str
-    inputs: list[Value]
-    attributes: tuple[Any, ...]  # names and values in turn
-    stack: Stack
-    layers: list[Any]  # the calls under way, the outermost first
-    is_taped: bool
-    is_backward: bool
-    differentiates: "Node | None"
-    site: int  # the same for each iteration of a loop
-    outputs: list[Value] = field(default_factory=list)
-    blocked: set[int] = field(default_factory=set)  # inputs to which a custom gradient gave None
-    turn: int = field(default_factory=count().__next__)
-
-
-@dataclass(eq=False)
-class TapePass:
-    losses: list[Value]
-    sources: list[Any]
-    scale: Any
-    gradients: dict[Value, Gradient] = field(default_factory=dict)
 
 
 class OpLog:
@@ -330,8 +297,8 @@ class OpLog:
         attributes: tuple[Any, ...] = ("name", name)
         node = self._add(CUSTOM, name, [*outputs, *inputs], outputs, None)
         results = node.inputs[: len(outputs)]
-        if escapes != self._escapes or any(_came_from_numpy(x, first_id) for x in results):
-            attributes += ("forward", _on_arrays(f, args, kwargs))
+        if escapes != self._escapes or any(came_from_numpy(x, first_id) for x in results):
+            attributes += ("forward", on_arrays(f, args, kwargs))
         node.attributes, node.blocked = attributes, set(range(len(outputs)))
 
         def backward(*arriving: Any) -> Any:
@@ -341,23 +308,6 @@ class OpLog:
             return given
 
         return original(name, outputs, inputs, backward, *rest, **options)
-
-
-def _came_from_numpy(value: Value, first_id: int) -> bool:
-    """NumPy can read a tensor unseen. What it hands back is then a new constant."""
-    while value.node and value.node.type in ("Identity", "Cast"):
-        value = value.node.inputs[0]
-    return value.node is None and value.tensor_id > first_id
-
-
-def _on_arrays(f: Any, args: Any, kwargs: Any) -> Callable[..., list[Array]]:
-    def run(*arrays: Array) -> list[Array]:
-        pairs = zip(tf.nest.flatten(args), arrays, strict=False)
-        flat = [tf.constant(new, old.dtype) if tf.is_tensor(old) else old for old, new in pairs]
-        result, _ = f(*tf.nest.pack_sequence_as(args, flat), **kwargs)
-        return [np.asarray(each) for each in tf.nest.flatten(result)]
-
-    return run
 
 
 current: OpLog | None = None
