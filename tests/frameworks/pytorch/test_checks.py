@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradsight as gs
@@ -365,7 +365,24 @@ def by_hand():
     return step, *batch()
 
 
+def with_a_closure():
+    model = mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
+
+    def step(x, y):
+        def closure():
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+
+    return step, *batch()
+
+
 HEALTHY = [
+    with_a_closure,
     convolutional,
     transformer,
     fused_attention,
@@ -389,6 +406,17 @@ HEALTHY = [
 def test_a_healthy_model_gets_a_note_at_most_and_all_is_checked(make):
     report = gs.check(*make())
     assert (serious(report), report.unchecked) == ([], [])
+
+
+def test_a_restricted_parameter_need_not_move_and_is_put_back():
+    model = nn.Sequential(nn.Embedding(9, 5), mlp())
+    optimizer, before = torch.optim.Adam(model.parameters()), model[0].weight.clone()
+    with gs.restrict(optimizer, (model[0].weight, [7, 8])):
+        step = step_of(model, optimizer=optimizer)
+        assert serious(gs.check(step, torch.arange(12) % 6, batch()[1])) == []
+        gs.snapshot(step, torch.arange(12) % 9, batch()[1])
+    assert torch.equal(model[0].weight, before)
+    assert not optimizer.state
 
 
 @pytest.mark.slow

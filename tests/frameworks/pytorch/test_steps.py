@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 import gradsight as gs
 
@@ -158,11 +158,24 @@ def test_a_compiled_model_runs_eagerly():
 
 def test_a_watch_does_not_hear_a_rehearsal(tmp_path):
     run = Training()
-    with gs.watch(run.model, logdir=tmp_path, every=1):
+    with gs.watch(run.model, dir=tmp_path, every=1):
         run.step(*run.batch)
         gs.check(run.step, *run.batch)
         run.step(*run.batch)
     assert list(gs.load(tmp_path).steps()) == [0, 1]
+
+
+def test_a_lazy_module_keeps_its_first_values_untrained():
+    model = nn.LazyLinear(2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        model(torch.ones(3, 4)).sum().backward()
+        optimizer.step()
+
+    snap = gs.snapshot(step, ops=True)
+    assert_array_equal(model.weight.detach(), snap["weight", "weight"])
+    assert model.weight.grad is None
 
 
 def test_a_bare_module_is_no_step():

@@ -12,9 +12,10 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.ops import Op, OpGraph, Role, Term, Weight
 from gradsight._core.walk import reach
 from gradsight._frameworks.pytorch import replica
+from gradsight._frameworks.pytorch.edges import Pass
 from gradsight._frameworks.pytorch.names import Names
 from gradsight._frameworks.pytorch.oplog import OpLog
-from gradsight._frameworks.pytorch.edges import Pass
+from gradsight._frameworks.pytorch.restriction import RESTRICTED
 from gradsight._frameworks.pytorch.states import Node, Value
 
 
@@ -118,7 +119,7 @@ class GraphMaker:
             tensor = weight.variable
             if tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor):
                 name = self._weights[tensor] = self._names.of(tensor) or self._claim("parameter")
-                self.graph.weights[name] = weight
+                self.graph.weights[name], weight.is_restricted = weight, tensor in RESTRICTED
                 values = self._log.values
                 value = read.get(tensor) or values.first(tensor) or values.copy(tensor)
                 value.owner = tensor

@@ -85,7 +85,7 @@ class OpLog:
         self.values.forget_inputs()
 
     def _is_heard(self) -> bool:
-        return not (self._is_busy or audience.at_work())
+        return bool(audience.listeners) and not (self._is_busy or audience.at_work())
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         arguments, node = private.named_arguments(op, args, kwargs), None
@@ -103,6 +103,8 @@ class OpLog:
 
     def _before(self, op: Any, arguments: dict[str, Any]) -> Node | None:
         tensors = aten.tensors_in(list(arguments.values()))
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            return None
         is_tracked = self._is_taped() and any(tensor.requires_grad for tensor in tensors)
         if is_tracked and aten.type_of(op) != "detach":
             self._enter_step()
@@ -234,7 +236,7 @@ class OpLog:
         return product
 
     def _call_custom(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        apply = partial(super(private.FunctionBase, function).apply, **kwargs)
+        apply = partial(private.native_apply(function), **kwargs)
         if not (self._is_heard() and self._is_taped()):
             return apply(*args)
         if function is CheckpointFunction:  # it is as if autograd had been on inside
@@ -263,7 +265,7 @@ class OpLog:
         inner = [self.values.of(tensor) for tensor in results]
 
         def run(*inputs: Any) -> Sequence[Any]:
-            return again(*inputs[len(inner) :]) if again else inputs[: len(inner)]  # type: ignore[no-any-return]
+            return again(*inputs[len(inner) :]) if again else inputs[: len(inner)]
 
         node = Node(name, "custom", [*inner, *given], run, {"name": name}, is_tracked=True)
         for tensor, value in zip(results, inner, strict=True):

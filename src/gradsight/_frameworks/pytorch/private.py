@@ -126,7 +126,7 @@ running_node = torch._C._current_autograd_node
 ENGINE = "_engine_run_backward"  # in `torch.autograd`. Both `backward` and `grad` end there
 
 
-class OnEachOp(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+class OnEachOp(_python_dispatch.TorchDispatchMode):
     """Within it, each aten op is left to `dispatch(op, args, kwargs)`."""
 
     supports_higher_order_operators = True
@@ -163,6 +163,10 @@ def written_arguments(op: Any) -> list[str]:
     return changed or [a.name for a in op._schema.arguments if a.name.startswith("running_")]
 
 
+def native_apply(function: type) -> Any:
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def version_of(tensor: Any) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
 
@@ -172,7 +176,7 @@ def set_version(tensor: Any, version: int) -> None:
 
 
 def buffers_of(module: Any) -> dict[str, Any]:
-    return module._buffers  # type: ignore[no-any-return]
+    return module._buffers
 
 
 def without_onednn(wanted: bool) -> bool:

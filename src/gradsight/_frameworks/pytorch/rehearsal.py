@@ -63,8 +63,7 @@ def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
         oplog.keep(False)
         start.owner = x  # it need not be a leaf to get a gradient
         owners = (value.owner for node in log.nodes for value in node.inputs)
-        for tensor in (x, *(owner for owner in owners if owner is not None)):
-            listener.names.discover(tensor, set())
+        listener.names.discover([x, *(each for each in owners if each is not None)], set())
         maker = GraphMaker(log, listener.names, [x] if isinstance(x, torch.nn.Parameter) else [])
         graph, name = maker.make(losses), maker.name(start)
         if x.grad_fn is not None:
@@ -90,6 +89,7 @@ def _arrays(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(given, list | tuple):
         for place, item in enumerate(given):
             yield from _arrays(item, f"{path}[{place}]")
+    elif isinstance(given, torch.nn.Parameter):
+        return
     elif isinstance(given, np.ndarray | torch.Tensor) and len(given.shape):
-        if not isinstance(given, torch.nn.Parameter):
-            yield path, given
+        yield path, given

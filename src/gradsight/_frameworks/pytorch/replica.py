@@ -30,7 +30,7 @@ class _Replay:
         self._runs = {ops.ops[name]: node.run for name, node in nodes.items() if node.run}
         self._recorded: dict[str, Any] = {}
         self.stopping: Sequence[str] = ()
-        self.coarse: list[str] = []
+        self.coarse: Sequence[str] = ()
         self.evaluate(ops.losses, {})  # which finds the coarse ones
 
     def evaluate(self, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
@@ -80,7 +80,7 @@ class _Replay:
             reason = str(error).partition("\n")[0]
             raise GradsightError(f"{op.name!r} cannot be run again ({reason})") from error
         if op.name not in self.coarse:
-            self.coarse.append(op.name)
+            self.coarse = [*self.coarse, op.name]
         return list(results)
 
     def _as_recorded(self, name: str) -> Any:
@@ -102,7 +102,7 @@ def _with_statistics(
     """Batch norm's result, had it been given the mean and the inverse deviation in `found`."""
     across = (-1,) + (1,) * (result.ndim - 2)
     mean, scale, new_mean, new_scale = (
-        each.reshape(across) for each in (*own, *map(found.get, op.outputs[1:3]))
+        each.reshape(across) for each in (*own, found[op.outputs[1]], found[op.outputs[2]])
     )
     gain = 1 if "weight" in op.attributes else inputs[1].reshape(across)  # a setting, if None
     return result + gain * ((inputs[0] - new_mean) * new_scale - (inputs[0] - mean) * scale)

@@ -38,8 +38,8 @@ class Layout(NamedTuple):
         if self.end <= other.offset or other.end <= self.offset:
             return False
         memory = np.empty(max(self.end, other.end), np.uint8)  # never touched
-        views = (np.ndarray(x.shape, np.uint8, memory, x.offset, x.strides) for x in (self, other))
-        return bool(np.shares_memory(*views))
+        a, b = (np.ndarray(x.shape, np.uint8, memory, x.offset, x.strides) for x in (self, other))
+        return bool(np.shares_memory(a, b))
 
 
 @dataclass(eq=False)
@@ -133,7 +133,8 @@ class Values:
 
     def bind(self, tensor: Any, value: Value) -> Value:
         memory = self._memory(tensor)
-        binding = self._bindings[tensor] = _Binding(value, memory and Layout.of(tensor), memory)
+        layout = Layout.of(tensor) if memory else None
+        binding = self._bindings[tensor] = _Binding(value, layout, memory)
         if memory:
             memory.views.add(binding)
         return value

@@ -1,7 +1,7 @@
 """Puts back all that training steps changed."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -22,7 +22,7 @@ class Undo(ExitStack):
         self._saved: IdentityMap[set[Layout]] = IdentityMap()  # by storage
         self._new: IdentityMap[None] = IdentityMap()  # storages that the steps made
         self.enter_context(torch.random.fork_rng())
-        is_of_interest = cache(
+        is_of_interest: Callable[[Any], bool] = cache(
             lambda kind: issubclass(kind, (torch.Tensor, torch.nn.Module, *_STATEFUL))
         )
         with private.unheard_by_modes():
@@ -48,10 +48,9 @@ class Undo(ExitStack):
             self._keep_contents(vars(found))
         elif torch.nn.parameter.is_lazy(found):
             self.callback(setattr, found, "grad", None)
-        elif type(found) in (torch.Tensor, torch.nn.Parameter) and found.is_leaf:
-            if found.requires_grad or isinstance(found, torch.nn.Parameter):
-                state = found.data, found.grad, found.requires_grad, private.version_of(found)
-                self.callback(_restore_leaf, found, *state)
+        elif _may_be_trained(found):
+            state = found.data, found.grad, found.requires_grad, private.version_of(found)
+            self.callback(_restore_leaf, found, *state)
 
     def _keep_contents(self, container: Any) -> None:
         """Of nested dictionaries and lists. They stay the same objects, as others refer to them."""
@@ -89,6 +88,11 @@ class Undo(ExitStack):
                 return
             saved.add(Layout.of(tensor))
         self.callback((tensor.data if _is_dense(tensor) else tensor).copy_, tensor.clone())
+
+
+def _may_be_trained(tensor: Any) -> bool:
+    is_bare = type(tensor) is torch.Tensor and tensor.is_leaf and tensor.requires_grad
+    return bool(is_bare or type(tensor) is torch.nn.Parameter)
 
 
 def _is_dense(tensor: Any) -> bool:
