@@ -112,7 +112,7 @@ def watch(
     """Record the weights, activations, gradients and updates of training, from now until `close`.
 
     Args:
-        target: A Keras model, a `tf.Module`, an `nn.Module`, variables, a list of these, or a session.
+        target: A Keras model, a `tf.Module` or `nn.Module`, variables, a list, or a session.
         optimizer: One or a list, whose steps alone are recorded. Discovered when left out.
         dir: The run's folder, by default a new one under `runs/`. In an existing run a new attempt
             begins, which hides the earlier rows from its first step on, and deletes nothing.

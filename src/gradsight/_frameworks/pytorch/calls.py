@@ -171,11 +171,16 @@ def repeat_mark(number: int) -> str:
 
 def _hook(tensor: Any, receive: Callable[[Any], None]) -> None:
     """Changing a view in place cuts its own hook out of the graph, so its base stands by."""
-    if tensor.grad_fn is None:  # a parameter that is handed on would gather hooks for good
-        handle = tensor.register_hook(lambda gradient: (handle.remove(), receive(gradient))[1])
-        return
-    base, fired = private.base_of(tensor), []
-    tensor.register_hook(lambda gradient: (fired.append(True), receive(gradient))[1])
+    base, is_leaf, fired = private.base_of(tensor), tensor.grad_fn is None, False
+
+    def directly(gradient: Any) -> None:
+        nonlocal fired
+        fired = True
+        if is_leaf:  # a parameter that is handed on would gather hooks for good
+            handle.remove()
+        receive(gradient)
+
+    handle: Any = tensor.register_hook(directly)
     if base is None or base.grad_fn is None or not base.is_contiguous():
         return
     alias, version = tensor.detach(), private.version(tensor)

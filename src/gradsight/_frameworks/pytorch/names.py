@@ -136,7 +136,8 @@ def unwrapped(module: Any) -> Any:
 
 def living(kind: type) -> list[Any]:
     """Every object of this class, wherever the program keeps it."""
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    classes = set(reach([kind], type.__subclasses__))
+    return [thing for thing in gc.get_objects() if type(thing) in classes]
 
 
 def _outermost_models() -> list[Any]:
