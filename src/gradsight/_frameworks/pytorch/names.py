@@ -10,6 +10,7 @@ import torch
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import unique
 from gradsight._core.source import is_users, live_frames
+from gradsight._core.walk import reach
 from gradsight._frameworks.keras.private import backend_variable, flavours
 from gradsight._frameworks.pytorch import private, recurrent
 
