@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gradsight._core.errors import GradsightError, GradsightWarning
 
 if TYPE_CHECKING:
+    from gradsight._api.diagnose import diagnose
     from gradsight._api.gradients import gradients, why_none
     from gradsight._api.load import load
     from gradsight._api.restrict import restrict
@@ -27,6 +28,7 @@ __all__ = [
     "Watcher",
     "check",
     "debug",
+    "diagnose",
     "gradients",
     "load",
     "objective",
@@ -48,6 +50,7 @@ _HOMES = {
     "Watcher": "_api.watch",
     "check": "_api.steps",
     "debug": "_debugger.api",
+    "diagnose": "_api.diagnose",
     "gradients": "_api.gradients",
     "load": "_api.load",
     "objective": "_api.steps",

@@ -7,6 +7,7 @@ import click
 
 from gradsight._cli.check import check
 from gradsight._cli.debug import debug
+from gradsight._cli.diagnose import diagnose
 from gradsight._cli.export import export
 from gradsight._cli.run import run
 from gradsight._cli.show import show
@@ -28,7 +29,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, check, debug, show, export],
+    commands=[run, check, debug, show, diagnose, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradsight")

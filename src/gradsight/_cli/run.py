@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from gradsight._cli.script import run_script, script_command
+from gradsight._cli.verdict import print_report
 
 _WAIT_FOR_RANKS = 10  # seconds, after which the table says which ranks it lacks
 
@@ -31,11 +32,12 @@ def _patterns(flag: str, help: str) -> Any:
 @_patterns("--tensors", "Store these tensors whole.")
 @click.option("--tensorboard", is_flag=True, help="Also write event files, in DIR/tensorboard.")
 def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
-    """Record an unmodified script and print the layer table.
+    """Record an unmodified script, then print the layer table and the findings.
 
     Arguments after SCRIPT go to the script, and its exit status is this command's.
     """
     from gradsight._api.watch import is_first_rank, watch_program
+    from gradsight._diagnosis.report import report_on
     from gradsight._export.layer_table import layer_table
     from gradsight._export.terminal import print_table
     from gradsight._store.reader import Reader
@@ -55,6 +57,8 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
                 time.sleep(0.1)
             click.echo()
             print_table(layer_table(reader), repeat_warnings=False)
+            click.echo()
+            print_report(report_on(reader))
 
     with ExitStack() as on_failure:
         on_failure.enter_context(watcher)

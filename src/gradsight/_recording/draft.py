@@ -19,6 +19,7 @@ from gradsight._core.tensors import (
     joined_batches,
 )
 from gradsight._recording.selection import Selection
+from gradsight._stats.cosines import PARTNERS, cosine
 from gradsight._stats.summary import summarize
 from gradsight._stats.tallies import summarize_later
 from gradsight._store.rows import Record
@@ -38,6 +39,19 @@ class RecordDraft:
             with self._observer.guard(f"recording {name!r}"):
                 self._pool(replace(record(), name=name))
         return self._records
+
+    def finished(self) -> list[Record]:
+        """The records with their cosines, and without the samples that those were taken from."""
+
+        def finish(record: Record) -> Record:
+            partner = self._records.get((record.name, PARTNERS.get(record.kind, "")))
+            return replace(
+                record,
+                summary=replace(record.summary, sample=None),
+                cosine=cosine(record.kind, record.summary, partner.summary) if partner else None,
+            )
+
+        return list(map(finish, self.records.values()))
 
     def add(self, tensor: Tensor) -> None:
         if not self._selection.wants(tensor.name):

@@ -1,6 +1,8 @@
 """The observer that writes a run."""
 
+import math
 import os
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from gradsight._recording.launch import default_folder, remove_if_unused
 from gradsight._recording.schedule import Schedule, is_whole
 from gradsight._recording.selection import Selection
 from gradsight._store.description import Description
-from gradsight._store.rows import Entry
+from gradsight._store.rows import Entry, Record
 from gradsight._store.writer import Writer
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 # By this many recorded steps every model of a GAN has had its turn, and shown its names.
 _STEPS_TO_SEE_ALL_NAMES = 16
+_NO_GAPS = {"attempt", "non-finite"}  # warnings that do not mean that the run lacks something
 
 
 class Recorder(Observer):
@@ -131,12 +134,14 @@ class Recorder(Observer):
             self._series.update(records)
             self._amend(lambda description: description.learn(self._in_forward_order(records)))
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
-        self._writer.put(Entry(optimizer, step, scalars, list(records.values())))
+        self._writer.put(Entry(optimizer, step, scalars, draft.finished() if draft else []))
         self._latest = optimizer, step
         self._recorded += draft is not None
         if draft and self._recorded == _STEPS_TO_SEE_ALL_NAMES:
             self._report_unmatched()
         self._report_disk()
+        if "non-finite" not in self.warned:
+            self._report_non_finite(step, scalars, records.values())
 
     def log(self, name: str, value: float) -> None:
         self.backlog.add(lambda: self._log(name, value))
@@ -148,7 +153,7 @@ class Recorder(Observer):
             self._early_logs[name] = value
 
     def warn(self, topic: str, message: str) -> None:
-        if topic not in self.warned and topic != "attempt":
+        if topic not in self.warned and topic not in _NO_GAPS:
             self._amend(lambda description: description.warnings.append(message))
         super().warn(topic, message)
 
@@ -195,6 +200,25 @@ class Recorder(Observer):
 
         return sorted(series, key=lambda each: place_of(*each))
 
+    def _report_non_finite(
+        self, step: int, scalars: Mapping[str, float], records: Iterable[Record]
+    ) -> None:
+        """An activation may be a mask of -inf, and a skipped step's gradients do no harm."""
+        harmed = [] if math.isfinite(scalars.get("loss", 0)) else ["the loss"]
+        if not scalars.get("skipped"):
+            harmed += [
+                f"the {record.kind} of {record.name!r}"
+                for record in records
+                if record.kind in WEIGHT_KINDS
+                and record.summary.moments.finite < record.summary.moments.size
+            ]
+        if harmed:
+            self.warn(
+                "non-finite",
+                f"training went non-finite: at step {step}, {harmed[0]} holds NaN or Inf. "
+                f"`gradsight diagnose {shlex.quote(str(self.dir))}` says where it began.",
+            )
+
     def _report_unmatched(self) -> None:
         for complaint in self.selection.unmatched():
             self.warn(complaint, complaint)
@@ -211,7 +235,7 @@ class Recorder(Observer):
         if self._recorded:
             if self._recorded < _STEPS_TO_SEE_ALL_NAMES:
                 self._report_unmatched()
-        elif set(self.warned) - {"attempt"}:
+        elif set(self.warned) - _NO_GAPS:
             return  # the cause has been named
         elif self._latest:
             self.warn(

@@ -29,16 +29,8 @@ class Histogram(NamedTuple):
     shift: int
 
     @classmethod
-    def of(cls, flat: Array, moments: Moments, scale: float = 1.0) -> "Histogram":
-        """Of `flat / scale`, whose statistics are given. The counts add up to its finite size."""
-        if moments.finite < flat.size:
-            flat = flat[np.isfinite(flat)]
-        sample = flat.take(sample_places(flat.size)) if flat.size > SAMPLE else flat
-        return cls.of_sample(sample, moments, scale)
-
-    @classmethod
     def of_sample(cls, sample: Array, moments: Moments, scale: float) -> "Histogram":
-        """As `of`, from some or all of the finite elements."""
+        """From some or all finite elements, over `scale`. The counts add up to the finite size."""
         values = np.divide(np.sort(sample), scale, dtype=np.float64)
         if sample.size < moments.finite:
             return cls(*_bin_sample(values, moments.min, moments.max, moments.finite))
@@ -67,6 +59,10 @@ class Histogram(NamedTuple):
         counts = np.concatenate([self.counts, other.counts])
         order = np.argsort(starts)
         return Histogram(*_bin(starts[order], counts[order], max(self.shift, other.shift)))
+
+
+def sample_of(flat: Array) -> Array:
+    return flat.take(sample_places(flat.size)) if flat.size > SAMPLE else flat.copy()
 
 
 @lru_cache(maxsize=256)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS, Array, Sparse, Tensor, dense
 from gradsight._stats import kernels
-from gradsight._stats.histogram import Histogram
+from gradsight._stats.histogram import SAMPLE, Histogram, sample_of
 from gradsight._stats.moments import SAFE, Moments
 from gradsight._stats.neurons import Neurons
 from gradsight._stats.profile import Profile
@@ -19,6 +19,7 @@ class Summary:
     histogram: Histogram
     neurons: Neurons | None = None
     profile: Profile | None = None
+    sample: Array | None = None  # at the same places in any tensor of this size, in any unit
 
     def pooled(self, other: "Summary") -> "Summary":
         """The summary of both tensors, joined along the batch."""
@@ -27,7 +28,14 @@ class Summary:
             self.histogram.pooled(other.histogram),
             self.neurons and other.neurons and self.neurons.pooled(other.neurons),
             self.profile and other.profile and self.profile.pooled(other.profile),
+            None
+            if self.sample is None or other.sample is None
+            else _both(self.sample, other.sample),
         )
+
+
+def _both(first: Array, second: Array) -> Array:
+    return np.concatenate([first, second])[:SAMPLE]
 
 
 def summarize(tensor: Tensor) -> Summary:
@@ -52,7 +60,11 @@ def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
         moments, neurons = _moments_and_neurons(flat.reshape(outer, array.shape[axis], inner))
     if scale != 1:
         moments, neurons = moments.divided(scale), neurons and neurons.divided(scale)
-    return Summary(moments, Histogram.of(flat, moments, scale), neurons)
+    if moments.finite < flat.size:
+        finite = sample_of(flat[np.isfinite(flat)])
+        return Summary(moments, Histogram.of_sample(finite, moments, scale), neurons)
+    sample = sample_of(flat)
+    return Summary(moments, Histogram.of_sample(sample, moments, scale), neurons, sample=sample)
 
 
 def _moments(flat: Array) -> Moments:

@@ -44,7 +44,8 @@ def summarize_later(tensor: Tensor, values: OnDevice) -> Callable[[], Summary]:
             moments = moments.pooled(Moments.of_zeros(absent))
             histogram = histogram.pooled(Histogram.of_zeros(absent))
         neurons = None if axis is None else _neurons(parts).divided(scale)
-        return Summary(moments, histogram, neurons, profile().divided(scale) if profile else None)
+        through_time = profile().divided(scale) if profile else None
+        return Summary(moments, histogram, neurons, through_time, None if absent else sample())
 
     return summary
 

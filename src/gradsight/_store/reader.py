@@ -16,7 +16,7 @@ from gradsight._store.layout import Chunk, Source
 from gradsight._store.ranks import Ranks, in_whole_steps
 from gradsight._store.rows import KEYS, SCHEMA
 
-Wanted = dict[str, Sequence[str] | Sequence[int]]  # the values allowed in some of the KEYS
+Wanted = dict[str, Sequence[str] | Sequence[int]]  # the values allowed in some columns
 
 
 class Reader:
@@ -154,10 +154,11 @@ class Reader:
             footer = self._footers[chunk] = file.metadata
             groups = range(footer.num_row_groups)
             groups_wanted = [i for i in groups if _may_hold(footer.row_group(i), wanted)]
-            table = file.read_row_groups(groups_wanted, [*columns, "batch"], use_threads=False)
+            needed = list(dict.fromkeys([*columns, *wanted, "batch"]))
+            table = file.read_row_groups(groups_wanted, needed, use_threads=False)
         keep = pc.and_(pc.greater_equal(table["batch"], first), pc.less_equal(table["batch"], last))
         for column, values in wanted.items():
-            keep = pc.and_(keep, pc.is_in(table[column], pa.array(values, table[column].type)))
+            keep = pc.and_(keep, _is_in(table[column], values))
         return table.select(columns).filter(keep)
 
     def _skip(self, path: Path, error: Exception) -> None:
@@ -206,12 +207,20 @@ def _with_keys(columns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*KEYS, *columns]))
 
 
+def _is_in(column: pa.ChunkedArray, values: Sequence[str] | Sequence[int]) -> pa.ChunkedArray:
+    if isinstance(values, range):
+        return pc.and_(pc.greater_equal(column, values.start), pc.less(column, values.stop))
+    return pc.is_in(column, pa.array(values, column.type))
+
+
 def _may_hold(group: pq.RowGroupMetaData, wanted: Wanted) -> bool:
     for column, values in wanted.items():
-        # The KEYS precede every list column, so their places in the schema are those in the file.
+        # These precede every list column, so their places in the schema are those in the file.
         bounds = group.column(SCHEMA.get_field_index(column)).statistics
         if bounds is not None and bounds.has_min_max:
             low, high = bounds.min, bounds.max
+            if isinstance(values, range):
+                values = range(max(values.start, low), values.stop)[:1]
             if not any(low <= value <= high for value in values):
                 return False
     return True

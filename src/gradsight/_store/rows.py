@@ -37,6 +37,7 @@ SCHEMA = pa.schema(
         "count": pa.int64(),
         **dict.fromkeys(["mean", "std", "min", "max", "norm"], pa.float64()),
         **dict.fromkeys(["zeros", "nans", "infs"], pa.int64()),
+        "cosine": pa.float64(),
         "shape": _INTEGERS,
         "bin_starts": _FLOATS,
         "bin_counts": _INTEGERS,
@@ -67,6 +68,7 @@ class Record:
     element_value: Array | None = None
     whole: Array | None = None
     tensor_file: str | None = None
+    cosine: float | None = None
 
     @property
     def nbytes(self) -> int:
@@ -109,7 +111,7 @@ def _record_columns(entries: Sequence[Entry]) -> dict[str, Sequence[Any]]:
         **_columns(NEURONS, [summary.neurons or (None,) * 4 for summary in summaries]),
         **_columns(PROFILE, [summary.profile or (None, None) for summary in summaries]),
     }
-    for name in ("shape", "element_index", "element_value", "tensor_file"):
+    for name in ("cosine", "shape", "element_index", "element_value", "tensor_file"):
         columns[name] = [getattr(record, name) for record in records]
     for name in ("neuron_mean", "neuron_rms"):
         columns[name] = [None if values is None else _rounded(values) for values in columns[name]]
@@ -157,7 +159,7 @@ def write_table(table: pa.Table, path: Path) -> None:
             name: "BYTE_STREAM_SPLIT" if name.split(".")[0] in floats else "DELTA_BINARY_PACKED"
             for name in numbers
         },
-        write_statistics=KEYS,
+        write_statistics=[*KEYS, "nans", "infs"],
         write_page_checksum=True,
         store_schema=False,
     )
