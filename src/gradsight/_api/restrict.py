@@ -43,9 +43,9 @@ class _Restriction:
             if hooks := adapter.restrict(self._optimizer, self._parts, self._count_update):
                 return self._hooks.enter_context(hooks)
         raise GradsightError(
-            f"Cannot restrict a {type(self._optimizer).__name__}. Pass a torch optimizer, a Keras 3 "
-            "optimizer or compiled model on TensorFlow, or a tf.compat.v1 optimizer while a graph "
-            "is built."
+            f"Cannot restrict a {type(self._optimizer).__name__}. Pass a torch optimizer, a "
+            "Keras 3 optimizer or compiled model on TensorFlow, or a tf.compat.v1 optimizer while "
+            "a graph is built."
         )
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:

@@ -13,7 +13,7 @@ PARTNERS = {"weight_grad": "weight", "update": "weight_grad", "activation_grad":
 
 
 def cosine(kind: str, own: Summary, partner: Summary) -> float | None:
-    """For activations, with the means taken out. None where either is zero, sparse or not finite."""
+    """Activations have their means taken out. None if either is zero, sparse or not finite."""
     if own.sample is None or partner.sample is None or own.moments.size != partner.moments.size:
         return None
     if own.sample.size != partner.sample.size or not own.sample.size:
