@@ -1,0 +1,130 @@
+"""How the loss went. It decides how serious every other finding is."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gradsight._core.findings import Severity
+from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array
+from gradsight._diagnosis.history import Curve, History
+
+# With fewer losses a trend cannot be told from the noise of batches.
+FEWEST_STEPS = 20
+# The first level is a mean over this many steps, unless the loss moves by _LEAP within them. Then
+# it is taken from the first steps that hold _FEWEST_EXAMPLES.
+_OPENING, _LEAP, _FEWEST_EXAMPLES = 8, 1.5, 16
+# A loss that ends this many times as high as it began has diverged.
+_DIVERGED = 2.0
+# Fitting the targets' mean alone often takes a few percent off. Half takes real learning.
+_FLAT, _WELL = 0.05, 0.5
+# How near the loss of a constant guess a level must be to be taken for it.
+_NEAR_GUESSING = 0.06
+
+Outcome = Literal["unknown", "diverged", "flat", "improving"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """unknown: too few losses. flat: at its first level, or settled at a constant guess's."""
+
+    outcome: Outcome
+    curve: Curve
+    """The finite losses."""
+    first: float = math.nan
+    last: float = math.nan
+    is_guessing: bool = False
+
+    @property
+    def gain(self) -> float:
+        """The share of its first level that the loss has shed. NaN if there is no loss."""
+        return (self.first - self.last) / (abs(self.first) or 1)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome in ("diverged", "flat")
+
+    @property
+    def trains_well(self) -> bool:
+        return self.outcome == "improving" and self.gain >= _WELL
+
+    @property
+    def severity(self) -> Severity:
+        """Of a cause that is not always an error."""
+        return "error" if self.has_failed else "warning"
+
+    @property
+    def symptom_severity(self) -> Severity:
+        """Of something that healthy runs show too."""
+        return "note" if self.trains_well else self.severity
+
+    def __str__(self) -> str:
+        if math.isnan(self.first):
+            return "No finite loss was recorded."
+        end = f"{self.last:.4g}" if math.isfinite(self.last) else "NaN or Inf"
+        guess = ", about what a constant guess scores" * self.is_guessing
+        return f"The loss went from {self.first:.4g} to {end}{guess}."
+
+
+_known: WeakKeyDictionary[History, Progress] = WeakKeyDictionary()
+
+
+def progress(history: History) -> Progress:
+    if history not in _known:
+        _known[history] = _measure(history)
+    return _known[history]
+
+
+def levels(values: Array, parts: int) -> Array:
+    """The means of equal stretches."""
+    return np.array([part.mean() for part in np.array_split(values, min(parts, len(values)))])
+
+
+def noise(values: Array) -> float:
+    """The standard deviation from one batch to the next, whatever the trend."""
+    return float(np.sqrt(np.mean(np.diff(values) ** 2) / 2)) if len(values) > 1 else 0.0
+
+
+def _measure(history: History) -> Progress:
+    steps, values = history.scalar("loss")
+    finite = np.isfinite(values)
+    curve = Curve(steps[finite], values[finite])
+    is_broken = not finite[~np.isin(steps, history.skipped)][-1:].all()
+    values = curve.values
+    if not len(values):
+        return Progress("diverged" if is_broken else "unknown", curve)
+    first = _first_level(history, values)
+    if is_broken:
+        return Progress("diverged", curve, first, math.inf)
+    ending = values[-max(len(values) // 10, min(len(values) // 4, _OPENING), 1) :]
+    last = float(ending.mean())
+    if len(values) < FEWEST_STEPS:
+        has_run_away = first > 0 and last > _DIVERGED**4 * first
+        return Progress("diverged" if has_run_away else "unknown", curve, first, last)
+    doubt = 2 * noise(ending) * math.sqrt(1 / _OPENING + 1 / len(ending))
+    if first > 0 and np.median(ending) > _DIVERGED * first:
+        return Progress("diverged", curve, first, last)
+    is_guessing = _is_guessing(history, values)
+    is_flat = is_guessing or first - last < max(_FLAT * abs(first), min(doubt, abs(first) / 3))
+    return Progress("flat" if is_flat else "improving", curve, first, last, is_guessing)
+
+
+def _first_level(history: History, values: Array) -> float:
+    examples = (history.shape(INPUT) or history.shape(OUTPUT) or (_FEWEST_EXAMPLES,))[0]
+    at_once = float(values[: math.ceil(_FEWEST_EXAMPLES / max(examples, 1))].mean())
+    opening = float(values[: min(_OPENING, len(values) // 10 + 1)].mean())
+    return opening if abs(at_once) / _LEAP <= abs(opening) <= abs(at_once) * _LEAP else at_once
+
+
+def _is_guessing(history: History, values: Array) -> bool:
+    """Whether the loss has settled at the entropy of equal classes, or the targets' variance."""
+    guesses = []
+    target = history.series(TARGET, "activation")
+    if shape := history.shape(OUTPUT):
+        guesses.append(math.log(max(shape[-1] if len(shape) > 1 else 1, 2)))
+    if target is not None and shape and target.count[0] == math.prod(shape):
+        guesses.append(float(np.mean(target.std**2)))
+    late = levels(values, 4)[2:]
+    return any((abs(late - guess) < _NEAR_GUESSING * guess).all() for guess in guesses)
