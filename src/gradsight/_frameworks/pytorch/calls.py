@@ -18,7 +18,7 @@ from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft
 from gradsight._core.tensors import INPUT, OUTPUT, Tensor
-from gradsight._frameworks.pytorch import audience, layers, private, recurrent
+from gradsight._frameworks.pytorch import audience, layers, private, recurrent, targets
 from gradsight._frameworks.pytorch.values import values_of
 
 if TYPE_CHECKING:
@@ -152,7 +152,10 @@ class Calls:
             forward.makers[tensor] = name
             if wanted := self._observer.wants_name(name):
                 call.draft.add(Tensor(name, "activation", values_of(tensor), axis))
-                self._observer.describe(name, **facts or {})
+                function = targets.activation_of(tensor.grad_fn) if facts else None
+                last = {"activation": function} if function else {}
+                self._observer.describe(name, **(last | (facts or {})))
+                targets.label(tensor, name)
             follows = wanted or isinstance(maker, torch.nn.RNNBase)
             if tensor.requires_grad and maker is not None:
                 forward.is_hooked = True

@@ -16,6 +16,8 @@ from gradsight._frameworks.pytorch.calls import Call, Forward, repeat_mark
 from gradsight._frameworks.pytorch.values import values_of
 from gradsight._frameworks.pytorch.weights import Weights
 
+_PASSES_TO_SEE_THE_STRUCTURE = 12  # by then each model of a GAN has had its turn
+
 Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
 
 
@@ -43,6 +45,7 @@ class Trail:
 class Passes:
     def __init__(self, observer: Observer, weights: Weights) -> None:
         self._observer, self._weights = observer, weights
+        self._recorded = count()
         self.trails: IdentityMap[Trail] = IdentityMap()
         self._current: tuple[Backward, Pass, list[tuple[Any, Mark]]] | None = None
 
@@ -134,6 +137,9 @@ class Passes:
 
     def _targets(self, news: Backward) -> Draft:
         draft, found = self._observer.draft(), list(targets.targets(news.roots))
+        if next(self._recorded) < _PASSES_TO_SEE_THE_STRUCTURE:
+            for name, function in targets.applied_next(news.roots):
+                self._observer.describe(name, then=function)
         for place, (target, facts) in enumerate(found):
             name = f"{TARGET}:{place}" if len(found) > 1 else TARGET
             if self._observer.wants_name(name):

@@ -108,6 +108,10 @@ def weights_used(recurrent: Any) -> list[Any]:
     return recurrent._flat_weights
 
 
+def expanded_from(node: Any) -> Any:
+    return node._saved_self_sym_sizes
+
+
 def saved_target(node: Any) -> Any:
     return node._saved_target
 

@@ -1,5 +1,6 @@
-"""Finds a loss's kind and its targets in the autograd graph, where PyTorch has saved them."""
+"""Reads the autograd graph: a loss's kind and targets, and the functions between modules."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,14 +17,21 @@ _LOSSES = {
     "BinaryCrossEntropyWithLogitsBackward0": "binary_cross_entropy_with_logits",
 }
 _JOINS = ("Add", "Sub", "Mul", "Div", "Mean", "Sum", "ToCopy", "View", "Squeeze", "Clone", "Stack")
+_RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Expand", "ToCopy", "Transpose")
+_LAYERS = ("Addmm", "Mm", "Convolution")
+_ACTIVATIONS = {
+    "Relu": "relu", "LeakyRelu": "leaky_relu", "Elu": "elu", "Gelu": "gelu", "Silu": "silu",
+    "Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "LogSoftmax": "log_softmax",
+    "Softplus": "softplus",
+}  # fmt: skip
+_LABEL = "gradsight"
 
 
 def targets(roots: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
     """The target of each built-in loss that the roots are made of, and that loss's facts."""
 
     def terms(node: Any) -> list[Any]:
-        is_join = node.name().partition("Backward")[0] in _JOINS
-        return _sources(node) if is_join else []
+        return _sources(node) if _kind(node) in _JOINS else []
 
     for node in reach((root.grad_fn for root in roots if root.grad_fn), terms):
         if loss := _LOSSES.get(node.name()):
@@ -32,7 +40,44 @@ def targets(roots: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
             logits = loss in ("cross_entropy", "binary_cross_entropy_with_logits")
             target = private.saved_target(node)
             own = tuple(0 if stride == 0 else slice(None) for stride in target.stride())
-            yield target[own], {"loss": loss, "from_logits": logits}  # as before broadcasting
+            facts = {"loss": loss, "from_logits": logits, **_prediction(node, loss, target.shape)}
+            if target[own].numel() < target.numel():
+                facts["broadcast"] = True
+            yield target[own], facts  # as before broadcasting
+
+
+def _prediction(loss_node: Any, loss: str, shape: Any) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    node = _sources(loss_node)[0]
+    node = _sources(node)[0] if loss == "cross_entropy" else node
+    while _kind(node) in _RESHAPES:
+        if _kind(node) == "Expand" and math.prod(private.expanded_from(node)) < math.prod(shape):
+            facts["broadcast"] = True
+        node = _sources(node)[0]
+    if function := "linear" if _kind(node) in _LAYERS else activation_of(node):
+        facts["prediction"] = function
+    return facts
+
+
+def activation_of(node: Any) -> str | None:
+    return _ACTIVATIONS.get(_kind(node)) if node else None
+
+
+def label(tensor: Any, name: str) -> None:
+    """Let `applied_next` know the tensor by this name."""
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.metadata.setdefault(_LABEL, name)
+
+
+def applied_next(roots: list[Any]) -> Iterator[tuple[str, str]]:
+    """Each labelled tensor that goes straight into an activation function, and that function."""
+    for node in reach((root.grad_fn for root in roots if root.grad_fn), _sources):
+        if (function := activation_of(node)) and (name := _sources(node)[0].metadata.get(_LABEL)):
+            yield name, function
+
+
+def _kind(node: Any) -> str:
+    return node.name().partition("Backward")[0]
 
 
 def leaves(roots: list[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import Tensor
 from gradsight._frameworks.pytorch import private, scalars, sharding
 from gradsight._frameworks.pytorch.names import Names
+from gradsight._frameworks.pytorch.restriction import RESTRICTED
 from gradsight._frameworks.pytorch.values import change_of, values_of
 
 
@@ -28,6 +29,8 @@ class Weights:
         before, after = sharding.local(before), sharding.local(parameter).detach()
         for name, rows in self._parts(parameter):
             self._observer.describe(name, layer=self._names.layer(parameter))
+            if parameter in RESTRICTED:
+                self._observer.describe(name, restricted=True)
             is_gate = rows is not ...
             draft.add(Tensor(name, "weight", values_of(before[rows]), is_gate=is_gate))
             draft.add(Tensor(name, "update", change_of(before[rows], after[rows]), is_gate=is_gate))

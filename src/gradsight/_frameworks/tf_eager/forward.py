@@ -83,7 +83,6 @@ def install(patches: Patches) -> None:
 
 def install_keras(patches: Patches, keras: Any) -> None:
     audience.hook(patches, keras.layers.Layer, "__call__", _call_layer)
-    audience.hook(patches, keras.losses.Loss, "__call__", _call_loss)
 
 
 def follow_module(patches: Patches, module: type) -> None:
@@ -207,14 +206,9 @@ def _number_as_written(model: _Frame) -> None:
                 sighting.turn = turn
 
 
-def _call_loss(original: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = original(loss, *args, **kwargs)
+def note_targets(targets: Any, predictions: Any, facts: dict[str, Any]) -> None:
     if this_thread.tapes and not this_thread.frames:
-        with audience.guard("capturing the targets"):
-            given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
-            targets, predictions = (_parts(given.get(key)) for key in ("y_true", "y_pred"))
-            _note(Sighting(TARGET, targets, predictions, facts=layers.loss_facts(loss)))
-    return result
+        _note(Sighting(TARGET, _parts(targets), _parts(predictions), facts=facts))
 
 
 def _note(sighting: Sighting) -> None:

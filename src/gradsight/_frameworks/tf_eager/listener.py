@@ -12,6 +12,7 @@ from gradsight._core.tensors import Change, Tensor, Values, divided, total
 from gradsight._frameworks.keras.private import inner_optimizer, optimizer_name
 from gradsight._frameworks.tf_eager import audience, calls, oplog
 from gradsight._frameworks.tf_eager.activations import Activations
+from gradsight._frameworks.tf_eager.left_out import LeftOut
 from gradsight._frameworks.tf_eager.names import Names
 from gradsight._frameworks.tf_eager.opgraph import GraphMaker
 from gradsight._frameworks.tf_eager.parcels import Backward, Note, Parcel, Update
@@ -54,6 +55,7 @@ class Listener:
         self._assigned: dict[int, Any] = {}  # the weights of an unfinished step by hand
         self._trained: IdentityMap[None] = IdentityMap()
         self._passes = Passes()
+        self._left_out = LeftOut(self.names, observer)
         self._activations = Activations(self.names, observer)
         self._heard = 0
         self._taps: dict[str, bool] = {}  # whether each was seen in a step
@@ -227,6 +229,7 @@ class Listener:
                     step.after[name] = parcel.get(after)
                     for part in (name, *(f"{name}:{g}" for g in self.names.gates.get(name, ()))):
                         self.observer.describe(part, layer=self.names.owner(weight))
+                    self._left_out.note_held(weight, name)
         return step.whole
 
     def _add_passes(
@@ -284,6 +287,7 @@ class Listener:
                 for tensor in tensors:
                     for part in tensor.with_gates(self.names.gates.get(name, ())):
                         draft.add(part)
+            self._left_out.report()
         if log := oplog.current:
             if draft and self.observer.wants_ops():
                 self._report_ops(log, optimizer, step)

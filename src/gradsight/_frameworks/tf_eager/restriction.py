@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.identity import IdentityMap
 from gradsight._core.parts import Part, untrained
 from gradsight._core.patches import Patches
 from gradsight._frameworks.keras import layers, optimizers
@@ -18,6 +19,8 @@ from gradsight._frameworks.keras.private import backend_variable
 from gradsight._frameworks.tf_eager import audience, names, oplog
 from gradsight._frameworks.tf_eager.views import Masked, OnesElsewhere, View
 from gradsight._frameworks.tf_nodes.block import Block, classify
+
+EVER_RESTRICTED: IdentityMap[None] = IdentityMap()  # a trace keeps to it after the block
 
 
 def restrict(
@@ -98,6 +101,7 @@ class _Restriction:
             checks += block.checks  # a MultiOptimizer's first member waits for the others' too
             if optimizers.trains(optimizer, variable):
                 blocks.append((variable, place, block))
+            EVER_RESTRICTED[backend_variable(variable)] = None
             if oplog.current:
                 oplog.current.restricted.add(oplog.current.handle(variable))
         with tf.control_dependencies(checks), ExitStack() as afterwards:

@@ -10,14 +10,17 @@ import tensorflow as tf
 from gradsight._core.tensors import INPUT, TARGET
 from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph.backward import gradient_override, seed_scope
-from gradsight._frameworks.tf_graph.objectives import GraphObjective
+from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
+from gradsight._frameworks.tf_graph.variables import trainable_variables
 from gradsight._frameworks.tf_graph.wiring import (
     CARRIERS,
     VARIABLES,
     Edge,
+    carries_gradient,
     is_call,
     origin,
 )
+from gradsight._frameworks.tf_nodes.roles import role_of
 
 # Tapped tensors by name, since a tensor would keep its graph alive.
 TAPS: WeakKeyDictionary[tf.Graph, dict[str, str]] = WeakKeyDictionary()
@@ -27,6 +30,10 @@ _FUNCTIONS = {
     "Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "LogSoftmax": "log_softmax",
     "Softplus": "softplus", "Softsign": "softsign",
 }  # fmt: skip
+_LOSSES = {
+    "SparseSoftmaxCrossEntropyWithLogits": "sparse_categorical_crossentropy",
+    "SoftmaxCrossEntropyWithLogits": "categorical_crossentropy",
+}
 _SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike", "OnesLike"})
 _KEEP_LAYOUT = frozenset(
     {*_FUNCTIONS, "Identity", "Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Maximum", "Minimum"}
@@ -82,11 +89,43 @@ class Activations:
             function = _FUNCTIONS.get(origin(edge).op.type)
             extra = {"activation": function} if function else {}
             yield name, {"type": edge.op.type, "inputs": inputs, **extra}
+        if TARGET in recorded.values() and (loss := self._kind_of_loss()):
+            yield TARGET, {"loss": loss, "from_logits": True}
+        yield from self._left_out()
         order = {edge: position for position, edge in enumerate(recorded)}
         for variable in self._objective.variables:
             near = reach([variable.handle], lambda e: () if e in recorded else self._onward[e])
             if layers := [edge for edge in near if edge in recorded]:
                 yield variable.name, {"layer": recorded[min(layers, key=order.__getitem__)]}
+
+    def _kind_of_loss(self) -> str | None:
+        """By the name that Keras has for it."""
+        for op in (edge.op for edge in reversed(self._objective.forward)):
+            if op.type in _LOSSES or "logistic_loss" in op.name.split("/"):
+                return _LOSSES.get(op.type, "binary_crossentropy")
+        return None
+
+    def _left_out(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The weights that are restricted, and those behind the loss that nothing trains."""
+        objective = self._objective
+        yield from ((variable.name, {"restricted": True}) for variable in objective.restricted)
+        graph, handles = objective.variables[0].op.graph, {v.handle for v in objective.variables}
+        used = (v for v in trainable_variables(graph) if v.handle in self._onward)
+        if not (unheld := [v for v in used if v.handle not in handles]):
+            return
+        elsewhere = {v for each in find_objectives(graph.get_operations()) for v in each.variables}
+        layers = {e for e in objective.forward if any(origin(i) in handles for i in e.op.inputs)}
+
+        def carried(edge: Edge) -> list[Edge]:
+            is_open = role_of(edge.op.type) not in ("stop", "step", "shape")
+            return list(filter(carries_gradient, edge.op.inputs)) if is_open else []
+
+        reached = set(reach(objective.losses, carried))
+        for variable in (v for v in unheld if v not in elsewhere):
+            if variable.handle in reached:
+                yield variable.name, {"held": False}
+            elif not layers.isdisjoint(self._downstream([variable.handle])):  # no target network
+                yield variable.name, {"held": False, "cut_off": True}
 
     def _downstream(self, edges: list[Edge]) -> set[Edge]:
         """The tensors that depend on the values of these, and not only on their shapes."""
