@@ -1,11 +1,105 @@
 """The rules that judge a recorded run. One family a file."""
 
 from collections.abc import Set
+from dataclasses import replace
 
-from gradsight._core.findings import Finding
-from gradsight._diagnosis.history import History
+import numpy as np
+
+from gradsight._core.errors import GradsightError
+from gradsight._core.findings import SEVERITIES, Code, Finding
+from gradsight._diagnosis import direction, non_finite, outcomes, propagation, rates
+from gradsight._diagnosis.history import History, Rule
+from gradsight._diagnosis.progress import FEWEST_STEPS
+
+
+def _structure(*codes: Code) -> list[tuple[Code, Rule]]:
+    return []
+
+
+# Each may cause those below it.
+_RULES: list[tuple[Code, Rule]] = [
+    *_structure("shape-broadcast", "output-loss-mismatch"),
+    ("wrong-direction", direction.wrong_direction),
+    ("stale-gradients", direction.stale_gradients),
+    *_structure("replica-drift", "identical-neurons", "no-gradient", "not-updated"),
+    *_structure("unscaled-inputs"),
+    ("penalty-dominates", direction.penalty_dominates),
+    ("exploding-gradients", propagation.exploding),
+    ("learning-rate-high", rates.too_high),
+    ("non-finite", non_finite.non_finite),
+    ("overfitting", outcomes.overfitting),
+    *_structure("dead-neurons", "saturated-neurons"),
+    ("vanishing-gradients", propagation.vanishing_in_depth),
+    ("learning-rate-low", rates.too_low),
+    *_structure("linear-stack"),
+    ("vanishing-gradients", propagation.vanishing_in_time),
+    ("stalled", outcomes.stalled),
+    ("stopped-early", outcomes.stopped_early),
+]
+_FADING: set[Code] = {"vanishing-gradients", "learning-rate-low", "stopped-early"}
+_STUCK: set[Code] = {"dead-neurons", "saturated-neurons", *_FADING}
+_RUNAWAY: set[Code] = {"exploding-gradients", "learning-rate-high", "non-finite", *_STUCK}
+# What an error or a warning of each code explains. Any of them explains `stalled`.
+_SYMPTOMS: dict[Code, set[Code]] = {
+    "shape-broadcast": {"penalty-dominates", *_STUCK},
+    "output-loss-mismatch": {"wrong-direction", "no-gradient", "penalty-dominates", *_RUNAWAY},
+    "wrong-direction": _RUNAWAY,
+    "stale-gradients": _RUNAWAY,
+    "identical-neurons": {"no-gradient", "not-updated", *_STUCK},
+    "no-gradient": {"penalty-dominates", *_FADING},
+    "not-updated": _FADING,
+    "unscaled-inputs": _RUNAWAY,
+    "penalty-dominates": {"learning-rate-high", *_STUCK},
+    "exploding-gradients": _RUNAWAY,
+    "learning-rate-high": _RUNAWAY,
+    "non-finite": _STUCK,
+    "dead-neurons": _FADING,
+    "saturated-neurons": _FADING,
+    "vanishing-gradients": _FADING,
+    "learning-rate-low": _FADING,
+}
 
 
 def judge(history: History, ignore: Set[str]) -> list[Finding]:
     """Every rule's findings, causes first. What could not be judged is added to the history."""
-    return []
+    if (steps := max(len(history.scalar("loss").steps), len(history.recorded))) < FEWEST_STEPS:
+        history.skip("all", f"{steps} steps are too few to call a run healthy")
+    found = [f for code, rule in _RULES if code not in ignore for f in _run(rule, code, history)]
+    findings: list[Finding] = []
+    # Nothing in the model can be the cause of bad data.
+    for finding in sorted(found, key=lambda finding: not non_finite.is_in_data(finding)):
+        if finding.code not in ignore:
+            _add(findings, finding)
+    return findings
+
+
+def _run(rule: Rule, code: Code, history: History) -> list[Finding]:
+    found: list[Finding] = []
+    try:
+        with np.errstate(all="ignore"):  # a faulty run overflows in our sums too
+            found.extend(rule(history))
+    except GradsightError as error:
+        history.skip(code, str(error))
+    except Exception as error:  # noqa: BLE001
+        history.skip(
+            code, f"the rule failed ({type(error).__name__}: {error}). Please report this."
+        )
+    return found
+
+
+def _add(findings: list[Finding], new: Finding) -> None:
+    for index, cause in enumerate(findings):
+        if cause.severity != "note" and new.code in {"stalled", *_SYMPTOMS.get(cause.code, ())}:
+            findings[index] = _absorbed(cause, new)
+            return
+    findings.append(new)
+
+
+def _absorbed(cause: Finding, symptom: Finding) -> Finding:
+    severity = min(cause.severity, symptom.severity, key=SEVERITIES.index)
+    if symptom.severity == "note" or symptom.code in ("stalled", "learning-rate-low", cause.code):
+        return replace(cause, severity=severity)  # these would only point away from the cause
+    place = f" in {symptom.name!r}" * bool(symptom.name)
+    when = f" from step {symptom.step}" * (symptom.step is not None)
+    message = f"{cause.message} It also explains {symptom.code}{place}{when}."
+    return replace(cause, severity=severity, message=message)

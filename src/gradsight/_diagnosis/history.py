@@ -76,6 +76,10 @@ class History:
         """At every step. Empty if there is none of that name."""
         return self._scalars.get(name, Curve(np.empty(0, int), np.empty(0)))
 
+    @property
+    def scalar_names(self) -> list[str]:
+        return list(self._scalars)
+
     def facts(self, name: str) -> Mapping[str, Any]:
         return self.description.facts.get(name, {})
 

@@ -22,6 +22,8 @@ _DIVERGED = 2.0
 _FLAT, _WELL = 0.05, 0.5
 # How near the loss of a constant guess a level must be to be taken for it.
 _NEAR_GUESSING = 0.06
+# A model that begins below this share of a guess's loss was trained before, and may rightly be flat.
+_TRAINED = 0.6
 
 Outcome = Literal["unknown", "diverged", "flat", "improving"]
 
@@ -36,6 +38,12 @@ class Progress:
     first: float = math.nan
     last: float = math.nan
     is_guessing: bool = False
+    guess: float | None = None
+    """The loss of a constant guess, if the outputs and targets suggest one."""
+
+    @property
+    def began_trained(self) -> bool:
+        return self.guess is not None and 0 <= self.first < _TRAINED * self.guess
 
     @property
     def gain(self) -> float:
@@ -44,10 +52,12 @@ class Progress:
 
     @property
     def has_failed(self) -> bool:
-        return self.outcome in ("diverged", "flat")
+        return self.outcome == "diverged" or (self.outcome == "flat" and not self.began_trained)
 
     @property
     def trains_well(self) -> bool:
+        if self.began_trained:
+            return self.outcome in ("flat", "improving")
         return self.outcome == "improving" and self.gain >= _WELL
 
     @property
@@ -106,9 +116,11 @@ def _measure(history: History) -> Progress:
     doubt = 2 * noise(ending) * math.sqrt(1 / _OPENING + 1 / len(ending))
     if first > 0 and np.median(ending) > _DIVERGED * first:
         return Progress("diverged", curve, first, last)
-    is_guessing = _is_guessing(history, values)
+    guess = _guess(history, first)
+    late = levels(values, 4)[2:]
+    is_guessing = guess is not None and bool((abs(late - guess) < _NEAR_GUESSING * guess).all())
     is_flat = is_guessing or first - last < max(_FLAT * abs(first), min(doubt, abs(first) / 3))
-    return Progress("flat" if is_flat else "improving", curve, first, last, is_guessing)
+    return Progress("flat" if is_flat else "improving", curve, first, last, is_guessing, guess)
 
 
 def _first_level(history: History, values: Array) -> float:
@@ -118,13 +130,17 @@ def _first_level(history: History, values: Array) -> float:
     return opening if abs(at_once) / _LEAP <= abs(opening) <= abs(at_once) * _LEAP else at_once
 
 
-def _is_guessing(history: History, values: Array) -> bool:
-    """Whether the loss has settled at the entropy of equal classes, or the targets' variance."""
-    guesses = []
-    target = history.series(TARGET, "activation")
-    if shape := history.shape(OUTPUT):
-        guesses.append(math.log(max(shape[-1] if len(shape) > 1 else 1, 2)))
-    if target is not None and shape and target.count[0] == math.prod(shape):
-        guesses.append(float(np.mean(target.std**2)))
-    late = levels(values, 4)[2:]
-    return any((abs(late - guess) < _NEAR_GUESSING * guess).all() for guess in guesses)
+def _guess(history: History, first: float) -> float | None:
+    """The entropy of equal classes, or the variance of continuous targets."""
+    shape, target = history.shape(OUTPUT), history.series(TARGET, "activation")
+    if not shape or target is None or not (target := target.where(target.is_finite)).steps.size:
+        return None
+    entropy = math.log(max(shape[-1] if len(shape) > 1 else 1, 2))
+    if target.count[0] != math.prod(shape):
+        return entropy
+    variance = float(np.mean(target.std**2) + np.var(target.mean))
+    is_binary = np.allclose(target.norm**2, target.count - target.zeros)
+    if not is_binary:
+        return variance or None
+    # Labels are one-hot or independent. An untrained model's loss tells which.
+    return min(entropy, math.log(2), key=lambda guess: abs(first - guess))

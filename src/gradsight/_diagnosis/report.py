@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import replace
 
-from gradsight._core.findings import CODES, Finding, Report
+from gradsight._core.findings import Finding, Report
 from gradsight._diagnosis import judge
 from gradsight._diagnosis.history import History
 from gradsight._store.reader import Reader
@@ -22,7 +22,4 @@ def report_on(reader: Reader, ignore: Set[str] = frozenset()) -> Report:
             labelled = replace(finding, message=whose + finding.message)
             findings.setdefault((finding.code, finding.name), labelled)
         unchecked += [reason + f" ({optimizer})" * bool(whose) for reason in history.unchecked]
-    found = list(findings.values())
-    if len(optimizers) > 1:
-        found.sort(key=lambda finding: CODES.index(finding.code))
-    return Report(found, unchecked)
+    return Report(findings.values(), unchecked)

@@ -1,0 +1,74 @@
+"""How far the weights move, and how the gradient is spread over the layers."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gradsight._core.tensors import Array
+from gradsight._diagnosis.history import Curve, History
+
+# Weights that start at 0 are measured against the smallest usual initialisation.
+_LEAST_SCALE = 0.01
+
+
+def matrices(history: History) -> list[str]:
+    """The weights that mix their inputs, or all if there is none. Biases have no natural scale."""
+    names = history.names("weight")
+    return [name for name in names if len(history.shape(name) or ()) > 1] or names
+
+
+def grid(history: History, names: Sequence[str], kind: str, column: str) -> Array:
+    """A row a name, a column for each of `history.steps`. NaN where absent or not finite."""
+    values = np.full((len(names), len(history.steps)), np.nan)
+    for row, name in zip(values, names, strict=True):
+        if (series := history.series(name, kind)) is not None:
+            known = np.where(series.is_finite, getattr(series, column), np.nan)
+            row[np.searchsorted(history.steps, series.steps)] = known
+    return values
+
+
+def over(reduce: Callable[..., Array], values: Array, axis: int = 0) -> Array:
+    """One of NumPy's `nan` reductions, which gives NaN quietly where there is nothing."""
+    if not values.shape[axis]:
+        return np.full(np.delete(values.shape, axis), np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return reduce(values, axis=axis)
+
+
+def typical(values: Array) -> float:
+    return float(over(np.nanmedian, values))
+
+
+def strides(history: History) -> Array:
+    """The `grid` of each matrix's update as a share of its size."""
+    names = matrices(history)
+    sizes = np.maximum(grid(history, names, "weight", "rms"), _LEAST_SCALE)
+    shares: Array = grid(history, names, "update", "rms") / sizes
+    return shares
+
+
+def stride(history: History, reduce: Callable[..., Array]) -> Curve:
+    """`strides` reduced over the matrices, at the steps where it is known."""
+    values = over(reduce, strides(history))
+    known = np.isfinite(values)
+    return Curve(history.steps[known], values[known])
+
+
+def layers(history: History) -> list[str]:
+    """The outputs of the layers that own a matrix and get a gradient, in forward order."""
+    owners = {history.facts(name).get("layer") for name in matrices(history)}
+    names = history.names("activation_grad")
+    chosen: dict[str, str] = {}
+    for name in names:
+        stem, _, part = name.partition(":")
+        if stem in owners and (stem not in chosen or part == "logits"):
+            chosen[stem] = name
+    # A graph's ops belong to no layer.
+    return list(chosen.values()) or [name for name in names if not name.startswith(":")]
+
+
+def by_framework(history: History, keras: str, torch: str, graph: str) -> str:
+    """Tape loops use Keras's layers and optimizers."""
+    return {"torch": torch, "tf.compat.v1": graph}.get(history.framework, keras)

@@ -1,0 +1,93 @@
+"""What the loss curves say by themselves."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsight._core.findings import Finding
+from gradsight._diagnosis.history import History
+from gradsight._diagnosis.motion import by_framework
+from gradsight._diagnosis.progress import FEWEST_STEPS, levels, noise, progress
+
+# Still fast: the last quarter of the run shed this share of the loss, and of all that was shed.
+_STILL_FALLING, _OF_THE_FALL = 0.03, 0.08
+# Validation must end this much above its best, for this many evaluations, to be more than noise.
+_TURNED_UP, _EVALUATIONS = 0.1, 3
+_VALIDATION = re.compile(
+    r"(val|valid|validation|eval|test|dev)[\W_]?loss|loss[\W_](val|valid|validation|eval|test|dev)",
+    re.IGNORECASE,
+)
+
+
+def stalled(history: History) -> Iterator[Finding]:
+    went = progress(history)
+    if went.outcome == "unknown":
+        history.skip("stalled", f"it takes {FEWEST_STEPS} losses")
+    elif not went.has_failed or went.began_trained or not math.isfinite(went.last):
+        return
+    elif len(history.description.first_steps) > 1:
+        history.skip("stalled", "optimizers that work against each other rightly have flat losses")
+    else:
+        yield Finding(
+            "stalled",
+            "error" if went.guess else "note",  # or else it may have converged before
+            None,
+            f"In {len(went.curve.steps)} steps the model has learnt next to nothing, and no other "
+            f"rule says why. {went}",
+            "See that inputs and targets are still paired after shuffling, and that the inputs "
+            "hold what predicts the targets. Then try to fit one small batch, and run gs.check.",
+            int(went.curve.steps[0]),
+        )
+
+
+def stopped_early(history: History) -> Iterator[Finding]:
+    went = progress(history)
+    steps, losses = went.curve
+    if not history.description.closed:
+        history.skip("stopped-early", "the run has not ended")
+    elif len(losses) >= 4 and went.outcome != "diverged" and not went.began_trained:
+        *_, before, last = levels(losses, 4)
+        doubt = 2 * noise(losses[len(losses) // 2 :]) * math.sqrt(8 / len(losses))
+        least = max(doubt, _STILL_FALLING * abs(before), _OF_THE_FALL * (went.first - last))
+        if before - last > least:
+            yield Finding(
+                "stopped-early",
+                "note",
+                None,
+                f"The loss was still falling fast when the run ended: from {before:.4g} in the "
+                f"third quarter of its {len(losses)} steps to {last:.4g} in the last.",
+                "Train for longer" + by_framework(history, ", with more epochs.", ".", "."),
+                int(steps[-1]),
+            )
+
+
+def overfitting(history: History) -> Iterator[Finding]:
+    names = list(filter(_VALIDATION.fullmatch, history.scalar_names))
+    if not names:
+        history.skip("overfitting", "no validation loss was recorded; log one as 'val_loss'")
+        return
+    steps, values = history.scalar(names[0])
+    if len(values) <= _EVALUATIONS or not np.isfinite(values).all():
+        history.skip("overfitting", f"it takes {_EVALUATIONS + 1} finite values of {names[0]!r}")
+        return
+    best, trained = int(values.argmin()), progress(history).curve
+    since = trained.values[trained.steps >= steps[best]]
+    bar = values[best] + max(_TURNED_UP * abs(values[best]), noise(values[best:]))
+    if len(since) > 1 and values[-_EVALUATIONS:].min() > bar:
+        then, *_, now = levels(since, 4)
+        if now < then and now < values[-1]:
+            yield Finding(
+                "overfitting",
+                "note",
+                names[0],
+                f"{names[0]} rose from its best, {values[best]:.4g}, to {values[-1]:.4g}, while the "
+                f"training loss fell from {then:.4g} to {now:.4g}.",
+                f"Stop near step {steps[best]}"
+                + by_framework(
+                    history, ", as EarlyStopping(restore_best_weights=True) does", "", ""
+                )
+                + ". Or add data, dropout or weight decay.",
+                int(steps[best]),
+            )
