@@ -175,8 +175,10 @@ class Listener:
             self._finish(_Update(self._manual, moved.parameters, before, {}), None, skipped=0)
 
     def _finish(self, update: _Update, optimizer: Any | None, skipped: Any) -> None:
-        passes, gradients = self.passes.take(update.parameters)
         known = dict(update.scalars)
+        if (leftover := self.passes.leftover(update.parameters)) is not None:
+            known["leftover_gradient"] = leftover
+        passes, gradients = self.passes.take(update.parameters)
         if losses := [each.loss for each in passes if each.loss is not None]:
             known = {"loss": sum(losses[1:], losses[0]), **known}
         if passes and isinstance(passes[-1].scale, torch.Tensor):

@@ -30,6 +30,8 @@ class Pass:
     gradients: dict[Call, Draft] = field(default_factory=dict)
     # Whole gradients, where another pass may add to them, or a recurrent layer needs them.
     kept: dict[Call, dict[str, Any]] = field(default_factory=dict)
+    # The norms of gradients that it found as a step had left them, by the parameters' ids.
+    leftovers: dict[int, Any] = field(default_factory=dict)
     turn: int = field(default_factory=count().__next__)
 
 
@@ -40,6 +42,7 @@ class Trail:
     passes: list[Pass] = field(default_factory=list)
     mark: Mark = None
     gradient: Draft | None = None  # taken after the last of them, and so before any clipping
+    leftover: Any | None = None  # the norm of what the first of them was added to
 
 
 class Passes:
@@ -47,6 +50,7 @@ class Passes:
         self._observer, self._weights = observer, weights
         self._recorded = count()
         self.trails: IdentityMap[Trail] = IdentityMap()
+        self._applied: IdentityMap[Mark] = IdentityMap()  # each `.grad` as its last step left it
         self._current: tuple[Backward, Pass, list[tuple[Any, Mark]]] | None = None
 
     def begin(self, news: Backward, parameters: Sequence[Any], full: bool) -> Pass:
@@ -54,7 +58,12 @@ class Passes:
         terms = [sharding.local(root.detach()) for root in news.roots if is_loss]
         loss = sum(terms[1:], terms[0]).squeeze() / news.scale if terms else None
         new = Pass(loss, news.scale, self._targets(news) if full else None)
-        self._current = news, new, [(each, _mark(each)) for each in parameters]
+        marks = [(each, _mark(each)) for each in parameters]
+        for parameter, mark in marks if full and news.inputs is None else ():
+            # Zeroing through `.data` leaves the mark as it was, so the values must tell.
+            if mark is not None and mark == self._applied.get(parameter):
+                new.leftovers[id(parameter)] = sharding.local(parameter.grad.detach()).norm()
+        self._current = news, new, marks
         return new
 
     def note_gradient(self, forward: Forward, call: Call, part: str | None, gradient: Any) -> None:
@@ -84,6 +93,7 @@ class Passes:
             trail = self.trails.get(parameter)
             if trail is None or trail.mark != before:
                 trail = self.trails[parameter] = Trail()  # it has been zeroed since
+                trail.leftover = current.leftovers.get(id(parameter))
             trail.passes.append(current)
             trail.mark, trail.gradient = after, None
             gradient = parameter.grad if gradient is None else gradient
@@ -97,9 +107,16 @@ class Passes:
                 self._through_time(current, call, gradients)
         return reached
 
+    def leftover(self, parameters: Sequence[Any]) -> Any | None:
+        """The norm of one gradient that an earlier step applied, and this step's was added to."""
+        trails = (self.trails[each] for each in parameters if each in self.trails)
+        return next((trail.leftover for trail in trails if trail.leftover is not None), None)
+
     def take(self, parameters: Sequence[Any]) -> tuple[list[Pass], dict[int, Draft]]:
         """The passes behind these parameters' gradients, and those gradients by parameter."""
         trails = {id(each): self.trails.pop(each) for each in parameters if each in self.trails}
+        for each in parameters:
+            self._applied[each] = _mark(each)
         passes = {each for trail in trails.values() for each in trail.passes}
         gradients = {key: trail.gradient for key, trail in trails.items() if trail.gradient}
         return sorted(passes, key=lambda each: each.turn), gradients
