@@ -1,0 +1,121 @@
+"""shape-broadcast: a loss that compares each prediction with every target."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsight._core.findings import Finding
+from gradsight._core.tensors import OUTPUT, TARGET
+from gradsight._diagnosis.heads import loss_kind
+from gradsight._diagnosis.history import History
+from gradsight._diagnosis.wiring import Wiring
+
+# Compared with every target, an output has a gradient that follows from its own value alone. With
+# a squared error the two lie on a line, to within float32's rounding of the gradient. With other
+# losses they lie on a rising curve, and the outputs shrink towards one value.
+_ROUNDING, _FOLLOWS, _SHRUNK = 3e-6, 0.8, 0.5
+_NEARLY_ALWAYS = 0.9
+_FEWEST_STEPS, _FEWEST_EXAMPLES = 8, 4  # two points always lie on a line
+# The targets' own spread then stays in the loss, whatever the outputs. It must be this share.
+_FLOOR = 0.01
+
+_DIFFERENCES = ("Sub", "SquaredDifference")
+_SQUEEZES = {"torch": "prediction.squeeze(-1)", "keras": "keras.ops.squeeze(prediction, -1)"}
+
+Evidence = Iterator[tuple[str, str]]  # the place, and what shows there
+
+
+def shape_broadcast(history: History) -> Iterator[Finding]:
+    wiring = Wiring(history)
+    if not (wiring.ends(OUTPUT) or wiring.ends(TARGET)) and history.framework != "tf.compat.v1":
+        history.skip("shape-broadcast", "the model's output is not recorded")
+    for search in (_in_losses, _in_ops, _in_gradients):
+        for name, evidence in search(history, wiring):
+            squeeze = _SQUEEZES.get(history.framework, "tf.squeeze(prediction, -1)")
+            yield Finding(
+                "shape-broadcast",
+                "error",
+                name,
+                f"{evidence} So predictions are compared with targets that are not their own, "
+                "and the best that they can do is an average.",
+                f"Give both the same shape before the loss. For (n, 1) against (n,), use {squeeze} "
+                "or reshape the targets to (-1, 1).",
+                int(wiring.values(name).steps[0]),
+            )
+            return
+
+
+def _in_losses(history: History, wiring: Wiring) -> Evidence:
+    for target in wiring.ends(TARGET):
+        facts, shape = history.facts(target), history.shape(target)
+        if facts.get("broadcast"):
+            outputs = wiring.ends(OUTPUT)
+            against = (
+                f" against outputs of {history.shape(outputs[0])}" if len(outputs) == 1 else ""
+            )
+            yield target, f"The loss broadcasts targets of shape {shape}{against}."
+        elif loss_kind(facts.get("loss", "")) in ("distance", "binary"):
+            for source in wiring.sources(target)[:1]:
+                sizes = {wiring.values(each).count[0] for each in (source, target)}
+                # Class numbers against a softmax call for another loss, not for another shape.
+                if len(sizes) > 1 and wiring.function(source) != "softmax":
+                    shapes = f"{shape} against {source!r}, of shape {history.shape(source)}"
+                    yield target, f"The loss broadcasts targets of shape {shapes}."
+
+
+def _in_ops(history: History, wiring: Wiring) -> Evidence:
+    """A session records the op that makes n by n out of two times n."""
+    for name in wiring.names:
+        shape, sources = history.shape(name) or (), wiring.sources(name)
+        if len(shape) < 2 or shape[0] < 2 or shape[:2] != (shape[0],) * 2:
+            continue
+        has_target = TARGET in sources and len(sources) == 2
+        if wiring.type(name) in _DIFFERENCES:
+            is_comparison = has_target or (len(sources) == 1 and TARGET not in wiring.names)
+        else:
+            is_comparison = has_target and wiring.type(name) == "Mul"
+        shapes = [history.shape(source) or () for source in sources]
+        if is_comparison and all(math.prod(s) * shape[0] == math.prod(shape) for s in shapes):
+            given = " and ".join(
+                f"{n!r} of shape {s}" for n, s in zip(sources, shapes, strict=True)
+            )
+            yield name, f"{name!r} has the shape {shape}, from {given}."
+
+
+def _in_gradients(history: History, wiring: Wiring) -> Evidence:
+    """A loss written by hand shows only in the gradient that it sends back."""
+    if wiring.ends(TARGET) or len(history.description.first_steps) > 1:  # a GAN's are constant
+        return
+    loss = history.scalar("loss")
+    for name in wiring.ends(OUTPUT):
+        shape, gradient = history.shape(name) or (0,), history.series(name, "activation_grad")
+        if gradient is None or math.prod(shape) != shape[0] or shape[0] < _FEWEST_EXAMPLES:
+            continue
+        known = np.isfinite(gradient.cosine) & np.isin(gradient.steps, loss.steps)
+        gradient = gradient.where(known & (gradient.count >= _FEWEST_EXAMPLES))
+        if len(gradient.steps) < _FEWEST_STEPS:
+            continue
+        output = wiring.values(name)
+        output = output.where(np.isin(output.steps, gradient.steps))
+        losses = loss.values[np.searchsorted(loss.steps, gradient.steps)]
+        # What a squared error would lose if every output were at its own minimum.
+        removable = gradient.norm**2 * output.std / (2 * gradient.std)
+        has_floor = np.median((removable < (1 - _FLOOR) * losses)[-_FEWEST_STEPS:]) == 1
+        scatter = gradient.std * np.sqrt(np.maximum(1 - gradient.cosine**2, 0))
+        is_line = (scatter <= _ROUNDING * gradient.rms) & (gradient.cosine > 0)
+        # A line fitted to points on a line has errors on a line too.
+        is_exact = is_line.mean() >= _NEARLY_ALWAYS and _size(history) > 2
+        has_shrunk = np.median(output.std[-_FEWEST_STEPS:]) < _SHRUNK * output.std.max()
+        follows = (gradient.cosine > _FOLLOWS).mean() >= _NEARLY_ALWAYS
+        if has_floor and (is_exact or (follows and has_shrunk)):
+            yield (
+                name,
+                f"The gradient at {name}, of shape {shape}, follows from each output's own value "
+                f"(correlation {np.median(gradient.cosine):.4f}), and not from that example's "
+                "target. That is what a loss does when it broadcasts (n, 1) against (n,).",
+            )
+
+
+def _size(history: History) -> int:
+    return sum(math.prod(history.shape(name) or ()) for name in history.names("weight"))
