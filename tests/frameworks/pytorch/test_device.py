@@ -169,7 +169,7 @@ def test_a_draft_takes_all_it_needs_at_once_and_fetches_it_in_one_copy(
         draft.add(Tensor("h", "activation_grad", Dense(tensors[2]), scale=scale))
         draft.add(Tensor("w", "update", Dense(tensors[1], tensors[0])))
         later.add(Tensor("g", "activation_grad", Dense(tensors[3]), scale=scale))
-        draft.absorb(later, {"g": "h"})
+        draft.absorb(later, lambda name: {"g": "h"}.get(name, name))
     storages = [weakref.ref(x.zero_().untyped_storage()) for x in tensors]
     del tensors
     assert not any(storage() for storage in storages)

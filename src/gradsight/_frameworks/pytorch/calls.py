@@ -18,7 +18,7 @@ from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft
 from gradsight._core.tensors import INPUT, OUTPUT, Tensor
-from gradsight._frameworks.pytorch import audience, layers, private, recurrent, targets
+from gradsight._frameworks.pytorch import audience, backward, layers, private, recurrent, targets
 from gradsight._frameworks.pytorch.values import values_of
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class Calls:
         return torch.is_grad_enabled() and self._listener.begin_forward(module)
 
     def _close(self, forward: Forward, name: str) -> None:
-        if not forward.is_hooked:
+        if not (forward.is_hooked or backward.under_way):  # a recomputation may be cut short
             self.loose[name] = forward
 
     def _note(
