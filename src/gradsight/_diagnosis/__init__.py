@@ -89,10 +89,19 @@ def _run(rule: Rule, code: Code, history: History) -> list[Finding]:
 
 def _add(findings: list[Finding], new: Finding) -> None:
     for index, cause in enumerate(findings):
-        if cause.severity != "note" and new.code in {"stalled", *_SYMPTOMS.get(cause.code, ())}:
+        if _explains(cause, new):
             findings[index] = _absorbed(cause, new)
             return
     findings.append(new)
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    is_symptom = symptom.code in _SYMPTOMS.get(cause.code, ())
+    if cause.severity != "note":
+        return is_symptom or symptom.code == "stalled"
+    # What looked harmless was not, if its typical damage followed it.
+    is_damage = symptom.code in ("dead-neurons", "saturated-neurons", "non-finite")
+    return is_symptom and is_damage and (symptom.step or 0) > (cause.step or 0)
 
 
 def _absorbed(cause: Finding, symptom: Finding) -> Finding:

@@ -8,7 +8,7 @@ import numpy as np
 from gradsight._core.tensors import Array
 from gradsight._diagnosis.history import Curve, History
 
-# Weights that start at 0 are measured against the smallest usual initialisation.
+# Smaller weights are measured against this, the smallest usual initialisation.
 _LEAST_SCALE = 0.01
 
 
@@ -44,7 +44,10 @@ def typical(values: Array) -> float:
 def strides(history: History) -> Array:
     """The `grid` of each matrix's update as a share of its size."""
     names = matrices(history)
-    sizes = np.maximum(grid(history, names, "weight", "rms"), _LEAST_SCALE)
+    sizes = grid(history, names, "weight", "rms")
+    # What starts at 0 has no scale but the one that it takes on.
+    least = np.where(sizes[:, :1] == 0, over(np.nanmedian, sizes, axis=1)[:, None], 0)
+    sizes = np.maximum(sizes, np.maximum(least, _LEAST_SCALE))
     shares: Array = grid(history, names, "update", "rms") / sizes
     return shares
 
@@ -54,6 +57,12 @@ def stride(history: History, reduce: Callable[..., Array]) -> Curve:
     values = over(reduce, strides(history))
     known = np.isfinite(values)
     return Curve(history.steps[known], values[known])
+
+
+def is_warming_up(history: History) -> bool:
+    """Whether the rate is at its highest at the end, and still rising."""
+    rates = history.scalar("learning_rate").values
+    return len(rates) > 2 and bool(rates.max() == rates[-1] > rates[len(rates) * 3 // 4 - 1])
 
 
 def layers(history: History) -> list[str]:

@@ -8,9 +8,10 @@ import numpy as np
 
 from gradsight._core.findings import Finding
 from gradsight._diagnosis.history import History
-from gradsight._diagnosis.motion import by_framework
-from gradsight._diagnosis.progress import FEWEST_STEPS, levels, noise, progress
+from gradsight._diagnosis.motion import by_framework, is_warming_up
+from gradsight._diagnosis.progress import FEWEST_STEPS, Progress, levels, noise, progress
 
+_LITTLE = 0.15  # a share of the loss that fitting the mean and memorising a little can take off
 # Still fast: the last quarter of the run shed this share of the loss, and of all that was shed.
 _STILL_FALLING, _OF_THE_FALL = 0.03, 0.08
 # Validation must end this much above its best, for this many evaluations, to be more than noise.
@@ -25,14 +26,18 @@ def stalled(history: History) -> Iterator[Finding]:
     went = progress(history)
     if went.outcome == "unknown":
         history.skip("stalled", f"it takes {FEWEST_STEPS} losses")
-    elif not went.has_failed or went.began_trained or not math.isfinite(went.last):
         return
-    elif len(history.description.first_steps) > 1:
+    is_stuck = went.gain < _LITTLE and not _last_fall(went)
+    if not (went.has_failed or is_stuck) or went.began_trained or not math.isfinite(went.last):
+        return
+    if len(history.description.first_steps) > 1:
         history.skip("stalled", "optimizers that work against each other rightly have flat losses")
+    elif went.outcome == "flat" and is_warming_up(history):
+        history.skip("stalled", "the rate is still warming up")
     else:
         yield Finding(
             "stalled",
-            "error" if went.guess else "note",  # or else it may have converged before
+            "error" if went.has_failed and went.guess else "note",  # or it may have converged
             None,
             f"In {len(went.curve.steps)} steps the model has learnt next to nothing, and no other "
             f"rule says why. {went}",
@@ -47,20 +52,27 @@ def stopped_early(history: History) -> Iterator[Finding]:
     steps, losses = went.curve
     if not history.description.closed:
         history.skip("stopped-early", "the run has not ended")
-    elif len(losses) >= 4 and went.outcome != "diverged" and not went.began_trained:
-        *_, before, last = levels(losses, 4)
-        doubt = 2 * noise(losses[len(losses) // 2 :]) * math.sqrt(8 / len(losses))
-        least = max(doubt, _STILL_FALLING * abs(before), _OF_THE_FALL * (went.first - last))
-        if before - last > least:
-            yield Finding(
-                "stopped-early",
-                "note",
-                None,
-                f"The loss was still falling fast when the run ended: from {before:.4g} in the "
-                f"third quarter of its {len(losses)} steps to {last:.4g} in the last.",
-                "Train for longer" + by_framework(history, ", with more epochs.", ".", "."),
-                int(steps[-1]),
-            )
+    elif not went.began_trained and (fall := _last_fall(went)):
+        yield Finding(
+            "stopped-early",
+            "note",
+            None,
+            f"The loss was still falling fast when the run ended: from {fall[0]:.4g} in the third "
+            f"quarter of its {len(losses)} steps to {fall[1]:.4g} in the last.",
+            "Train for longer" + by_framework(history, ", with more epochs.", ".", "."),
+            int(steps[-1]),
+        )
+
+
+def _last_fall(went: Progress) -> tuple[float, float] | None:
+    """The loss in the last two quarters, if it still falls fast between them."""
+    losses = went.curve.values
+    if len(losses) < 4 or went.outcome == "diverged":
+        return None
+    *_, before, last = levels(losses, 4)
+    doubt = 2 * noise(losses[len(losses) // 2 :]) * math.sqrt(8 / len(losses))
+    least = max(doubt, _STILL_FALLING * abs(before), _OF_THE_FALL * (went.first - last))
+    return (before, last) if before - last > least else None
 
 
 def overfitting(history: History) -> Iterator[Finding]:
@@ -82,8 +94,8 @@ def overfitting(history: History) -> Iterator[Finding]:
                 "overfitting",
                 "note",
                 names[0],
-                f"{names[0]} rose from its best, {values[best]:.4g}, to {values[-1]:.4g}, while the "
-                f"training loss fell from {then:.4g} to {now:.4g}.",
+                f"{names[0]} rose from its best, {values[best]:.4g}, to {values[-1]:.4g}, while "
+                f"the training loss fell from {then:.4g} to {now:.4g}.",
                 f"Stop near step {steps[best]}"
                 + by_framework(
                     history, ", as EarlyStopping(restore_best_weights=True) does", "", ""

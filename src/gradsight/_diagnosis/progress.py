@@ -10,6 +10,7 @@ import numpy as np
 from gradsight._core.findings import Severity
 from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array
 from gradsight._diagnosis.history import Curve, History
+from gradsight._diagnosis.motion import layers
 
 # With fewer losses a trend cannot be told from the noise of batches.
 FEWEST_STEPS = 20
@@ -22,7 +23,7 @@ _DIVERGED = 2.0
 _FLAT, _WELL = 0.05, 0.5
 # How near the loss of a constant guess a level must be to be taken for it.
 _NEAR_GUESSING = 0.06
-# A model that begins below this share of a guess's loss was trained before, and may rightly be flat.
+# A model that begins below this share of a guess's loss was trained before, and may stay flat.
 _TRAINED = 0.6
 
 Outcome = Literal["unknown", "diverged", "flat", "improving"]
@@ -131,16 +132,21 @@ def _first_level(history: History, values: Array) -> float:
 
 
 def _guess(history: History, first: float) -> float | None:
-    """The entropy of equal classes, or the variance of continuous targets."""
-    shape, target = history.shape(OUTPUT), history.series(TARGET, "activation")
-    if not shape or target is None or not (target := target.where(target.is_finite)).steps.size:
+    """The entropy of equal classes, or the targets' variance."""
+    head = next((name for name in [OUTPUT, *layers(history)[-1:]] if history.shape(name)), OUTPUT)
+    shape, output = history.shape(head), history.series(head, "activation")
+    if not shape or output is None:
         return None
     entropy = math.log(max(shape[-1] if len(shape) > 1 else 1, 2))
-    if target.count[0] != math.prod(shape):
+    target = history.series(TARGET, "activation")
+    if target is None or not (target := target.where(target.is_finite)).steps.size:
+        return entropy if abs(first - entropy) < 2 * _NEAR_GUESSING * entropy else None
+    if target.count[0] != output.count[0]:
         return entropy
     variance = float(np.mean(target.std**2) + np.var(target.mean))
-    is_binary = np.allclose(target.norm**2, target.count - target.zeros)
-    if not is_binary:
+    if not np.allclose(target.norm**2, target.count - target.zeros):
         return variance or None
-    # Labels are one-hot or independent. An untrained model's loss tells which.
-    return min(entropy, math.log(2), key=lambda guess: abs(first - guess))
+    # Labels of 0 and 1 are one-hot or independent, under a cross-entropy or a squared error. The
+    # first loss tells which, unless the outputs vary as a trained model's do.
+    guesses = [entropy, math.log(2)] + [variance] * bool(output.std[0] ** 2 < variance / 2)
+    return min(guesses, key=lambda guess: abs(first - guess))

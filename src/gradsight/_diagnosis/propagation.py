@@ -43,7 +43,7 @@ class _Slope(NamedTuple):
         change = np.log10(self.norms / self.norms[0]) * np.sign(np.log(self.factor))
         return (
             f"Its norm is {self.norms[0]:.2g} at {self.names[0]!r} and {self.norms[-1]:.2g} at "
-            f"{self.names[-1]!r}, and has changed tenfold by {self.names[(change >= 1).argmax()]!r}."
+            f"{self.names[-1]!r}, and is tenfold off by {self.names[(change >= 1).argmax()]!r}."
         )
 
 
@@ -87,8 +87,8 @@ def exploding(history: History) -> Iterator[Finding]:
             "exploding-gradients",
             went.severity if is_huge else went.symptom_severity,
             slope.names[-1],
-            f"Before any update, the gradient grows {slope.factor:.3g}-fold on its way back through "
-            f"{len(slope.names)} layers. {slope}"
+            f"Before any update, the gradient grows {slope.factor:.3g}-fold on its way back "
+            f"through {len(slope.names)} layers. {slope}"
             + f" The last layers' outputs are of size {output:.2g}." * bool(is_huge)
             + f" {went}",
             f"Start from smaller weights, {_initialiser(history)}, or add normalisation layers. "
@@ -115,7 +115,7 @@ def vanishing_in_depth(history: History) -> Iterator[Finding]:
 
 
 def vanishing_in_time(history: History) -> Iterator[Finding]:
-    """Forgetting is no fault where the task needs no memory, so it counts only if the loss sticks."""
+    """Forgetting is no fault where the task needs no memory, so the loss must stick too."""
     went = progress(history)
     if went.trains_well or went.began_trained or went.outcome in ("unknown", "diverged"):
         return
@@ -135,8 +135,8 @@ def vanishing_in_time(history: History) -> Iterator[Finding]:
                 name,
                 f"In {name!r} the gradient falls {FALL}-fold within {short[-1][1]} of "
                 f"{short[-1][2]} time steps, so what came earlier teaches it nothing. {went}",
-                "Use an LSTM or a GRU whose forget gate starts open, shorten the sequences, or pool "
-                "or attend over all times. If sequences end in padding, mask it.",
+                "Use an LSTM or a GRU whose forget gate starts open, shorten the sequences, or "
+                "pool or attend over all times. If sequences end in padding, mask it.",
                 short[0][0],
             )
             return

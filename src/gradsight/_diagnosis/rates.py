@@ -1,18 +1,27 @@
 """Updates that are too large, or too small, for the loss to fall."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from gradsight._core.findings import Finding, Severity
-from gradsight._diagnosis.history import History
-from gradsight._diagnosis.motion import by_framework, matrices, over, stride, strides, typical
-from gradsight._diagnosis.progress import FEWEST_STEPS, levels, progress
+from gradsight._diagnosis.history import Curve, History
+from gradsight._diagnosis.motion import (
+    by_framework,
+    is_warming_up,
+    matrices,
+    over,
+    stride,
+    strides,
+    typical,
+)
+from gradsight._diagnosis.progress import FEWEST_STEPS, Progress, levels, noise, progress
 
 # Sizes are an update's share of its weights. Working rates give about 0.001 to 0.03, but healthy
 # runs stray far outside that, so a size counts only together with what the loss did.
 _LARGE = 0.05  # kept up, this replaces the weights every few dozen steps
-_VIOLENT = 0.5  # one such step wipes out the initialisation
+_VIOLENT, _OPENING = 0.25, 5  # a few such steps wipe out the initialisation
 _SMALL = 5e-4
 _SHORT_PATH = 0.3  # all updates laid end to end, as a share of the weights
 # A loss this many times its first level, or its best, was thrown there. Batches vary less.
@@ -21,43 +30,28 @@ _THROWN = 3.0
 _RECOVERED = 0.8
 
 
+class _Sign(NamedTuple):
+    step: int
+    evidence: str
+    is_harmful: bool
+
+
 def too_high(history: History) -> Iterator[Finding]:
-    went, largest, usual = progress(history), *(stride(history, f) for f in _REDUCTIONS)
+    went = progress(history)
+    largest, usual = stride(history, np.nanmax), stride(history, np.nanmedian)
     if not len(largest.steps) or not len(went.curve.steps):
         history.skip("learning-rate-high", "it takes the loss and the updates")
         return
-    steps, losses = went.curve
-    # Where single batches are wild, as with one example each, a peak must stand out from them too.
-    is_high = losses > _THROWN * abs(went.first)
-    is_thrown = is_high.any() and (went.has_failed or losses.max() > 2 * _THROWN * losses[0])
-    is_thrown = is_thrown or (is_high[1:5].any() and largest.values[0] > _VIOLENT)
-    peak, kept_up = largest.values.max(), typical(usual.values[len(usual.values) // 2 :])
-    is_violent = usual.values[:5].max() > _VIOLENT
-    stretches = levels(losses, 10)
-    has_relapsed = went.last - stretches.min() > max(stretches.min(), abs(went.first) / 4)
-    if is_thrown and peak > _LARGE:
-        began = int(steps[is_high.argmax()])
-        sign = f"The loss leapt to {losses.max():.4g} by step {steps[losses.argmax()]}."
-    elif is_violent and not went.trains_well and went.outcome != "unknown":
-        began, sign = int(largest.steps[0]), "The first updates overwrote the initial weights."
-    elif went.outcome != "unknown" and np.isfinite(went.last) and kept_up > _LARGE:
-        began, sign = (
-            int(usual.steps[(usual.values > _LARGE).argmax()]),
-            "The weights never settle.",
-        )
-    elif has_relapsed and np.isfinite(went.last) and peak > _LARGE and len(losses) >= FEWEST_STEPS:
-        began = int(largest.steps[largest.values.argmax()])
-        sign = f"The loss had been down to {stretches.min():.4g}, and rose again."
-    else:
+    if (sign := _overshoot(went, largest, usual)) is None:
         return
-    is_harmless = went.gain > _RECOVERED or (went.trains_well and not is_thrown)
-    severity: Severity = "note" if is_harmless and not went.has_failed else went.severity
+    began, peak = sign.step, largest.values.max()
+    severity: Severity = went.severity if went.has_failed or sign.is_harmful else "note"
     upto = strides(history)[:, : np.searchsorted(history.steps, began) + 1]
     yield Finding(
         "learning-rate-high",
         severity,
         matrices(history)[int(np.nan_to_num(over(np.nanmax, upto, axis=1)).argmax())],
-        f"{sign} One update was {peak:.2g} times the size of its weights, and the typical one "
+        f"{sign.evidence} One update was {peak:.2g} times the size of its weights, and the typical one "
         f"{typical(usual.values):.2g} times{_at_rate(history)}. {went}",
         f"Divide {_argument(history)} by 10 until the loss falls steadily. A warm-up or clipping "
         "the gradients may let you keep more of it.",
@@ -78,7 +72,7 @@ def too_low(history: History) -> Iterator[Finding]:
     if mean > _SMALL or path > _SHORT_PATH or went.trains_well:
         return
     rates = history.scalar("learning_rate").values
-    if len(rates) > 2 and rates[-1] > rates[len(rates) * 3 // 4]:
+    if is_warming_up(history):
         history.skip("learning-rate-low", "the rate is still warming up")
         return
     has_decayed = len(rates) > 0 and rates[-1] < rates.max() / 100
@@ -97,7 +91,38 @@ def too_low(history: History) -> Iterator[Finding]:
     )
 
 
-_REDUCTIONS = (np.nanmax, np.nanmedian)
+def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
+    steps, losses = went.curve
+    if largest.values.max() < _LARGE:
+        return None
+    # Where single batches are wild, as with one example each, a peak must stand out from them too.
+    jitter = _THROWN * noise(losses[len(losses) // 2 :])
+    is_high = losses > went.first + (_THROWN - 1) * abs(went.first)
+    if is_high.any() and (went.outcome == "diverged" or losses.max() > went.first + 2 * jitter):
+        evidence = f"The loss leapt to {losses.max():.4g} by step {steps[losses.argmax()]}."
+        return _Sign(int(steps[is_high.argmax()]), evidence, went.gain < _RECOVERED)
+    if went.outcome == "unknown":
+        return None
+    if not np.isfinite(went.last):  # it may have overflowed before it could be seen to rise
+        is_blown = usual.values[-1] > _THROWN and usual.steps[-1] >= steps[-1]
+        return (
+            _Sign(int(usual.steps[-1]), "An update blew the weights up.", True)
+            if is_blown
+            else None
+        )
+    if usual.values[:_OPENING].max() > _VIOLENT:
+        has_risen = losses[: 2 * _OPENING].max() > max(losses[0], went.first) + jitter
+        if has_risen or not went.trains_well:
+            evidence = "The first updates overwrote the initial weights."
+            return _Sign(int(usual.steps[0]), evidence, has_risen and not went.trains_well)
+    if typical(usual.values[len(usual.values) // 2 :]) > _LARGE and went.gain < _RECOVERED:
+        began = int(usual.steps[(usual.values > _LARGE).argmax()])
+        return _Sign(began, "The weights never settle.", not went.trains_well)
+    best = levels(losses, 10).min()
+    if went.last - best > max(abs(best), abs(went.first) / 4):
+        evidence = f"The loss had been down to {best:.4g}, and rose again."
+        return _Sign(int(largest.steps[largest.values.argmax()]), evidence, not went.trains_well)
+    return None
 
 
 def _at_rate(history: History) -> str:
