@@ -102,7 +102,7 @@ def plain_rnn_forgets_the_start(watch, faulty):
 def relu_on_negative_features(watch, faulty):
     """Weights that start positive meet inputs that are all negative."""
     data = sets.digits(white=-1)
-    start = keras.initializers.RandomUniform(-0.05 if faulty else -0.15, 0.15)
+    start = keras.initializers.RandomUniform(-0.1 if faulty else -0.15, 0.15)
     model = classifier(data, Dense(32, "relu", kernel_initializer=start, name="hidden"))
     return fit(watch, model, data)
 

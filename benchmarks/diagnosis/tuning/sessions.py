@@ -50,7 +50,8 @@ def run(watch, data, x, y, output, train_op):
 @in_own_graph
 def log_of_a_sure_sigmoid(watch, faulty):
     """The hand-written cross-entropy reaches 0 * log(0) once the model is confident."""
-    x, y = placeholders(data := sets.cancer())
+    data = sets.cancer()
+    x, y = placeholders(data := data._replace(y=1 - data.y, y_test=1 - data.y_test))
     p = tf.sigmoid(dense(tf.nn.relu(dense(x, 16, "hidden")), 1, "out"))
     q = p if faulty else tf.clip_by_value(p, 1e-6, 1 - 1e-6)
     loss = -tf.reduce_mean(y * tf.log(q) + (1 - y) * tf.log(1 - q))

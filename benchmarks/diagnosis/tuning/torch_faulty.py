@@ -186,7 +186,7 @@ def deep_sigmoid_stack(watch, faulty):
 @seeded
 def negative_biases(watch, faulty):
     model = mlp(64, 32, 32, 10)
-    nn.init.constant_(model[2].bias, -0.3 if faulty else 0)
+    nn.init.constant_(model[2].bias, -1 if faulty else 0)
     return fit(watch, model, sets.digits())
 
 
