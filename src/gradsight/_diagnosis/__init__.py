@@ -7,22 +7,22 @@ import numpy as np
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import SEVERITIES, Code, Finding
-from gradsight._diagnosis import direction, non_finite, outcomes, propagation, rates
+from gradsight._diagnosis import direction, non_finite, outcomes, propagation, rates, structure
 from gradsight._diagnosis.history import History, Rule
 from gradsight._diagnosis.progress import FEWEST_STEPS
 
 
 def _structure(*codes: Code) -> list[tuple[Code, Rule]]:
-    return []
+    return [(code, structure.RULES[code]) for code in codes]
 
 
 # Each may cause those below it.
 _RULES: list[tuple[Code, Rule]] = [
     *_structure("shape-broadcast", "output-loss-mismatch"),
     ("wrong-direction", direction.wrong_direction),
+    *_structure("replica-drift", "identical-neurons", "not-updated"),
     ("stale-gradients", direction.stale_gradients),
-    *_structure("replica-drift", "identical-neurons", "no-gradient", "not-updated"),
-    *_structure("unscaled-inputs"),
+    *_structure("no-gradient", "unscaled-inputs"),
     ("penalty-dominates", direction.penalty_dominates),
     ("exploding-gradients", propagation.exploding),
     ("learning-rate-high", rates.too_high),

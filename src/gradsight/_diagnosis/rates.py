@@ -51,8 +51,8 @@ def too_high(history: History) -> Iterator[Finding]:
         "learning-rate-high",
         severity,
         matrices(history)[int(np.nan_to_num(over(np.nanmax, upto, axis=1)).argmax())],
-        f"{sign.evidence} One update was {peak:.2g} times the size of its weights, and the typical one "
-        f"{typical(usual.values):.2g} times{_at_rate(history)}. {went}",
+        f"{sign.evidence} One update was {peak:.2g} times the size of its weights, and the typical "
+        f"one {typical(usual.values):.2g} times{_at_rate(history)}. {went}",
         f"Divide {_argument(history)} by 10 until the loss falls steadily. A warm-up or clipping "
         "the gradients may let you keep more of it.",
         began,

@@ -176,7 +176,9 @@ class Listener:
 
     def _finish(self, update: _Update, optimizer: Any | None, skipped: Any) -> None:
         known = dict(update.scalars)
-        if (leftover := self.passes.leftover(update.parameters)) is not None:
+        # `zero_grad` never reaches what the optimizer was not given, which is another fault.
+        held = update.parameters if optimizer is None else _parameters_of(optimizer)
+        if (leftover := self.passes.leftover(held)) is not None:
             known["leftover_gradient"] = leftover
         passes, gradients = self.passes.take(update.parameters)
         if losses := [each.loss for each in passes if each.loss is not None]:
@@ -189,7 +191,6 @@ class Listener:
         assert update.trainer.clock
         if log := oplog.current:
             if draft is not None and self.observer.wants_ops():
-                held = update.parameters if optimizer is None else _parameters_of(optimizer)
                 with log.aside():
                     self.observer.on_ops(GraphMaker(log, self.names, held).make(), lambda: None)
             log.end_step()
