@@ -17,12 +17,23 @@ _LOSSES = {
     "BinaryCrossEntropyWithLogitsBackward0": "binary_cross_entropy_with_logits",
 }
 _JOINS = ("Add", "Sub", "Mul", "Div", "Mean", "Sum", "ToCopy", "View", "Squeeze", "Clone", "Stack")
-_RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Expand", "ToCopy", "Transpose")
+_RESHAPES = (
+    "View",
+    "UnsafeView",
+    "Squeeze",
+    "Unsqueeze",
+    "Expand",
+    "ToCopy",
+    "Transpose",
+    "Select",
+)
 _LAYERS = ("Addmm", "Mm", "Convolution")
 _ACTIVATIONS = {
     "Relu": "relu", "LeakyRelu": "leaky_relu", "Elu": "elu", "Gelu": "gelu", "Silu": "silu",
     "Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "LogSoftmax": "log_softmax",
-    "Softplus": "softplus",
+    "Softplus": "softplus", "Hardtanh": "hardtanh", "Hardswish": "hardswish", "Mish": "mish",
+    "Hardsigmoid": "hardsigmoid", "Celu": "celu", "Threshold": "threshold", "Clamp": "clamp",
+    "ClampMin": "clamp",
 }  # fmt: skip
 _LABEL = "gradsight"
 
