@@ -9,16 +9,20 @@ from gradsight._core.findings import Finding
 from gradsight._core.tensors import OUTPUT, TARGET
 from gradsight._diagnosis.heads import loss_kind
 from gradsight._diagnosis.history import History
+from gradsight._diagnosis.progress import levels, progress
 from gradsight._diagnosis.wiring import Wiring
 
 # Compared with every target, an output has a gradient that follows from its own value alone. With
 # a squared error the two lie on a line, to within float32's rounding of the gradient. With other
-# losses they lie on a rising curve, and the outputs shrink towards one value.
-_ROUNDING, _FOLLOWS, _SHRUNK = 3e-6, 0.8, 0.5
-_NEARLY_ALWAYS = 0.9
+# losses they lie on a rising curve. A sound loss leaves them uncorrelated, or opposed.
+_ROUNDING, _FOLLOWS, _NEARLY_ALWAYS = 3e-6, 0.55, 0.85
+# A model that has yet to learn may follow too. So its outputs must have shrunk to this share of
+# their spread, or the loss have settled: its last quarter sheds under this share of its whole fall.
+_SHRUNK, _SETTLED = 0.5, 0.05
 _FEWEST_STEPS, _FEWEST_EXAMPLES = 8, 4  # two points always lie on a line
-# The targets' own spread then stays in the loss, whatever the outputs. It must be this share.
-_FLOOR = 0.01
+# The targets' own spread then stays in the loss, whatever the outputs. It must be this share
+# of it, given a line and given a curve.
+_FLOOR, _CLEAR_FLOOR = 0.01, 0.25
 
 _DIFFERENCES = ("Sub", "SquaredDifference")
 _SQUEEZES = {"torch": "prediction.squeeze(-1)", "keras": "keras.ops.squeeze(prediction, -1)"}
@@ -101,20 +105,29 @@ def _in_gradients(history: History, wiring: Wiring) -> Evidence:
         losses = loss.values[np.searchsorted(loss.steps, gradient.steps)]
         # What a squared error would lose if every output were at its own minimum.
         removable = gradient.norm**2 * output.std / (2 * gradient.std)
-        has_floor = np.median((removable < (1 - _FLOOR) * losses)[-_FEWEST_STEPS:]) == 1
+        floor = np.median((1 - removable / abs(losses))[-_FEWEST_STEPS:])
         scatter = gradient.std * np.sqrt(np.maximum(1 - gradient.cosine**2, 0))
         is_line = (scatter <= _ROUNDING * gradient.rms) & (gradient.cosine > 0)
         # A line fitted to points on a line has errors on a line too.
         is_exact = is_line.mean() >= _NEARLY_ALWAYS and _size(history) > 2
         has_shrunk = np.median(output.std[-_FEWEST_STEPS:]) < _SHRUNK * output.std.max()
         follows = (gradient.cosine > _FOLLOWS).mean() >= _NEARLY_ALWAYS
-        if has_floor and (is_exact or (follows and has_shrunk)):
+        is_curve = follows and (has_shrunk or _has_settled(history))
+        if (is_exact and floor > _FLOOR) or (is_curve and floor > _CLEAR_FLOOR):
             yield (
                 name,
                 f"The gradient at {name}, of shape {shape}, follows from each output's own value "
                 f"(correlation {np.median(gradient.cosine):.4f}), and not from that example's "
                 "target. That is what a loss does when it broadcasts (n, 1) against (n,).",
             )
+
+
+def _has_settled(history: History) -> bool:
+    went = progress(history)
+    if went.outcome != "improving":
+        return False
+    *_, before, last = levels(went.curve.values, 4)
+    return bool(before - last < _SETTLED * (went.first - went.last))
 
 
 def _size(history: History) -> int:

@@ -62,7 +62,7 @@ def _in_layers(history: History, wiring: Wiring) -> Verdicts:
     """What is wrong under any loss."""
     for name in wiring.names:
         function, values = wiring.function(name), wiring.values(name)
-        if function == "softmax" and (values.min == 1).all():
+        if (function == "softmax" and (values.min == 1).all()) or _is_lone_logit(history, name):
             yield name, judge_head(Head("distance", "softmax", units=1), history.framework)
         following = [wiring.function(u) for u in wiring.users[name] if wiring.type(u) in _SQUASHES]
         for second in (*following, history.facts(name).get("then")):
@@ -88,6 +88,14 @@ def _in_layers(history: History, wiring: Wiring) -> Verdicts:
             )
 
 
+def _is_lone_logit(history: History, name: str) -> bool:
+    """Whether a softmax that the run does not show is taken over this one unit."""
+    if history.facts(name).get("then") not in ("softmax", "log_softmax"):
+        return False
+    gradient = history.series(name, "activation_grad")
+    return (history.shape(name) or ())[-1:] == (1,) and bool(gradient and not gradient.norm.any())
+
+
 def _at_targets(history: History, wiring: Wiring) -> Iterator[tuple[str, Head]]:
     outputs = wiring.ends(OUTPUT)
     for target in wiring.ends(TARGET):
@@ -105,7 +113,8 @@ def _at_targets(history: History, wiring: Wiring) -> Iterator[tuple[str, Head]]:
         head = Head(loss, function, from_logits=from_logits)
         is_only = len(outputs) == len(wiring.ends(TARGET)) == 1
         shape = history.shape(outputs[0]) if is_only else None
-        if shape and len(shape) == 2 and shape[:1] == (history.shape(target) or ())[:1]:
+        fitting = shape[:1] if shape and loss == "sparse" else shape
+        if shape and len(shape) == 2 and history.shape(target) == fitting:
             head = replace(head, units=shape[1] if history.framework == "torch" else None)
         place = outputs[0] if is_only else target
         yield place, head if loss == "sparse" else _with_targets(head, wiring.values(target))

@@ -20,6 +20,8 @@ _MANY, _MOST = 0.6, 0.85
 # A neuron is saturated if its slope, averaged over examples, is below this share of the steepest.
 # Inputs with a deviation of 5 bring a tanh there; those of 1 leave it 0.6.
 _FLAT = 0.15
+# A good classifier is sure of its answers. One that is sure and wrong loses more than this.
+_SURE_AND_RIGHT = 0.2
 
 _RECTIFIERS = frozenset({"relu", "relu6"})
 _SQUASHES = frozenset({"sigmoid", "tanh"})
@@ -70,7 +72,8 @@ def starts_dead(history: History) -> bool:
 def saturated_neurons(history: History) -> Iterator[Finding]:
     steps, wiring = _window(history, "saturated-neurons"), Wiring(history)
     candidates = _candidates(history, wiring, _SQUASHES)
-    if not progress(history).has_failed:  # a good classifier is sure of its answers
+    went = progress(history)
+    if not (went.has_failed and went.last > _SURE_AND_RIGHT) or _is_game(history):
         candidates = {n: f for n, f in candidates.items() if not _is_head(wiring, n)}
     neurons = by_neuron(history, "activation", ["mean", "rms"], steps, list(candidates))
     layers = []
@@ -169,7 +172,8 @@ def _dead(history: History, steps: Array) -> list[_Layer]:
             zeros[name] = series.steps, series.zeros / np.maximum(series.count, 1)
     columns = ["zeros", "finite", "mean"]
     neurons = {
-        kind: by_neuron(history, kind, columns, steps, list(zeros)) for kind in kinds.values()
+        kind: by_neuron(history, kind, columns, steps, list(zeros))
+        for kind in {"activation", *kinds.values()}
     }
     layers = []
     for name, (its_steps, shares) in zeros.items():
@@ -177,8 +181,7 @@ def _dead(history: History, steps: Array) -> list[_Layer]:
             continue
         is_dead = ((counts[0] == counts[1]) & (counts[1] > 0)).all(axis=0)
         if kinds[name] != "activation":  # it may get no gradient because of what follows
-            means = by_neuron(history, "activation", ["mean"], steps, [name])[name][0]
-            is_dead &= (means <= 0).all(axis=0)
+            is_dead &= (neurons["activation"][name][2] <= 0).all(axis=0)
             if not shares[-1] < 1 and _may_be_on(history, name):
                 continue
         if is_dead.mean() >= _MANY:
@@ -214,14 +217,22 @@ def _first_of_worst(layers: list[_Layer]) -> _Layer:
     return next((layer for layer in layers if layer.share >= _MOST), layers[0])
 
 
+def _is_game(history: History) -> bool:
+    return len(history.description.first_steps) > 1
+
+
 def _finding(history: History, layers: list[_Layer], code: Code, state: str, fix: str) -> Finding:
     worst, went = _first_of_worst(layers), progress(history)
     # Healthy training also ends with idle neurons, but does not begin with them.
     is_born_so = worst.onset == history.steps[0]
     severity: Severity = "note"
-    if worst.share >= _MOST:
+    if worst.share == 1 and code == "dead-neurons" and not went.trains_well:
+        severity = went.severity
+    elif _is_game(history) or (went.began_trained and not went.has_failed):
+        severity = "note"  # a flat loss says nothing against them
+    elif worst.share >= _MOST:
         severity = went.severity if is_born_so else went.symptom_severity
-    elif went.has_failed or (is_born_so and not went.trains_well):
+    elif went.is_guessing or went.outcome == "diverged" or (is_born_so and not went.trains_well):
         severity = "warning"
     others = [layer.name for layer in layers if layer is not worst]
     return Finding(
