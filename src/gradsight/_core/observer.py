@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self
 from gradsight._core.backlog import Backlog
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._core.ops import OpGraph
+from gradsight._core.source import depth_of_user
 from gradsight._core.tensors import Array, Tensor
 
 
@@ -140,7 +141,7 @@ class Observer(ABC):
         """Say, once for each topic, what is being missed and what to do about it."""
         if topic not in self.warned:
             self.warned[topic] = message
-            warnings.warn(f"gradsight: {message}", GradsightWarning, stacklevel=2)
+            warnings.warn(f"gradsight: {message}", GradsightWarning, depth_of_user())
 
     @contextmanager
     def guard(self, task: str) -> Iterator[None]:

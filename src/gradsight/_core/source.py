@@ -56,3 +56,9 @@ def stack_now() -> Stack:
 def call_site() -> int:
     """Stands for the very instructions that led here, in libraries too."""
     return hash(tuple((id(frame.f_code), frame.f_lasti) for frame in live_frames()))
+
+
+def depth_of_user() -> int:
+    """The `stacklevel` at which a warning of the caller's points to the user's own line."""
+    files = (frame.f_code.co_filename for frame in live_frames())
+    return next((depth for depth, file in enumerate(files) if is_users(file)), 1)

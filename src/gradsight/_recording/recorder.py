@@ -3,7 +3,7 @@
 import math
 import os
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -201,15 +201,16 @@ class Recorder(Observer):
         return sorted(series, key=lambda each: place_of(*each))
 
     def _report_non_finite(
-        self, step: int, scalars: Mapping[str, float], records: Iterable[Record]
+        self, step: int, scalars: Mapping[str, float], records: Collection[Record]
     ) -> None:
         """An activation may be a mask of -inf, and a skipped step's gradients do no harm."""
         harmed = [] if math.isfinite(scalars.get("loss", 0)) else ["the loss"]
         if not scalars.get("skipped"):
             harmed += [
                 f"the {record.kind} of {record.name!r}"
+                for kind in WEIGHT_KINDS
                 for record in records
-                if record.kind in WEIGHT_KINDS
+                if record.kind == kind
                 and record.summary.moments.finite < record.summary.moments.size
             ]
         if harmed:
