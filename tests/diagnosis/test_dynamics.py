@@ -93,7 +93,7 @@ def curves(dir, losses, **others):
         ("penalty-dominates", {"rate": 0.01, "decay": 0.1}),
         ("exploding-gradients", {"depth": 6, "activation": "relu", "gain": 5}),
         ("vanishing-gradients", {"depth": 7, "activation": "sigmoid"}),
-        ("stalled", {"shuffled": True}),
+        ("stalled", {"shuffled": True, "steps": 100}),
         ("non-finite", {"nan_at": 30}),
     ],
 )
@@ -106,6 +106,11 @@ def test_the_cause_is_the_only_serious_finding(tmp_path, code, fault):
 @pytest.mark.parametrize("options", [{}, {"l2": 1e-3}, {"depth": 4, "activation": "relu"}])
 def test_a_healthy_run_gets_notes_at_most(tmp_path, options):
     assert serious(train(tmp_path, **options)) == []
+
+
+def test_a_slow_start_that_is_cut_short_has_not_stalled(tmp_path):
+    report = train(tmp_path, rate=1e-3, steps=24)
+    assert [finding.code for finding in report.findings] == ["stopped-early"]
 
 
 def test_a_warm_up_is_not_a_low_rate(tmp_path):

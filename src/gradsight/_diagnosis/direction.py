@@ -23,7 +23,7 @@ _STEEPEST = 2.0
 # An L2 penalty's gradient has a cosine of 1 with its weight, and an L1 penalty's about 0.8.
 _ALONG_WEIGHT = 0.7
 # Shares of the weights' first size. Learning alone leaves them as large as they were, or larger.
-_SHRINKING, _SHRUNK, _COLLAPSED = 0.9, 0.4, 0.1
+_SHRINKING, _WANING, _SHRUNK, _COLLAPSED = 0.9, 0.65, 0.4, 0.1
 # The gradient at the output measures the error alone, with no penalty. Shares of its first size.
 _UNFITTED, _FITTED = 0.7, 0.4
 
@@ -132,15 +132,21 @@ def penalty_dominates(history: History) -> Iterator[Finding]:
     left = sizes[:, -1] / sizes[:, 0]
     along = over(np.nanmedian, grid(history, names, "weight_grad", "cosine")[:, :_OPENING], axis=1)
     is_pulled = (left < _SHRUNK) | ((left < _SHRINKING) & (along > _ALONG_WEIGHT))
-    if not is_pulled.any() or went.outcome == "diverged":
+    if (left < _WANING).all():
+        is_pulled[:] = True
+    # Where the inputs predict nothing, the data alone takes the last layer to 0.
+    if not is_pulled[: max(len(names) - 1, 1)].any() or went.outcome == "diverged":
         return
     errors = over(np.nanmax, grid(history, layers(history)[-1:], "activation_grad", "rms"))
     error_left = np.divide(typical(errors[-8:]), typical(errors[:3]))
     if not went.has_failed and not error_left > _FITTED:
         return
     worst = int(np.where(is_pulled, left, np.inf).argmin())
-    is_harmed = error_left > _UNFITTED and (is_pulled.mean() >= 1 / 2 or left[worst] < _COLLAPSED)
-    severity: Severity = "error" if went.has_failed else "warning" if is_harmed else "note"
+    is_crushed = (is_pulled.mean() >= 1 / 2 and left[worst] < _SHRUNK) or left[worst] < _COLLAPSED
+    is_harmed = error_left > _UNFITTED and (is_crushed or along[worst] > _ALONG_WEIGHT)
+    # The loss falls as the penalty does, so it cannot show that nothing was learnt.
+    has_failed = went.has_failed or (is_harmed and left.max() < _SHRUNK)
+    severity: Severity = "error" if has_failed else "warning" if is_harmed else "note"
     how = (
         f"Its gradient points along the weight itself (cosine {along[worst]:.2f}), as a penalty's "
         "does."

@@ -1,7 +1,7 @@
 """How the loss went. It decides how serious every other finding is."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 from weakref import WeakKeyDictionary
 
@@ -19,8 +19,10 @@ FEWEST_STEPS = 20
 _OPENING, _LEAP, _FEWEST_EXAMPLES = 8, 1.5, 16
 # A loss that ends this many times as high as it began has diverged.
 _DIVERGED = 2.0
+_RUN_AWAY = 16.0  # beyond what a few noisy batches or a rival can do
 # Fitting the targets' mean alone often takes a few percent off. Half takes real learning.
 _FLAT, _WELL = 0.05, 0.5
+_SURE = 3.0  # standard errors
 # How near the loss of a constant guess a level must be to be taken for it.
 _NEAR_GUESSING = 0.06
 # A model that begins below this share of a guess's loss was trained before, and may stay flat.
@@ -41,6 +43,8 @@ class Progress:
     is_guessing: bool = False
     guess: float | None = None
     """The loss of a constant guess, if the outputs and targets suggest one."""
+    has_rivals: bool = False
+    """Other optimizers train too, and may hold this loss up, as in a GAN."""
 
     @property
     def began_trained(self) -> bool:
@@ -53,7 +57,10 @@ class Progress:
 
     @property
     def has_failed(self) -> bool:
-        return self.outcome == "diverged" or (self.outcome == "flat" and not self.began_trained)
+        if self.has_rivals:
+            return self.outcome == "diverged" and not self.last <= _RUN_AWAY * abs(self.first)
+        beats_guessing = self.guess is not None and self.last < (1 - _NEAR_GUESSING) * self.guess
+        return self.outcome == "diverged" or (self.outcome == "flat" and not beats_guessing)
 
     @property
     def trains_well(self) -> bool:
@@ -69,7 +76,8 @@ class Progress:
     @property
     def symptom_severity(self) -> Severity:
         """Of something that healthy runs show too."""
-        return "note" if self.trains_well else self.severity
+        is_fine = self.trains_well or (self.has_rivals and not self.has_failed)
+        return "note" if is_fine else self.severity
 
     def __str__(self) -> str:
         if math.isnan(self.first):
@@ -84,7 +92,8 @@ _known: WeakKeyDictionary[History, Progress] = WeakKeyDictionary()
 
 def progress(history: History) -> Progress:
     if history not in _known:
-        _known[history] = _measure(history)
+        has_rivals = len(history.description.first_steps) > 1
+        _known[history] = replace(_measure(history), has_rivals=has_rivals)
     return _known[history]
 
 
@@ -96,6 +105,13 @@ def levels(values: Array, parts: int) -> Array:
 def noise(values: Array) -> float:
     """The standard deviation from one batch to the next, whatever the trend."""
     return float(np.sqrt(np.mean(np.diff(values) ** 2) / 2)) if len(values) > 1 else 0.0
+
+
+def is_falling(values: Array) -> bool:
+    """Whether the trend, once the first quarter is over, is beyond what noise makes."""
+    late = values[len(values) // 4 :]
+    times = np.arange(len(late)) - (len(late) - 1) / 2
+    return bool(np.dot(times, late - late.mean()) < -_SURE * noise(late) * np.linalg.norm(times))
 
 
 def _measure(history: History) -> Progress:
@@ -112,15 +128,17 @@ def _measure(history: History) -> Progress:
     ending = values[-max(len(values) // 10, min(len(values) // 4, _OPENING), 1) :]
     last = float(ending.mean())
     if len(values) < FEWEST_STEPS:
-        has_run_away = first > 0 and last > _DIVERGED**4 * first
+        has_run_away = first > 0 and last > _RUN_AWAY * first
         return Progress("diverged" if has_run_away else "unknown", curve, first, last)
-    doubt = 2 * noise(ending) * math.sqrt(1 / _OPENING + 1 / len(ending))
     if first > 0 and np.median(ending) > _DIVERGED * first:
         return Progress("diverged", curve, first, last)
     guess = _guess(history, first)
     late = levels(values, 4)[2:]
     is_guessing = guess is not None and bool((abs(late - guess) < _NEAR_GUESSING * guess).all())
-    is_flat = is_guessing or first - last < max(_FLAT * abs(first), min(doubt, abs(first) / 3))
+    # A loss that has sunk to a guess's is no better for the trend. One that set out from it may be.
+    has_sunk = guess is not None and is_guessing and (last > guess or first > _LEAP * guess)
+    is_setting_out = last < first and not has_sunk and is_falling(values)
+    is_flat = (is_guessing or first - last < _FLAT * abs(first)) and not is_setting_out
     return Progress("flat" if is_flat else "improving", curve, first, last, is_guessing, guess)
 
 
@@ -149,4 +167,8 @@ def _guess(history: History, first: float) -> float | None:
     # Labels of 0 and 1 are one-hot or independent, under a cross-entropy or a squared error. The
     # first loss tells which, unless the outputs vary as a trained model's do.
     guesses = [entropy, math.log(2)] + [variance] * bool(output.std[0] ** 2 < variance / 2)
-    return min(guesses, key=lambda guess: abs(first - guess))
+    nearest = min(guesses, key=lambda guess: abs(first - guess))
+    share = float(target.mean.mean())
+    if nearest == math.log(2) and 0 < share < 1:  # rare labels are easier to guess
+        return -share * math.log(share) - (1 - share) * math.log(1 - share)
+    return nearest

@@ -102,9 +102,11 @@ def vanishing_in_depth(history: History) -> Iterator[Finding]:
         return
     went, slope = progress(history), _slope(history, slice(_OPENING))
     if slope.factor < 1 / _FADED:
+        # Adam, which rescales each weight's gradient, often grows out of a faint start.
+        lasts = _slope(history, slice(-_OPENING, None)).factor < 1 / _GROWN
         yield Finding(
             "vanishing-gradients",
-            went.symptom_severity,
+            went.symptom_severity if lasts or went.has_failed else "note",
             slope.names[-1],
             f"The gradient shrinks {1 / slope.factor:.3g}-fold on its way back through "
             f"{len(slope.names)} layers. {slope} {went}",

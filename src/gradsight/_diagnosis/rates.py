@@ -98,7 +98,11 @@ def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
     # Where single batches are wild, as with one example each, a peak must stand out from them too.
     jitter = _THROWN * noise(losses[len(losses) // 2 :])
     is_high = losses > went.first + (_THROWN - 1) * abs(went.first)
-    if is_high.any() and (went.outcome == "diverged" or losses.max() > went.first + 2 * jitter):
+    stands_out = losses.max() > max(losses[0], went.first) + 2 * jitter
+    # A loss also rises when its targets move. Then no large update comes just before.
+    leap, top = np.searchsorted(largest.steps, steps[[is_high.argmax(), losses.argmax()]])
+    is_pushed = (largest.values[max(leap - _OPENING, 0) : top + 1] > _LARGE).any()
+    if is_high.any() and is_pushed and (went.outcome == "diverged" or stands_out):
         evidence = f"The loss leapt to {losses.max():.4g} by step {steps[losses.argmax()]}."
         return _Sign(int(steps[is_high.argmax()]), evidence, went.gain < _RECOVERED)
     if went.outcome == "unknown":
@@ -118,8 +122,11 @@ def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
     if typical(usual.values[len(usual.values) // 2 :]) > _LARGE and went.gain < _RECOVERED:
         began = int(usual.steps[(usual.values > _LARGE).argmax()])
         return _Sign(began, "The weights never settle.", not went.trains_well)
+    if went.has_failed and largest.values.max() > _VIOLENT and stands_out:
+        evidence = f"The loss rose to {losses.max():.4g}, and never came down."
+        return _Sign(int(largest.steps[(largest.values > _VIOLENT).argmax()]), evidence, True)
     best = levels(losses, 10).min()
-    if went.last - best > max(abs(best), abs(went.first) / 4):
+    if went.last - best > max(abs(went.first) / 4, jitter):
         evidence = f"The loss had been down to {best:.4g}, and rose again."
         return _Sign(int(largest.steps[largest.values.argmax()]), evidence, not went.trains_well)
     return None
