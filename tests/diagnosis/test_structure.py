@@ -104,6 +104,12 @@ def test_no_gradient(judge, gradient, is_fault):
     assert judge(*network(change=change)) == [("error", "no-gradient", "l0/kernel")] * is_fault
 
 
+def test_a_variable_that_a_graph_cuts_off_has_no_gradient(judge):
+    tensors, facts = network()
+    facts["early"] = {"held": False, "cut_off": True}
+    assert judge(tensors, facts) == [("error", "no-gradient", "early")]
+
+
 def test_a_bias_that_cancels_needs_no_gradient(judge):
     idle = {("l0/bias", kind): np.zeros(8) for kind in ("weight", "weight_grad", "update")}
     tensors, facts = network(change=lambda *_: idle)
@@ -253,7 +259,7 @@ def test_dead_neurons_are_dated(tmp_path):
     def change(step, _, found):
         return {("l0", "activation"): found["l0", "activation"] * (step < 5)}
 
-    history = history_of(tmp_path, *network(change=change), steps=24, loss=lambda _: 1)
+    history = history_of(tmp_path, *network(change=change), steps=24, loss=lambda _: np.log(3))
     (found,) = findings_of(history)
     assert (found.severity, found.code, found.name, found.step) == (
         "error",

@@ -8,7 +8,7 @@ import numpy as np
 from gradsight._core.errors import listing
 from gradsight._core.findings import Code, Finding, Severity
 from gradsight._core.tensors import OUTPUT, TARGET, Array
-from gradsight._diagnosis.history import History
+from gradsight._diagnosis.history import History, Series
 from gradsight._diagnosis.progress import progress
 from gradsight._diagnosis.wiring import Wiring, by_neuron, role_of
 
@@ -127,7 +127,7 @@ def _candidates(history: History, wiring: Wiring, functions: Set[str]) -> dict[s
             function = history.facts(name)["then"]
             if any(wiring.function(user) == function for user in wiring.users[name]):
                 continue
-        if function in functions and name not in in_loss:
+        if function and function in functions and name not in in_loss:
             values = wiring.values(name)
             mark = values.count.tobytes(), values.norm.tobytes()  # a container repeats its last
             if mark not in seen or (wiring.weights[name] and not values.norm.any()):
@@ -165,29 +165,35 @@ def _dead(history: History, steps: Array) -> list[_Layer]:
         name: "activation_grad" if _is_input(history, name, _RECTIFIERS) else "activation"
         for name in candidates
     }
-    zeros = {}
-    for name, kind in kinds.items():
-        series = history.series(name, kind)
-        if series and series.zeros[-1] >= _MANY * series.count[-1]:
-            zeros[name] = series.steps, series.zeros / np.maximum(series.count, 1)
-    columns = ["zeros", "finite", "mean"]
+    suspects = [name for name, kind in kinds.items() if _is_mostly_zero(history.series(name, kind))]
+    if not len(steps):
+        return []
+    earlier = history.steps[history.steps < steps[0]]
+    read = np.union1d(earlier[:: len(earlier) // _WINDOW + 1], steps)
     neurons = {
-        kind: by_neuron(history, kind, columns, steps, list(zeros))
+        kind: by_neuron(history, kind, ["zeros", "finite", "mean"], read, suspects)
         for kind in {"activation", *kinds.values()}
     }
     layers = []
-    for name, (its_steps, shares) in zeros.items():
-        if (counts := neurons[kinds[name]].get(name)) is None or counts.shape[1] < _FEWEST_STEPS:
+    for name in suspects:
+        counts, series = neurons[kinds[name]].get(name), history.series(name, kinds[name])
+        if counts is None or series is None:
             continue
-        is_dead = ((counts[0] == counts[1]) & (counts[1] > 0)).all(axis=0)
+        its_steps = np.intersect1d(read, series.steps)
+        is_late, is_off = its_steps >= steps[0], (counts[0] == counts[1]) & (counts[1] > 0)
+        is_dead = is_off[is_late].all(axis=0) & (is_late.sum() >= _FEWEST_STEPS)
         if kinds[name] != "activation":  # it may get no gradient because of what follows
-            is_dead &= (neurons["activation"][name][2] <= 0).all(axis=0)
-            if not shares[-1] < 1 and _may_be_on(history, name):
+            is_dead &= neurons["activation"][name][2, -1] <= 0
+            if not series.norm[-1] and _may_be_on(history, name):
                 continue
         if is_dead.mean() >= _MANY:
-            onset = _onset(its_steps, shares >= (0.5 + is_dead.mean() / 2) * _MOST)
+            onset = _onset(its_steps, is_off[:, is_dead].mean(axis=1) >= _MOST)
             layers.append(_Layer(name, candidates[name], int(is_dead.sum()), len(is_dead), onset))
     return layers
+
+
+def _is_mostly_zero(series: Series | None) -> bool:
+    return bool(series and series.zeros[-1] >= _MANY * series.count[-1])
 
 
 def _may_be_on(history: History, name: str) -> bool:
@@ -232,8 +238,10 @@ def _finding(history: History, layers: list[_Layer], code: Code, state: str, fix
         severity = "note"  # a flat loss says nothing against them
     elif worst.share >= _MOST:
         severity = went.severity if is_born_so else went.symptom_severity
-    elif went.is_guessing or went.outcome == "diverged" or (is_born_so and not went.trains_well):
+    elif went.is_guessing or went.outcome == "diverged":
         severity = "warning"
+    elif is_born_so and not went.trains_well and worst.share > 0.5 + worst.width**-0.5:
+        severity = "warning"  # more than chance, which may switch off half
     others = [layer.name for layer in layers if layer is not worst]
     return Finding(
         code,

@@ -46,7 +46,9 @@ def no_gradient(history: History) -> Iterator[Finding]:
     if len(history.steps) < _FEWEST_STEPS:
         history.skip("no-gradient", f"needs {_FEWEST_STEPS} recorded steps")
     wiring = Wiring(history)
-    lacks = {name: lack for name in _trained(history) if (lack := _lack(history, name))}
+    facts = history.description.facts
+    lacks = {name: "no gradient" for name in facts if facts[name].get("cut_off")}
+    lacks |= {name: lack for name in _trained(history) if (lack := _lack(history, name))}
     if "only zeros" in lacks.values():
         is_dead = starts_dead(history)
         lacks = {
@@ -62,7 +64,8 @@ def no_gradient(history: History) -> Iterator[Finding]:
     if others := [name for name in lacks if name not in alike]:
         message += f" The data gives none to {listing(others)} either."
     names = history.names("weight")
-    if later := [n for n in names[names.index(first) :] if n not in lacks and _is_fed(history, n)]:
+    names = names[names.index(first) :] if first in names else names
+    if later := [name for name in names if name not in lacks and _is_fed(history, name)]:
         message += f" The next weight that gets one is {later[0]!r}."
     fix = (
         "Between these weights and the loss, look for "
@@ -72,7 +75,7 @@ def no_gradient(history: History) -> Iterator[Finding]:
     is_idle = all("recurrent_kernel" in name or "weight_hh" in name for name in lacks)
     if is_idle:
         fix = "A sequence of one step leaves them nothing to do. Look at the order of the axes."
-    step = int(_series(history, first, "weight").steps[0])
+    step = int((history.series(first, "weight") or history).steps[0])
     yield Finding("no-gradient", "note" if is_idle else "error", first, message, fix, step)
 
 
@@ -183,14 +186,15 @@ def _unheld(history: History) -> list[str]:
     found = []
     facts = history.description.facts
     for name in dict.fromkeys([*history.names("weight"), *facts]):
-        if history.facts(name).get("held", True) or history.facts(name).get("restricted"):
+        known = history.facts(name)
+        if known.get("held", True) or known.get("restricted") or known.get("cut_off"):
             continue
         if (weight := history.series(name, "weight")) is not None:
             is_idle = _is_fed(history, name) and _is_steady(weight)
         elif name in history.description.kinds:
             is_idle = False  # another optimizer's steps have it
         else:
-            layer = facts[name].get("layer")
+            layer = known.get("layer")
             arriving = (history.series(f"{layer}{part}", "activation_grad") for part in _PARTS)
             is_idle = not layer or any(each and each.norm.any() for each in arriving)
         if is_idle:
