@@ -4,10 +4,12 @@ BIN := .venv/bin
 .PHONY: demo test quick lint
 
 demo: .venv/demo.installed
-	$(BIN)/gradsight run examples/digits.py
+	rm -rf runs/demo
+	$(BIN)/gradsight run --dir runs/demo examples/digits.py
+	@echo "\nTo open this run in a browser: $(BIN)/gradsight view runs/demo"
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadscope
+	$(BIN)/pytest -n 2 --dist loadscope -rfEs
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist loadscope -m "not slow"
