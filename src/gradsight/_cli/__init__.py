@@ -11,6 +11,7 @@ from gradsight._cli.diagnose import diagnose
 from gradsight._cli.export import export
 from gradsight._cli.run import run
 from gradsight._cli.show import show
+from gradsight._cli.view import view
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._export.text import printable
 
@@ -29,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, check, debug, show, diagnose, export],
+    commands=[run, check, debug, show, diagnose, view, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradsight")

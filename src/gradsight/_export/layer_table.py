@@ -14,6 +14,7 @@ from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
 from gradsight._store.description import Description
+from gradsight._store.layers import fact, forward_order, is_gate, layer_of
 from gradsight._store.reader import Reader
 from gradsight._store.rows import PROFILE, SCALAR, STEP
 from gradsight._store.shaping import in_forward_order
@@ -111,7 +112,7 @@ def _spread(steps: list[int]) -> list[int]:
 
 
 def _section(optimizer: str, steps: list[int], found: Any, description: Description) -> Section:
-    homes = {name: _layer_of(name, description) for name in description.names("weight")}
+    homes = {name: layer_of(name, description) for name in description.names("weight")}
     cells: dict[tuple[str, str, int], list[_Row]] = defaultdict(list)
     scalars, present = {}, set()
     for row in found.drop_columns(PROFILE).filter(pc.field("step").isin(steps)).to_pylist():
@@ -121,9 +122,9 @@ def _section(optimizer: str, steps: list[int], found: Any, description: Descript
                 scalars[name] = row["value"]
         elif kind not in (STEP, *STATE_KINDS):
             if kind in WEIGHT_KINDS:
-                if kind in description.kinds.get(_whole(name), ()):
-                    continue  # a gate, whose elements are counted with the whole weight
-                name = homes.setdefault(name, _layer_of(name, description))
+                if is_gate(name, kind, description):
+                    continue
+                name = homes.setdefault(name, layer_of(name, description))
             cells[name, kind, row["step"]].append(row)
             present.add(name)
 
@@ -147,7 +148,7 @@ def _section(optimizer: str, steps: list[int], found: Any, description: Descript
             trend=next((trend for trend in trends if set(trend) != {None}), [None] * len(steps)),
         )
 
-    layers = [layer(name) for name in _forward_order(description, homes) if name in present]
+    layers = [layer(name) for name in forward_order(description, homes) if name in present]
     return Section(
         optimizer, steps[-1], steps, scalars, layers, _recurrent(found, steps[-1], description)
     )
@@ -159,42 +160,10 @@ def _recurrent(found: Any, step: int, description: Description) -> list[Recurren
     for row in in_forward_order(table, description.names()).to_pylist():
         time, norm = row["time_index"], row["time_norm"]
         if time:
-            backwards = bool(_fact(row["name"], "backwards", description))
+            backwards = bool(fact(row["name"], "backwards", description))
             measured = reach(Profile(np.array(time), np.array(norm)), backwards)
             states.append(Recurrent(row["name"], backwards, measured, time, norm))
     return states
-
-
-def _whole(name: str) -> str:
-    """What `lstm:c` or `kernel:forget` is a part of; "" for a name that is no part."""
-    return name.rpartition(":")[0]
-
-
-def _fact(name: str, fact: str, description: Description) -> Any:
-    """A part has the facts of the whole, unless it has its own."""
-    facts = description.facts
-    return (facts.get(_whole(name) or name, {}) | facts.get(name, {})).get(fact)
-
-
-def _layer_of(weight: str, description: Description) -> str:
-    return _fact(weight, "layer", description) or weight.rpartition("/")[0] or weight
-
-
-def _forward_order(description: Description, homes: dict[str, str]) -> list[str]:
-    """A layer stands where its output does. One with weights alone precedes what is inside it."""
-    places = {name: float(place) for place, name in enumerate(description.kinds)}
-    outputs = {
-        name: places[name]
-        for name, kinds in description.kinds.items()
-        if not set(kinds) <= set(WEIGHT_KINDS)
-    }
-    order = dict(outputs)
-    for weight, home in homes.items():
-        if home not in order:
-            parts = (f"{home}/", f"{home}:")
-            inside = (place - 0.5 for name, place in outputs.items() if name.startswith(parts))
-            order[home] = next(inside, places.get(weight, math.inf))
-    return sorted(order, key=order.__getitem__)
 
 
 def _norm(rows: Sequence[_Row]) -> float:

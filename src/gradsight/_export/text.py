@@ -19,16 +19,16 @@ def finding_lines(text: str) -> list[tuple[str, str | None]]:
 
 def strict_json(data: Any) -> str:
     """JSON has no NaN or Infinity, so those become strings of their names."""
-    return json.dumps(_spelled_out(data), indent=2, allow_nan=False)
+    return json.dumps(spelled_out(data), indent=2, allow_nan=False)
 
 
-def _spelled_out(value: Any) -> Any:
+def spelled_out(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = dataclasses.asdict(value)
     if isinstance(value, dict):
-        return {key: _spelled_out(item) for key, item in value.items()}
+        return {key: spelled_out(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_spelled_out(item) for item in value]
+        return [spelled_out(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value
