@@ -1,0 +1,106 @@
+// A heat map of a layer's neurons against steps, which can be sorted and marks the dead.
+
+import { el, exact, toNumber } from "./dom.js";
+import { heatMap } from "./heat.js";
+import { box, choice, chooseTensor, counted, lacking, note, percent, section, titleOf } from "./layer_parts.js";
+
+const HEIGHT = 260; // aimed at, in pixels
+const MOST_LISTED = 40;
+
+/** @type {(layer: import("./layer_parts.js").Layer) => number} 0 where it is not known. */
+export const neuronCount = (layer) =>
+  (layer.tensors.find(({ name, neurons }) => name === layer.name && neurons)?.neurons.total ?? 0);
+
+/** Such as "0–3, 7". */
+function ranges(indices) {
+  const stretches = [];
+  for (const index of indices.toSorted((a, b) => a - b)) {
+    if (stretches.at(-1)?.[1] === index - 1) stretches.at(-1)[1] = index;
+    else stretches.push([index, index]);
+  }
+  const words = stretches.map(([first, last]) => (first === last ? first : `${first}–${last}`));
+  return words.slice(0, MOST_LISTED).join(", ") + (words.length > MOST_LISTED ? ", …" : "");
+}
+
+function sayWhoIsDead(parent, layer) {
+  const [dead, total] = [layer.dead.length, neuronCount(layer)];
+  if (!dead) return total && note(parent, `None of ${counted(total, "neuron")} is dead.`);
+  const count = total ? `${dead} of ${counted(total, "neuron")}` : counted(dead, "neuron");
+  const share = total ? ` (${percent(dead / total)})` : "";
+  note(
+    parent,
+    el("strong", { className: "layer-alarm" }, `${count} ${dead === 1 ? "is" : "are"} dead${share}`),
+    `: ${ranges(layer.dead)}. Output or gradient is exactly 0 for every example in the last steps shown.`,
+  );
+}
+
+/** The mean RMS over the steps where it is finite. */
+function size(row) {
+  const finite = row.filter(Number.isFinite);
+  return finite.reduce((sum, value) => sum + value, 0) / (finite.length || 1);
+}
+
+function sorted(neurons, order) {
+  const bySize = (a, b) => b.size - a.size;
+  const byLife = (a, b) => b.dead - a.dead || (a.dead ? a.lastLive - b.lastLive : bySize(a, b));
+  return neurons.toSorted({ index: () => 0, size: bySize, dead: byLife }[order]);
+}
+
+/**
+ * @param {Element} parent
+ * @param {import("./layer_parts.js").View} view
+ * @returns {import("./layer_parts.js").Drawn[]}
+ */
+export function showNeurons(parent, view) {
+  const { layer } = view;
+  const outputs = layer.tensors.filter(({ kind }) => kind.startsWith("activation"));
+  if (!outputs.length) return [];
+  const { body, controls } = section(parent, "neurons", "Neurons");
+  sayWhoIsDead(body, layer);
+  const tensors = outputs.filter(({ neurons }) => neurons?.step.length);
+  if (!tensors.length) {
+    lacking(body, view, "values by neuron");
+    return [];
+  }
+
+  const dead = new Set(layer.dead);
+  // A dead ReLU has an output of 0 and may still be sent a gradient: show what tells.
+  const isZeroNow = ({ index, rms }) => index.some((each, i) => dead.has(each) && rms[i].at(-1) === 0);
+  const liked = tensors.find(({ neurons }) => isZeroNow(neurons))?.kind ?? "activation_grad";
+  const tensor = chooseTensor(controls, layer, tensors, "neurons", liked);
+  const orders = [["index", "index"], ["size", "size"], ["dead", "dead first"]];
+  const order = choice(controls, "Sort by", "sort", orders, dead.size ? "dead" : "index");
+
+  const { step, index, rms, mean, zeros, total } = tensor.neurons;
+  const neurons = sorted(
+    index.map((each, place) => {
+      const values = rms[place].map(toNumber);
+      const isDead = tensor.name === layer.name && dead.has(each);
+      return { index: each, place, values, dead: isDead, size: size(values), lastLive: values.findLastIndex(Boolean) };
+    }),
+    order,
+  );
+  if (index.length < total) note(body, `The map shows ${index.length} of ${counted(total, "neuron")}.`);
+
+  const label = (neuron) => `${neuron.index}${neuron.dead ? " dead" : ""}`;
+  const chart = heatMap(box(body, "layer-cell"), {
+    title: `${titleOf(tensor, layer)} by neuron`,
+    yLabel: "neuron",
+    legend: "RMS",
+    rows: neurons.map((neuron) => ({ label: label(neuron) })),
+    first: step,
+    last: step,
+    values: neurons.map(({ values }) => values),
+    rowHeight: Math.min(20, Math.max(1, Math.round(HEIGHT / neurons.length))),
+    describe(row, column) {
+      const { place, values } = neurons[row];
+      const share = zeros[place][column];
+      if (share == null) return `neuron ${label(neurons[row])}, step ${step[column]}: not recorded`;
+      return (
+        `neuron ${label(neurons[row])}, step ${step[column]}: RMS ${exact(values[column])}, ` +
+        `mean ${exact(toNumber(mean[place][column]))}, ${percent(share)} zeros`
+      );
+    },
+  });
+  return [chart];
+}

@@ -1,0 +1,77 @@
+// A statistic of each of a layer's tensors against steps, with the other runs laid over.
+
+import { seriesColour } from "./colours.js";
+import { el, toNumber } from "./dom.js";
+import { box, choice, counted, isGate, section, titleOf } from "./layer_parts.js";
+import { lineChart } from "./lines.js";
+
+const STATISTICS = {
+  rms: { words: "RMS", columns: ["rms"], log: true },
+  mean: { words: "mean", columns: ["mean"] },
+  std: { words: "std", columns: ["std"], log: true },
+  range: { words: "min and max", columns: ["max", "min"] },
+  zeros: { words: "share of zeros", columns: ["zeros"] },
+  broken: { words: "NaN and Inf count", columns: ["nans", "infs"] },
+};
+
+/** The statistics cover finite elements only, so alone they would hide a NaN among them. */
+function values(stats, column) {
+  const marks = column === "rms";
+  return stats[column].map((value, i) => {
+    if (marks && stats.nans[i]) return NaN;
+    return marks && stats.infs[i] ? Infinity : toNumber(value);
+  });
+}
+
+function seriesOf(tensor, runs, { words, columns }) {
+  return runs.flatMap((run) => {
+    const same = run.layer.tensors.find(({ name, kind }) => name === tensor.name && kind === tensor.kind);
+    if (!same) return [];
+    return columns.map((column, i) => ({
+      label: [runs.length > 1 && run.name, columns.length > 1 && column].filter(Boolean).join(" ") || words,
+      x: same.stats.step,
+      y: values(same.stats, column),
+      colour: seriesColour(run.index),
+      dash: i ? [5, 4] : undefined,
+    }));
+  });
+}
+
+function sayWhatIsNotFinite(parent, { stats }) {
+  const first = stats.step.findIndex((_, i) => stats.nans[i] || stats.infs[i]);
+  if (first < 0) return;
+  const counts = [[stats.nans[first], "NaN"], [stats.infs[first], "Inf"]].filter(([count]) => count);
+  const words = counts.map((pair) => counted(...pair)).join(" and ");
+  parent.append(el("p", { className: "layer-alarm" }, `${words} at step ${stats.step[first]}`));
+}
+
+/**
+ * @param {Element} parent
+ * @param {import("./layer_parts.js").View} view
+ * @returns {import("./layer_parts.js").Drawn[]}
+ */
+export function showStatistics(parent, { layer, runs }) {
+  const { body, controls } = section(parent, "statistics", "Statistics");
+  const options = Object.entries(STATISTICS).map(([key, { words }]) => [key, words]);
+  const statistic = STATISTICS[choice(controls, "Statistic", "statistic", options)];
+  const wholes = layer.tensors.filter((tensor) => !isGate(tensor, layer));
+  const showsGates =
+    wholes.length < layer.tensors.length &&
+    choice(controls, "Gates", "gates", [["together", "together"], ["apart", "one by one"]]) === "apart";
+
+  const byName = Map.groupBy(showsGates ? layer.tensors : wholes, ({ name }) => name);
+  return [...byName.values()].flatMap((tensors) => {
+    const row = box(body, "layer-row");
+    const cells = tensors.map(() => box(row, "layer-cell")); // all first, so each knows its width
+    return tensors.map((tensor, i) => {
+      const chart = lineChart(cells[i], {
+        title: titleOf(tensor, layer),
+        yLabel: statistic.words,
+        log: Boolean(statistic.log),
+        series: seriesOf(tensor, runs, statistic),
+      });
+      sayWhatIsNotFinite(cells[i], tensor);
+      return chart;
+    });
+  });
+}

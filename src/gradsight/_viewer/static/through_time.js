@@ -1,0 +1,96 @@
+// How a recurrent layer's gradient fades or grows on its way back through a sequence.
+
+import { seriesColour } from "./colours.js";
+import { exact, format, toNumber } from "./dom.js";
+import { heatMap } from "./heat.js";
+import { atCursor, box, chooseTensor, lacking, nearest, section, titleOf } from "./layer_parts.js";
+import { lineChart } from "./lines.js";
+
+const HEIGHT = 200; // aimed at, in pixels
+const MOST_ROWS = 200;
+
+/** This run at one step, and each other run at its nearest. */
+function seriesAt(step, tensor, runs) {
+  return runs.flatMap((run) => {
+    const same = run.layer.tensors.find(({ name, kind }) => name === tensor.name && kind === tensor.kind);
+    if (!same?.time?.step.length) return [];
+    const column = nearest(same.time.step, step);
+    return {
+      label: `${runs.length > 1 ? `${run.name}, ` : ""}step ${same.time.step[column]}`,
+      x: same.time.time[column],
+      y: same.time.norm[column].map(toNumber),
+      colour: seriesColour(run.index),
+    };
+  });
+}
+
+function ends(times, norms) {
+  const at = (i) => `${format(toNumber(norms.at(i)))} at time ${times.at(i)}`;
+  return times.length > 1 ? `The norm is ${at(0)}, and ${at(-1)}.` : "";
+}
+
+/** Rows of times, the latest on top. Each cell is the [time, norm] with the largest norm. */
+function rowsOf({ time, norm }) {
+  const times = [...new Set(time.flat())].sort((a, b) => b - a);
+  const width = Math.ceil(times.length / MOST_ROWS);
+  const rowOf = new Map(times.map((each, i) => [each, Math.floor(i / width)]));
+  const rows = times.filter((_, i) => i % width === 0).map((each) => ({ label: `${each}`, cells: time.map(() => null) }));
+  time.forEach((sequence, column) =>
+    sequence.forEach((each, i) => {
+      const [{ cells }, value] = [rows[rowOf.get(each)], toNumber(norm[column][i])];
+      if (!cells[column] || Number.isNaN(value) || value > cells[column][1]) cells[column] = [each, value];
+    }),
+  );
+  return rows;
+}
+
+/**
+ * @param {Element} parent
+ * @param {import("./layer_parts.js").View} view
+ * @returns {import("./layer_parts.js").Drawn[]}
+ */
+export function showThroughTime(parent, view) {
+  const { layer, runs } = view;
+  const states = layer.tensors.filter(({ kind }) => kind.startsWith("state"));
+  if (!states.length) return [];
+  const { body, controls } = section(parent, "time", "Through time");
+  const tensors = states.filter(({ time }) => time?.step.length);
+  if (!tensors.length) {
+    lacking(body, view, "norms through time");
+    return [];
+  }
+  const tensor = chooseTensor(controls, layer, tensors, "time", "state_grad");
+  const { step, time, norm } = tensor.time;
+  const title = titleOf(tensor, layer);
+  const row = box(body, "layer-row");
+  const [left, right] = [box(row, "layer-cell"), box(row, "layer-cell")];
+  const [holder, words] = [box(left, ""), box(left, "layer-note")];
+
+  const curve = atCursor(step, (column) => {
+    words.textContent = ends(time[column], norm[column]);
+    return lineChart(holder, {
+      title: `${title} at step ${step[column]}`,
+      xLabel: "time in the sequence",
+      yLabel: "L2 norm",
+      log: true,
+      series: seriesAt(step[column], tensor, runs),
+    });
+  });
+  const rows = rowsOf(tensor.time);
+  const map = heatMap(right, {
+    title: `${title} over training`,
+    yLabel: "time in the sequence",
+    legend: "L2 norm",
+    rows,
+    first: step,
+    last: step,
+    values: rows.map(({ cells }) => cells.map((cell) => cell?.[1] ?? null)),
+    rowHeight: Math.min(20, Math.max(1, Math.round(HEIGHT / rows.length))),
+    describe(row, column) {
+      const cell = rows[row].cells[column];
+      if (!cell) return `step ${step[column]}: the sequence is shorter`;
+      return `time ${cell[0]}, step ${step[column]}: norm ${exact(cell[1])}`;
+    },
+  });
+  return [curve, map];
+}
