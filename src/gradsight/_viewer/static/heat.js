@@ -1,0 +1,156 @@
+// A heat map of rows against the shared step axis.
+
+import { el, exact, format, toNumber } from "./dom.js";
+import { followPointer } from "./pointer.js";
+import { PAINTS, colourScale } from "./scale.js";
+import { runs } from "./source.js";
+import { state, subscribe } from "./state.js";
+import { stepRange, ticks } from "./steps.js";
+
+const LEAST_WIDTH = 2; // CSS pixels, so that a one-step spike shows at any zoom.
+const LABEL_HEIGHT = 10; // Lower rows get only a few labels.
+const TALLEST_CANVAS = 16000;
+
+/** Each column's edges in steps. It reaches to the next, but not across rows that were lost. */
+function columnEdges(first, last, gaps) {
+  return first.map((start, i) => {
+    const next = first[i + 1] ?? last[i] + 1;
+    const lost = gaps.find(([from]) => from > last[i] && from < next);
+    return [start - 0.5, Math.max(lost?.[0] ?? next, last[i] + 1) - 0.5];
+  });
+}
+
+function paint(canvas, levels, edges, rowHeight) {
+  const width = Math.round(canvas.clientWidth * devicePixelRatio);
+  const rowPixels = Math.max(1, Math.floor(Math.min(rowHeight * devicePixelRatio, TALLEST_CANVAS / levels.length)));
+  Object.assign(canvas, { width, height: rowPixels * levels.length });
+  const context = canvas.getContext("2d");
+  const [left, right] = stepRange();
+  const least = Math.ceil(LEAST_WIDTH * devicePixelRatio);
+  const pixel = (step) => Math.round(((step - left) / (right - left)) * width);
+  const spans = edges.map(([from, to]) => {
+    if (to <= left || from >= right) return [0, 0];
+    const start = Math.max(0, Math.min(pixel(from), width - least));
+    return [start, Math.min(width, Math.max(pixel(to), start + least))];
+  });
+  levels.forEach((row, y) => {
+    const line = new Uint8Array(width);
+    spans.forEach(([start, end], column) => {
+      for (let x = start; x < end; x++) line[x] = Math.max(line[x], row[column]);
+    });
+    for (let start = 0, x = 1; x <= width; x++) {
+      if (line[x] === line[start]) continue;
+      context.fillStyle = PAINTS[line[start]];
+      context.fillRect(start, y * rowPixels, x - start, rowPixels - (rowHeight >= 14 ? 1 : 0));
+      start = x;
+    }
+  });
+}
+
+function stepTicks() {
+  const [left, right] = stepRange();
+  const tick = (step) => el("span", { style: { left: `${((step - left) / (right - left)) * 100}%` } }, step.toLocaleString());
+  return ticks(left, right).map(tick);
+}
+
+/**
+ * Draw a heat map, with each row's value at the cursor beside it.
+ * @param {HTMLElement} parent
+ * @param {object} options
+ * @param {string} options.title
+ * @param {string} options.yLabel
+ * @param {string} options.legend what the colour means
+ * @param {{label: string | Element}[]} options.rows
+ * @param {number[]} options.first each column's first step
+ * @param {number[]} options.last each column's last step
+ * @param {(number | string | null)[][]} options.values by row, then by column
+ * @param {boolean} [options.log]
+ * @param {number} [options.rowHeight]
+ * @param {object} [options.scale] a `colourScale` to share with other maps
+ * @param {[number, number][]} [options.gaps] steps whose rows were lost
+ * @param {Node[]} [options.controls] shown beside the title
+ * @param {(row: number, column: number) => string} [options.describe] the tooltip
+ * @param {(row: number, column: number) => void} [options.onPick] on a click, or on Enter with `byKey` true
+ * @returns {{element: HTMLElement, destroy: () => void}}
+ */
+export function heatMap(parent, options) {
+  const { title, yLabel, legend, rows, first, last, values, log = true, rowHeight = 18, controls, onPick } = options;
+  const { scale = colourScale(values, log), gaps = runs[state.run]?.gaps ?? [], describe = describeCell } = options;
+  const levels = values.map((row) => row.map(scale.level));
+  const edges = columnEdges(first, last, gaps);
+  const columnAt = (step) => edges.findIndex(([from, to]) => step >= from && step < to);
+  const rowAt = (down) => Math.floor(down * rows.length);
+  const labelled = rowHeight >= LABEL_HEIGHT;
+
+  const beside = (content, row) =>
+    el("div", { style: { top: `${(row + 0.5) * rowHeight}px`, lineHeight: `${Math.max(rowHeight, 12)}px` } }, content);
+  const every = labelled ? 1 : Math.ceil(28 / rowHeight);
+  const labels = el("div", { class: "row-labels" }, rows.map(({ label }, row) => row % every === 0 && beside(label, row)));
+  const readings = el("div", { class: "readings" }, labelled && rows.map((_, row) => beside("", row)));
+  const readAt = el("span", { class: "read-at" });
+  const canvas = el("canvas", { role: "img", "aria-label": `${title}: ${legend}, by ${yLabel} and step` });
+  const area = el("div", { style: { height: `${rows.length * rowHeight}px` } }, canvas);
+  const axis = el("div", { class: "ticks" });
+  const element = el(
+    "figure",
+    { class: "chart", role: "figure", "aria-label": title },
+    el("figcaption", null, el("h3", null, title), controls, scale.legend(legend)),
+    el("div", { class: "heat head" }, el("span", { class: "y-label" }, yLabel), el("span"), readAt),
+    el("div", { class: "heat" }, labels, area, readings),
+    el("div", { class: "heat foot" }, el("span"), axis, el("span", { class: "x-label" }, "step")),
+  );
+  parent.append(element);
+
+  function describeCell(row, column) {
+    const { label } = rows[row];
+    return `${label.textContent ?? label}\n${stepsOf(first[column], last[column])}\n${legend}: ${exact(values[row][column])}`;
+  }
+
+  /** Without a cursor, the readings are of the last column in view that has any. */
+  function read() {
+    const isLatest = (start, i) => start < stepRange()[1] && values.some((row) => row[i] != null);
+    const column = state.step === null ? first.findLastIndex(isLatest) : columnAt(state.step);
+    readAt.textContent = labelled && column >= 0 ? stepsOf(first[column], last[column]) : "";
+    [...readings.children].forEach((reading, row) => {
+      const value = toNumber(values[row][column]);
+      reading.textContent = format(value);
+      reading.className = value !== null && (!Number.isFinite(value) || (log && value === 0)) ? "alarming" : "";
+    });
+  }
+
+  function draw() {
+    paint(canvas, levels, edges, rowHeight);
+    axis.replaceChildren(...stepTicks());
+    read();
+  }
+
+  const pointer = followPointer(area, {
+    stops: first,
+    describe: (step, down) => (rows.length && columnAt(step) >= 0 ? describe(rowAt(down), columnAt(step)) : null),
+    onClick: (step, down) => columnAt(step) >= 0 && onPick?.(rowAt(down), columnAt(step), false),
+  });
+  let keyedRow = 0;
+  area.addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && rows.length) onPick?.(keyedRow, Math.max(0, columnAt(state.step ?? first[0])), true);
+    const direction = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (!direction) return;
+    event.preventDefault();
+    keyedRow = Math.min(Math.max(keyedRow + direction, 0), rows.length - 1);
+    readings.children[keyedRow]?.scrollIntoView({ block: "nearest" });
+    pointer.describeCursor((keyedRow + 0.5) / rows.length);
+  });
+  const resizes = new ResizeObserver(draw); // It also fires once at the start, before the first frame.
+  resizes.observe(area);
+  const endings = [subscribe(["from", "to"], draw), subscribe(["step"], read), pointer.destroy];
+  return {
+    element,
+    destroy() {
+      resizes.disconnect();
+      for (const end of endings) end();
+      element.remove();
+    },
+  };
+}
+
+/** @type {(first: number, last: number) => string} A column's steps, in words. */
+export const stepsOf = (first, last) => (first === last ? `step ${first}` : `steps ${first}–${last}`);
