@@ -22,4 +22,10 @@ def load(
         rank: Keep to one process's records.
         attempt: Read one attempt whole, counted from 0, with the rows that later ones hide.
     """
-    return Run(Reader(Path(dir).expanduser().absolute(), optimizer, rank, attempt))
+    return Run(Reader(Path(dir).expanduser().absolute(), optimizer, rank, attempt), _as_html)
+
+
+def _as_html(reader: Reader) -> str:
+    from gradsight._viewer.page import framed  # only a notebook pays for the import
+
+    return framed(reader)

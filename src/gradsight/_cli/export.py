@@ -7,18 +7,19 @@ import click
 
 from gradsight._core.errors import GradsightError
 
-FORMATS = ["tensorboard", "csv"]  # each is a module of _export, with a function `export`
+# Each module has a function `export`.
+FORMATS = {"tensorboard": "_export.tensorboard", "csv": "_export.csv", "html": "_viewer.page"}
 
 
 @click.command()
 @click.argument("dir", type=click.Path(path_type=Path))
-@click.option("--to", required=True, type=click.Choice(FORMATS), help="The format.")
+@click.option("--to", required=True, type=click.Choice(list(FORMATS)), help="The format.")
 @click.option(
     "-o",
     "--output",
     required=True,
     type=click.Path(path_type=Path),
-    help="A folder. For csv, a name that ends in .csv gets the statistics alone.",
+    help="A folder; for html, a file. For csv, a name ending in .csv gets the statistics alone.",
 )
 def export(dir: Path, to: str, output: Path) -> None:
     """Write a run in another format."""
@@ -26,7 +27,7 @@ def export(dir: Path, to: str, output: Path) -> None:
 
     reader = Reader(dir)
     try:
-        written = import_module(f"gradsight._export.{to}").export(reader, output)
+        written = import_module(f"gradsight.{FORMATS[to]}").export(reader, output)
     except OSError as error:
         raise GradsightError(f"Cannot write to '{output}' ({error}). Choose another -o.") from None
     for path in written:

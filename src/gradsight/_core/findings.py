@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from gradsight._core import notebook
 from gradsight._core.errors import GradsightError, nearest
 
 Severity = Literal["error", "warning", "note"]
@@ -81,17 +82,42 @@ class Report:
         raise GradsightError("A report is neither true nor false. Use report.ok or assert_ok().")
 
     def __repr__(self) -> str:
+        parts = [self._tally(), *map(str, self.findings)]
+        if lines := [f"{codes}: {reason}" for codes, reason in self._reasons()]:
+            parts.append("\n".join(["Not checked:", *map(_indented, lines)]))
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        rows = (
+            (
+                f.severity,
+                f.code,
+                " ".join(filter(None, [f.name, f.source])),
+                f.step,
+                f.message,
+                f.fix,
+            )
+            for f in self.findings
+        )
+        return (
+            notebook.paragraph(self._tally())
+            + notebook.table(["Severity", "Code", "Where", "Step", "Evidence", "Fix"], rows)
+            + notebook.table(["Not checked", "Reason"], self._reasons())
+        )
+
+    def _tally(self) -> str:
         counts = {s: sum(f.severity == s for f in self.findings) for s in SEVERITIES}
         tally = ", ".join(f"{n} {s}{'s' * (n > 1)}" for s, n in counts.items() if n)
         if not tally:
             tally = "No findings from the rules that could run" if self.unchecked else "No findings"
-        parts = [f"{tally}.", *map(str, self.findings)]
+        return f"{tally}."
+
+    def _reasons(self) -> list[tuple[str, str]]:
+        """The codes that were not checked, gathered by their reason."""
         by_reason: dict[str, list[str]] = {}
         for code, _, reason in (each.partition(": ") for each in self.unchecked):
             by_reason.setdefault(reason, []).append(code)
-        if lines := [f"{', '.join(codes)}: {reason}" for reason, codes in by_reason.items()]:
-            parts.append("\n".join(["Not checked:", *map(_indented, lines)]))
-        return "\n\n".join(parts)
+        return [(", ".join(codes), reason) for reason, codes in by_reason.items()]
 
 
 def as_codes(codes: str | Iterable[str]) -> set[str]:

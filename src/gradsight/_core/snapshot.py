@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradsight._core import notebook
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.ops import OpGraph
 from gradsight._core.patterns import select_one
 from gradsight._core.tensors import KINDS, Array, require_kind
+
+_NOTEBOOK_ROWS = 300
 
 
 @dataclass(repr=False, eq=False)
@@ -111,6 +114,24 @@ class Snapshot:
         unkept = f", {len(self.unkept)} tensors as statistics only" if self.unkept else ""
         names = f"{len(self.names())} names{unkept}"
         return f"<Snapshot of {self.optimizer}, step {self.step}{loss}, {names}>"
+
+    def _repr_html_(self) -> str:
+        kept = [(name, kind) for name in self.names() for kind in KINDS if (name, kind) in self]
+        headings = ["Name", "Kind", "Shape", "RMS", "Min", "Max", "Zeros", "NaN", "Inf"]
+        rows = ([*key, *self._cells(*key)] for key in kept[:_NOTEBOOK_ROWS])
+        html = notebook.paragraph(repr(self)[1:-1]) + notebook.table(headings, rows)
+        if (more := len(kept) - _NOTEBOOK_ROWS) > 0:
+            html += notebook.paragraph(f"And {more:,} more tensors, which names() lists.")
+        return html
+
+    def _cells(self, name: str, kind: str) -> list[str | float | None]:
+        values = self._find(name, kind)
+        shape = "not kept" if values is None else str(values.shape)
+        if values is None and self._summaries[name, kind] is None:
+            return [shape, *[None] * 6]
+        of = self.summary(name, kind).moments
+        sizes = [of.norm / math.sqrt(of.finite), of.min, of.max] if of.finite else [None] * 3
+        return [shape, *sizes, int(of.zeros), int(of.nans), int(of.infs)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ from gradsight._store.description import Description
 
 @dataclass
 class Members:
-    """What belongs to one layer."""
+    """What belongs to one layer. A gate is only a part of a weight, and is left out."""
 
-    weights: list[str]  # without their gates
+    weights: list[str]
     series: list[tuple[str, str]]  # the name and kind of each tensor, its output first
 
 
@@ -25,7 +25,9 @@ def layers(description: Description) -> dict[str, Members]:
         for kind in kinds:
             if kind in WEIGHT_KINDS:
                 home = homes[name] = layer_of(name, description)
-                if not is_gate(name, kind, description) and name not in found[home].weights:
+                if is_gate(name, kind, description):
+                    continue
+                if name not in found[home].weights:
                     found[home].weights.append(name)
             elif kind in STATE_KINDS and whole(name) in description.kinds:
                 home = whole(name)

@@ -1,6 +1,6 @@
 """A recorded run, as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
 
@@ -33,8 +33,8 @@ class Run:
     Tables are pandas DataFrames in step order, with an `optimizer` column.
     """
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, reader: Reader, as_html: Callable[[Reader], str]) -> None:
+        self._reader, self._as_html = reader, as_html
 
     @property
     def dir(self) -> Path:
@@ -42,6 +42,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run '{self.dir}': {len(self.steps())} recorded steps, {len(self.names())} names>"
+
+    def _repr_html_(self) -> str:
+        return self._as_html(self._reader)
 
     def steps(self) -> list[int]:
         """The steps whose tensors were recorded."""

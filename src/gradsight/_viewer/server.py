@@ -4,7 +4,6 @@ import ipaddress
 import re
 import socket
 from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,10 +16,10 @@ from starlette.routing import Route
 
 from gradsight._core.errors import GradsightError
 from gradsight._export.text import printable
+from gradsight._viewer import STATIC
 from gradsight._viewer.answers import Answers, NotFound
 from gradsight._viewer.points import EVERY_STEP, Detail, as_json
 
-STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": (
