@@ -68,7 +68,7 @@ export function followPointer(area, { describe, stops, onClick, range }) {
     pressed = locate(event);
     area.setPointerCapture(event.pointerId);
   };
-  area.onpointermove = (event) => {
+  area.onpointerenter = area.onpointermove = (event) => {
     const { across, down, x } = locate(event);
     for (const line of lines) placeLine(line, across);
     showTooltip(describe(x, down), event.clientX, event.clientY);

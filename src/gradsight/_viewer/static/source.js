@@ -47,7 +47,8 @@ export function onNewRows(callback) {
 export async function followRuns(onContact) {
   try {
     const latest = await get("runs");
-    if (JSON.stringify(latest) !== JSON.stringify(runs)) {
+    const isBusy = document.querySelector(":is(.plot:active, select:open)"); // A redraw would end a drag or shut a menu.
+    if (!isBusy && JSON.stringify(latest) !== JSON.stringify(runs)) {
       runs.splice(0, runs.length, ...latest);
       await Promise.all([...listeners].map((callback) => callback()));
     }
