@@ -34,7 +34,7 @@ def unmerged(dir, steps):
 def merge(dir, chunks):
     merger = merging.Merger(dir)
     for chunk in chunks:
-        merger.add(chunk, nbytes=100)
+        merger.add(chunk, length=1, nbytes=100)
 
 
 def test_a_new_attempt_hides_earlier_rows_from_its_first_step_and_deletes_nothing(tmp_path):

@@ -20,7 +20,7 @@ from gradsight._store.reader import Reader
 from gradsight._store.rows import STATISTICS
 from tests.synthetic import Recording
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*already holds a run")
+pytestmark = pytest.mark.filterwarnings("ignore:.*already holds a run", "ignore:.*went non-finite")
 
 
 class Rank(Recording):

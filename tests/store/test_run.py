@@ -132,6 +132,7 @@ def test_a_run_without_steps_has_empty_tables_with_their_columns(tmp_path, run):
     assert list(empty.stats()) == list(run.stats())
 
 
+@pytest.mark.filterwarnings("ignore:.*went non-finite")
 def test_nan_and_inf_survive_the_disk(tmp_path):
     with Recording(tmp_path) as recording:
         recording.step({("a", "activation"): [[np.nan, np.inf], [np.nan, np.nan]]}, loss=-np.inf)

@@ -13,6 +13,7 @@ from gradsight._core.errors import GradsightError, listing
 from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
+from gradsight._store import rollups
 from gradsight._store.description import Description
 from gradsight._store.layers import fact, forward_order, is_gate, layer_of
 from gradsight._store.reader import Reader
@@ -73,7 +74,7 @@ class LayerTable:
 
 def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
     """At this step, or at each optimizer's last. Only the steps of the trend lines are read."""
-    trends = {name: _spread(steps) for name, steps in _steps_up_to(reader, step).items()}
+    trends = {name: _spread(reader, steps) for name, steps in _steps_up_to(reader, step).items()}
     wanted = sorted({step for steps in trends.values() for step in steps})
     found = reader.read(["value", "count", "norm", "zeros", "nans", "infs", *PROFILE], step=wanted)
     description = reader.description()  # after the rows, so that it has every name of a live run
@@ -103,12 +104,14 @@ def _steps_up_to(reader: Reader, step: int | None) -> dict[str, list[int]]:
     }
 
 
-def _spread(steps: list[int]) -> list[int]:
+def _spread(reader: Reader, steps: list[int]) -> list[int]:
     """A few of the steps, evenly spaced in training although early ones are recorded more often."""
     if len(steps) <= TREND_STEPS:
         return steps
     places = np.searchsorted(steps, np.linspace(steps[0], steps[-1], TREND_STEPS))
-    return [steps[place] for place in np.unique(places)]
+    even, recorded = [steps[place] for place in places[:-1]], set(steps)
+    quick = zip(rollups.nearest_sampled(reader.run, even), even, strict=True)
+    return sorted({near if near in recorded else step for near, step in quick} | {steps[-1]})
 
 
 def _section(optimizer: str, steps: list[int], found: Any, description: Description) -> Section:

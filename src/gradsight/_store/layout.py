@@ -13,7 +13,7 @@ from gradsight._core.errors import GradsightError
 
 FORMAT = 1
 MARKER = "gradsight.json"
-ATTEMPTS, RECORDS, TENSORS = "attempts", "records", "tensors"
+ATTEMPTS, RECORDS, ROLLUPS, TENSORS = "attempts", "records", "rollups", "tensors"
 
 
 class Source(NamedTuple):

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from gradsight._store import sizes
-from gradsight._store.reader import Reader
+from gradsight._store import rollups, sizes
+from gradsight._store.parquet import Wanted
+from gradsight._store.reader import NO_END, Reader
 from gradsight._store.rows import STEP
-
-_NO_END = 2**62
 
 
 def extremes(
@@ -22,13 +21,26 @@ def extremes(
     or for the kind "update_ratio" the largest update norm over weight norm. It is null where the
     tensor is empty or the weight is 0. `nans` and `infs` say whether any step had one.
     """
-    span = range(-_NO_END if first is None else first, _NO_END if last is None else last + 1)
+    span = range(-NO_END if first is None else first, NO_END if last is None else last + 1)
+    plain = reader.plain_chunks()  # first, so that these hold no step beyond those found next
     steps = np.unique(reader.read([], kind=[STEP], step=span)["step"].to_numpy())
     shift = sizes.shift_for(steps, columns)
-    parts = [sizes.SCHEMA.empty_table()]
+    wanted = {"kind": kinds} | (
+        {} if reader.optimizer is None else {"optimizer": [reader.optimizer]}
+    )
+    parts, rolled_up = [sizes.SCHEMA.empty_table()], set()
+    for chunk, end in plain.items():
+        tops = rollups.tops(
+            reader.run, chunk, wanted, range(span.start, min(span.stop, end)), shift
+        )
+        if tops is not None:
+            parts.append(sizes.largest(tops, shift))
+            rolled_up.add(chunk)
     if len(steps):
+        # A merge meanwhile may give some rows again, which changes no maximum.
         span = range(steps[0], steps[-1] + 1)  # a live run may have grown since
-        for rows in reader.batches(sizes.COLUMNS, kind=sizes.stored_kinds(kinds), step=span):
+        rest: Wanted = {"kind": sizes.stored_kinds(kinds), "step": span}
+        for rows in reader.batches_outside(rolled_up, sizes.COLUMNS, rest):
             parts.append(sizes.largest(sizes.of_rows(rows, kinds), shift))
     found = sizes.largest(pa.concat_tables(parts), shift)
     edges, starts, counts = np.unique(

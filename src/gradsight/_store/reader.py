@@ -1,8 +1,9 @@
 """Finds the rows of a run that are in view, while it may still be written and merged."""
 
 import itertools
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,13 +11,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.errors import GradsightError, GradsightWarning, listing
-from gradsight._store import layout, pooling
+from gradsight._store import layout, parquet, pooling, rollups
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
+from gradsight._store.parquet import Wanted
 from gradsight._store.ranks import Ranks, in_whole_steps
 from gradsight._store.rows import KEYS, SCHEMA
 
-Wanted = dict[str, Sequence[str] | Sequence[int]]  # the values allowed in some columns
+BATCH_BYTES = 128 * 2**20  # beyond which `batches` reads a file in several passes
+NO_END = 2**62
 
 
 class Reader:
@@ -65,7 +68,7 @@ class Reader:
 
     def read(self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]) -> pa.Table:
         """The KEYS and these columns, of the rows whose `name`, `kind` or `step` is wanted."""
-        return _joined(list(self.batches(columns, **wanted)), columns)
+        return _joined(list(self._batches(self._chunks(), columns, wanted, math.inf)), columns)
 
     def read_ranks(
         self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]
@@ -73,24 +76,47 @@ class Reader:
         """As `read`, but each rank's rows as it wrote them, with a `rank` column."""
         columns = _with_keys(["rank", *columns])
         chunks, parts = self._chunks(), self._descriptions()
-        return _joined(list(self._files(chunks, parts, columns, wanted)), columns)
+        return _joined(list(self._files(chunks, parts, columns, wanted, math.inf)), columns)
 
     def batches(
         self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]
     ) -> Iterator[pa.Table]:
-        """As `read`, about one file at a time and oldest first, so that memory stays small."""
+        """As `read`, a few writes at a time and oldest first, so that memory stays small."""
+        return self.batches_outside((), columns, wanted)
+
+    def batches_outside(
+        self, skipped: Collection[Chunk], columns: Sequence[str], wanted: Wanted
+    ) -> Iterator[pa.Table]:
+        chunks = [chunk for chunk in self._chunks() if chunk not in skipped]
+        return self._batches(chunks, columns, wanted, BATCH_BYTES)
+
+    def plain_chunks(self) -> dict[Chunk, int]:
+        """The files that need no merging of ranks, each with a step below which all is in view."""
+        chunks, parts = self._chunks(), self._descriptions()
+        ends = {
+            source: min((_end(parts, source, name) for name in part.first_steps), default=0)
+            for source, part in parts.items()
+            if self._is_plain(_of_attempt(parts, source.attempt))
+        }
+        return {c: int(min(ends[c.source], NO_END)) for c in chunks if c.source in ends}
+
+    def _is_plain(self, members: dict[int, Description]) -> bool:
+        return self.rank is not None or all(part.world_size == 1 for part in members.values())
+
+    def _batches(
+        self, chunks: list[Chunk], columns: Sequence[str], wanted: Wanted, most_bytes: float
+    ) -> Iterator[pa.Table]:
         columns = _with_keys(columns)
-        chunks = self._chunks()
         parts = self._descriptions()  # after the listing, so that it covers all that was listed
         for attempt, its_chunks in itertools.groupby(chunks, lambda chunk: chunk.source.attempt):
             members = _of_attempt(parts, attempt)
-            if self.rank is not None or all(part.world_size == 1 for part in members.values()):
-                yield from self._files(list(its_chunks), parts, columns, wanted)
+            if self._is_plain(members):
+                yield from self._files(list(its_chunks), parts, columns, wanted, most_bytes)
                 continue
             ranks = Ranks(members, self._tell_of_partial)
             needed = _with_keys(["rank", *pooling.needed_for(columns)])
             streams = [
-                self._files(list(files), parts, needed, wanted)
+                self._files(list(files), parts, needed, wanted, BATCH_BYTES)
                 for _, files in itertools.groupby(its_chunks, lambda chunk: chunk.source)
             ]
             for table in in_whole_steps(streams):
@@ -103,23 +129,25 @@ class Reader:
         parts: dict[Source, Description],
         columns: list[str],
         wanted: Wanted,
+        most_bytes: float,
     ) -> Iterator[pa.Table]:
         if self.optimizer is not None:
-            wanted = wanted | {"optimizer": [self.optimizer]}
-        waiting = [(chunk, chunk.first, chunk.last) for chunk in chunks]
+            wanted = {**wanted, "optimizer": [self.optimizer]}
+        waiting = [(chunk, range(chunk.first, chunk.last + 1)) for chunk in chunks]
         while waiting:
-            chunk, first, last = waiting.pop(0)
-            path = chunk.path(self.run)
+            chunk, batches = waiting.pop(0)
             try:
-                table = self._read(chunk, columns, wanted, first, last)
+                found = self._read(chunk, batches, columns, wanted, most_bytes)
             except FileNotFoundError:  # merged since the listing
                 heirs = [heir for heir in self._chunks() if heir.holds(chunk) and heir != chunk]
-                waiting[:0] = [(heir, first, last) for heir in heirs]
-            except (OSError, pa.ArrowException) as error:
-                self._skip(path, error)
+                waiting[:0] = [(heir, batches) for heir in heirs]
+            except parquet.DAMAGE as error:
+                self._skip(chunk.path(self.run), error)
             else:
-                if table.num_rows:
-                    yield _in_view(table, parts, chunk.source)
+                if isinstance(found, list):
+                    waiting[:0] = [(chunk, fewer) for fewer in found]
+                elif found.num_rows:
+                    yield _in_view(found, parts, chunk.source)
 
     def _chunks(self) -> list[Chunk]:
         # A listing taken during a merge can miss both the old files and the new one.
@@ -147,19 +175,23 @@ class Reader:
         return parts
 
     def _read(
-        self, chunk: Chunk, columns: list[str], wanted: Wanted, first: int, last: int
-    ) -> pa.Table:
-        path, footer = chunk.path(self.run), self._footers.get(chunk)
-        with pq.ParquetFile(path, metadata=footer, page_checksum_verification=True) as file:
-            footer = self._footers[chunk] = file.metadata
-            groups = range(footer.num_row_groups)
-            groups_wanted = [i for i in groups if _may_hold(footer.row_group(i), wanted)]
-            needed = list(dict.fromkeys([*columns, *wanted, "batch"]))
-            table = file.read_row_groups(groups_wanted, needed, use_threads=False)
-        keep = pc.and_(pc.greater_equal(table["batch"], first), pc.less_equal(table["batch"], last))
-        for column, values in wanted.items():
-            keep = pc.and_(keep, _is_in(table[column], values))
-        return table.select(columns).filter(keep)
+        self, chunk: Chunk, batches: range, columns: list[str], wanted: Wanted, most_bytes: float
+    ) -> pa.Table | list[range]:
+        """The rows, or if they prove too many, the batches cut into parts that should fit."""
+        if len(batches) <= chunk.last - chunk.first:
+            wanted = {**wanted, "batch": batches}
+        if (sampled := rollups.sample(self.run, chunk, columns, wanted)) is not None:
+            return sampled
+        with parquet.opened(chunk.path(self.run), self._footers.get(chunk)) as file:
+            self._footers[chunk] = file.metadata
+            groups, tables, nbytes = parquet.groups_with(file, wanted), [], 0
+            for table in parquet.pieces(file, groups, columns, wanted):
+                tables.append(table)
+                nbytes += table.nbytes
+                if nbytes > most_bytes and len(batches) > 1:
+                    size = max(len(batches) * len(tables) * 2 // (3 * len(groups)), 1)
+                    return [batches[start : start + size] for start in range(0, len(batches), size)]
+        return _joined(tables, columns)
 
     def _skip(self, path: Path, error: Exception) -> None:
         if path not in self._damaged:
@@ -205,25 +237,6 @@ def _joined(tables: list[pa.Table], columns: Sequence[str]) -> pa.Table:
 
 def _with_keys(columns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*KEYS, *columns]))
-
-
-def _is_in(column: pa.ChunkedArray, values: Sequence[str] | Sequence[int]) -> pa.ChunkedArray:
-    if isinstance(values, range):
-        return pc.and_(pc.greater_equal(column, values.start), pc.less(column, values.stop))
-    return pc.is_in(column, pa.array(values, column.type))
-
-
-def _may_hold(group: pq.RowGroupMetaData, wanted: Wanted) -> bool:
-    for column, values in wanted.items():
-        # These precede every list column, so their places in the schema are those in the file.
-        bounds = group.column(SCHEMA.get_field_index(column)).statistics
-        if bounds is not None and bounds.has_min_max:
-            low, high = bounds.min, bounds.max
-            if isinstance(values, range):
-                values = range(max(values.start, low), values.stop)[:1]
-            if not any(low <= value <= high for value in values):
-                return False
-    return True
 
 
 def _end(parts: dict[Source, Description], source: Source, optimizer: str) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.tensors import Array
@@ -53,7 +54,10 @@ SCHEMA = pa.schema(
         "tensor_file": pa.string(),
     }
 )
-ROW_GROUP = 4096
+ORDER = ["kind", "name", "step"]  # of a file's rows, so that a reader can skip other series
+# Of a row group. Smaller ones would make the footers slower to read than the rows.
+GROUP_ROWS, GROUP_BYTES = 2**15, 32 * 2**20
+_SMALL_GROUP = 1024
 
 
 @dataclass(slots=True)
@@ -140,8 +144,54 @@ def _table(chunk: Chunk, columns: Mapping[str, Sequence[Any]]) -> pa.Table:
     return pa.Table.from_arrays(arrays, schema=SCHEMA)
 
 
+def in_series_order(table: pa.Table) -> pa.Table:
+    return table.sort_by([(column, "ascending") for column in ORDER])
+
+
 def write_table(table: pa.Table, path: Path) -> None:
-    """Sorted by series, so that a reader of one series can skip the other row groups."""
+    with SortedWriter(path) as writer:
+        writer.write(in_series_order(table))
+
+
+class SortedWriter:
+    """Takes rows in `ORDER`. In a large file each kind has row groups of its own."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = _parquet_writer(path)
+        self._group: list[pa.Table] = []
+        self._length, self._nbytes, self._kind = 0, 0.0, ""
+
+    def __enter__(self) -> "SortedWriter":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._file:
+            if failure is None:
+                self._end_group()
+
+    def write(self, table: pa.Table) -> None:
+        start, row_bytes = 0, table.nbytes / max(len(table), 1)
+        for kind, count in zip(*pc.value_counts(table["kind"]).flatten(), strict=True):
+            end = start + count.as_py()
+            if kind.as_py() != self._kind and self._length >= _SMALL_GROUP:
+                self._end_group()
+            self._kind = kind.as_py()
+            while start < end:
+                length = min(end - start, GROUP_ROWS - self._length)
+                self._group.append(table.slice(start, length))
+                self._length += length
+                self._nbytes += length * row_bytes
+                start += length
+                if self._length == GROUP_ROWS or self._nbytes >= GROUP_BYTES:
+                    self._end_group()
+
+    def _end_group(self) -> None:
+        if self._group:
+            self._file.write_table(pa.concat_tables(self._group))
+        self._group, self._length, self._nbytes = [], 0, 0.0
+
+
+def _parquet_writer(path: Path) -> pq.ParquetWriter:
     text = [column.name for column in SCHEMA if column.type == pa.string()]
     numbers = [
         f"{column.name}.list.element" if pa.types.is_list(column.type) else column.name
@@ -149,10 +199,9 @@ def write_table(table: pa.Table, path: Path) -> None:
         if column.name not in text
     ]
     floats = {c.name for c in SCHEMA if c.type in (pa.float64(), _FLOATS)}
-    pq.write_table(
-        table.sort_by([("kind", "ascending"), ("name", "ascending"), ("step", "ascending")]),
+    return pq.ParquetWriter(
         path,
-        row_group_size=ROW_GROUP,
+        SCHEMA,
         compression="zstd",
         use_dictionary=text,
         column_encoding={

@@ -16,10 +16,9 @@ import pyarrow as pa
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
-from gradsight._store import attempts, layout, rows
+from gradsight._store import attempts, layout, merging, rows
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
-from gradsight._store.merging import Merger
 from gradsight._store.rows import Entry
 
 INTERVAL = 1.0  # seconds between files
@@ -51,9 +50,9 @@ class Writer:
         self._queue: list[Entry] = []
         self._queued = 0
         self._batches = 0
-        self._closing = False
+        self._closing = threading.Event()
         self._wake = threading.Event()
-        self._to_merge: queue.SimpleQueue[tuple[Chunk, int] | None] = queue.SimpleQueue()
+        self._to_merge: queue.SimpleQueue[tuple[Chunk, int, int] | None] = queue.SimpleQueue()
         # Merges have their own thread, so that a long one does not hold back the newest rows.
         self._threads = [
             threading.Thread(target=loop, name="gradsight", daemon=True)
@@ -81,7 +80,7 @@ class Writer:
             _write_description(run, source, part)
             for chunk in layout.chunks(run)[1]:  # left by a crash in the middle of a merge
                 if chunk.source.attempt < source.attempt:
-                    chunk.path(run).unlink(missing_ok=True)
+                    merging.remove(run, chunk)
         except OSError as error:
             raise GradsightError(
                 f"Cannot write a run into '{run}' ({error}). Choose another dir."
@@ -126,7 +125,7 @@ class Writer:
                     self._queued -= nbytes
 
     def close(self) -> None:
-        self._closing = True
+        self._closing.set()
         self._wake.set()
         self._threads[0].join()
         self.flush()
@@ -143,7 +142,7 @@ class Writer:
         with layout.publishing(chunk.path(self.run)) as temporary:
             rows.write_table(table, temporary)
         self._batches += 1
-        self._to_merge.put((chunk, table.nbytes))
+        self._to_merge.put((chunk, len(table), table.nbytes))
         if self.mirror:
             try:
                 self.mirror(table)
@@ -171,14 +170,14 @@ class Writer:
                 gaps.append([step, step])
 
     def _write_loop(self) -> None:
-        while not self._closing:
+        while not self._closing.is_set():
             self._wake.wait(INTERVAL)
             self._wake.clear()
             self.flush()
 
     def _merge_loop(self) -> None:
         written = self._to_merge.get()
-        merger = Merger(self.run)  # which is final once a file has been written
+        merger = merging.Merger(self.run, self._closing)  # the run is final once it has a file
         # A merge that fails loses nothing: the small files stay, and read as before.
         while written:
             with suppress(*DiskError):
