@@ -1,8 +1,8 @@
 // Curves of the single weights that `elements=` chose.
 
 import { seriesColour } from "./colours.js";
-import { el, toNumber } from "./dom.js";
-import { box, choice, note, section, shortName, titleOf } from "./layer_parts.js";
+import { el } from "./dom.js";
+import { box, choice, note, section, shortName, titleOf, twin } from "./layer_parts.js";
 import { lineChart } from "./lines.js";
 
 const AT_ONCE = 6; // more curves than this cannot be told apart by colour
@@ -10,14 +10,14 @@ const AT_ONCE = 6; // more curves than this cannot be told apart by colour
 function seriesOf(tensor, elements, runs) {
   const own = runs.findIndex(({ layer }) => layer.tensors.includes(tensor));
   return runs.flatMap((run, place) => {
-    const same = run.layer.tensors.find(({ name, kind }) => name === tensor.name && kind === tensor.kind);
+    const same = twin(run.layer, tensor);
     return elements.flatMap((element, i) => {
       const curve = same?.elements?.[element];
       if (!curve) return [];
       return {
         label: runs.length > 1 ? `${element} ${run.name}` : element,
         x: curve.step,
-        y: curve.value.map(toNumber),
+        y: curve.value,
         colour: seriesColour(i),
         dash: place === own ? undefined : [2 + 3 * place, 4],
       };

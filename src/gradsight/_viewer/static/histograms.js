@@ -3,10 +3,12 @@
 import { binsOf, chooseBands, deal } from "./bands.js";
 import { el, exact } from "./dom.js";
 import { heatMap } from "./heat.js";
-import { atCursor, box, chooseTensor, counted, isGate, lacking, note, percent, section, titleOf } from "./layer_parts.js";
+import { atCursor, box, chooseTensor, counted, isGate, lacking, note, percent, rowHeightFor, section, titleOf } from "./layer_parts.js";
+import { showTooltip } from "./pointer.js";
 import { state } from "./state.js";
 
 const HEIGHT = 220; // aimed at, in pixels
+const UNLABELLED = 9; // higher rows would each get a reading, and a share is only an estimate
 const TICKS = 5;
 const SAMPLE = 4096; // as in _stats/histogram.py
 
@@ -19,8 +21,6 @@ function inWords({ stored }, band) {
 /** Bars that the pointer or the arrow keys read out. */
 function barChart(parent, { title, xLabel, bands, cells }) {
   const tallest = Math.max(...cells.map(({ share }) => share));
-  const readout = el("div", { className: "layer-readout" }, tallest ? "" : "No value is finite at this step.");
-  readout.ariaLive = "polite";
   const plot = el("div", { className: "layer-bars" });
   Object.assign(plot, { tabIndex: 0, role: "img", ariaLabel: `${title}. The arrow keys read the bars.` });
 
@@ -29,16 +29,18 @@ function barChart(parent, { title, xLabel, bands, cells }) {
     plot.children[current]?.classList.remove("read");
     current = Math.min(Math.max(place, 0), cells.length - 1);
     plot.children[current].classList.add("read");
-    readout.textContent = inWords(cells[current], bands[current]);
+    const { right, top } = plot.children[current].getBoundingClientRect();
+    showTooltip(inWords(cells[current], bands[current]), right, top);
   };
   const stride = Math.ceil(bands.length / TICKS);
-  const anchor = Math.max(0, bands.findIndex(({ label }) => label === "0"));
+  const anchor = Math.max(0, bands.findIndex(({ low }) => low === 0));
   cells.forEach(({ share }, i) => {
-    const bar = box(plot, "layer-bar");
+    const bar = box(plot, bands[i].low === bands[i].high ? "layer-bar at-zero" : "layer-bar");
     bar.style.setProperty("--height", share ? `max(1px, ${(100 * share) / tallest}%)` : "0");
     if ((i - anchor) % stride === 0) bar.append(el("span", {}, bands[i].label));
     bar.onpointerenter = () => read(i);
   });
+  plot.onpointerleave = plot.onblur = () => showTooltip(null);
   plot.onkeydown = (event) => {
     const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!move) return;
@@ -51,11 +53,10 @@ function barChart(parent, { title, xLabel, bands, cells }) {
   const element = box(
     parent,
     "layer-histogram",
-    el("h4", {}, title),
+    el("h3", {}, tallest ? title : `${title}: no value is finite`),
     el("div", { className: "layer-scale" }, ...scale),
     plot,
     el("div", { className: "layer-axis" }, xLabel),
-    readout,
   );
   return { destroy: () => element.remove() };
 }
@@ -92,13 +93,13 @@ export function showHistograms(parent, view) {
   const [left, right] = [box(row, "layer-cell"), box(row, "layer-cell")];
   const map = heatMap(left, {
     title: `${title} over training`,
-    yLabel: axis,
+    yLabel: log ? "value (±log)" : "value",
     legend: "share of values",
     rows: bands.toReversed(),
     first: step,
     last: step,
     values: bands.map((_, row) => columns.map((cells, i) => (steps[i].length ? cells[bandOf(row)].share || null : NaN))),
-    rowHeight: Math.min(20, Math.round(HEIGHT / bands.length)),
+    rowHeight: Math.min(rowHeightFor(bands.length, HEIGHT), UNLABELLED),
     describe: (row, column) =>
       `step ${step[column]}: ${steps[column].length ? inWords(columns[column][bandOf(row)], bands[bandOf(row)]) : "no value is finite"}`,
   });

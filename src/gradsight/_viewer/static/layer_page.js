@@ -2,15 +2,16 @@
 
 import { el } from "./dom.js";
 import { showElements } from "./elements.js";
+import { findingsCard } from "./findings.js";
 import { showHistograms } from "./histograms.js";
-import { box, KINDS, note } from "./layer_parts.js";
+import { box, KINDS, lacking, note } from "./layer_parts.js";
 import { neuronCount, showNeurons } from "./neurons.js";
 import { get, isLive, onNewRows, runs } from "./source.js";
 import { set, state, subscribe } from "./state.js";
 import { showStatistics } from "./statistics.js";
 import { showThroughTime } from "./through_time.js";
 
-const CHOICES = ["statistic", "gates", "sort", "elements", "theme"].concat(
+const CHOICES = ["statistic", "gates", "sort", "elements"].concat(
   ["neurons", "histogram", "time"].flatMap((key) => [`${key}Of`, `${key}Kind`]),
 );
 const MANY_DEAD = 0.25; // from this share on, the neurons come first
@@ -24,13 +25,16 @@ async function fetchLayer(run) {
   return layer && { ...layer, tensors: layer.tensors.toSorted((a, b) => place(a) - place(b)) };
 }
 
+/** Another run may well lack this layer, which is no reason to show none. */
 async function fetchView() {
-  const own = Number(state.run ?? 0);
-  const layers = await Promise.all(runs.map((_, run) => fetchLayer(run)));
+  const answers = await Promise.allSettled(runs.map((_, run) => fetchLayer(run)));
+  const all = runs.map(({ name }, index) => ({ index, name, layer: answers[index].value }));
   return {
-    layer: layers[own],
-    runs: runs.map(({ name }, index) => ({ index, name, layer: layers[index] })).filter(({ layer }) => layer),
-    thinned: runs[own].thinned,
+    layer: all[state.run].layer,
+    runs: all.filter(({ layer }) => layer),
+    absent: all.filter(({ layer }) => !layer).map(({ name }) => name),
+    thinned: runs[state.run].thinned,
+    failure: answers[state.run].reason,
   };
 }
 
@@ -40,35 +44,31 @@ function showHeading(parent, layer) {
   box(parent, "layer-heading", el("h2", {}, state.layer), el("span", {}, facts.filter(Boolean).join(", ")));
 }
 
-function showFindings(parent, findings) {
-  for (const { code, severity, name, step, message, fix } of findings) {
-    const head = el("div", {}, el("strong", {}, `${severity}: ${code}`), el("code", {}, name ?? ""));
-    if (step != null) {
-      const button = head.appendChild(el("button", { type: "button" }, `step ${step}`));
-      button.onclick = () => set({ step });
-    }
-    box(parent, `layer-finding layer-${severity}`, head, el("p", {}, message), el("p", { className: "layer-note" }, fix ?? ""));
-  }
+/** The card of this layer's findings. Diagnosis may be slow, so the charts do not wait for it. */
+async function fetchFindings() {
+  const report = await get("findings", { run: state.run }).catch(() => null);
+  const findings = report?.findings.filter(({ layer }) => layer === state.layer);
+  if (findings?.length === 0) return "";
+  return findingsCard({ ...runs[state.run], warnings: [] }, report && { findings });
 }
 
-function sectionsFor(layer, findings) {
+function sectionsFor(layer) {
   const isBroken = layer.tensors.some(({ stats }) => stats.nans.some(Boolean) || stats.infs.some(Boolean));
-  const isDying =
-    findings.some(({ code }) => code === "dead-neurons") ||
-    layer.dead.length >= MANY_DEAD * (neuronCount(layer) || Infinity);
+  const isDying = layer.dead.length >= MANY_DEAD * (neuronCount(layer) || Infinity);
   const first = isBroken ? [showStatistics] : isDying ? [showNeurons] : [];
   return new Set([...first, showThroughTime, showStatistics, showNeurons, showHistograms, showElements]);
 }
 
 function showAll(parent, view, findings) {
   showHeading(parent, view.layer);
-  showFindings(parent, findings);
-  if (view.layer?.tensors.some(({ stats }) => stats.step.length)) {
-    return [...sectionsFor(view.layer, findings)].flatMap((show) => show(parent, view));
+  parent.append(findings);
+  if (view.layer?.tensors.length) {
+    if (view.absent.length) note(parent, `Not laid over, for lack of this layer: ${view.absent.join(", ")}.`);
+    return [...sectionsFor(view.layer)].flatMap((show) => show(parent, view));
   }
-  if (!view.layer && view.thinned) {
-    note(parent, "This exported page was thinned, and lacks this layer. See it with ", el("code", {}, "gradsight view"), ".");
-  } else note(parent, "This run recorded nothing for this layer in these steps.");
+  if (view.failure) box(parent, "layer-alarm", view.failure.message);
+  else if (view.thinned) lacking(parent, view, "numbers");
+  else note(parent, "This run recorded nothing for this layer in these steps.");
   return [];
 }
 
@@ -90,11 +90,10 @@ function inPlace(page, replace) {
  */
 export function showLayer(parent) {
   const page = box(parent, "layer-page");
+  const findings = el("div");
   let charts = [];
   let view = null;
-  let findings = [];
   let latest = 0; // an answer to any earlier request is stale
-  let awaited = 0;
 
   const clear = () => {
     for (const chart of charts.splice(0)) chart.destroy();
@@ -104,35 +103,30 @@ export function showLayer(parent) {
     view &&
     inPlace(page, () => {
       clear();
-      charts = showAll(page, view, findings.filter(({ layer }) => layer === state.layer));
+      charts = showAll(page, view, findings);
     });
 
   async function load() {
     if (state.layer == null) return;
     const request = ++latest;
     page.ariaBusy = "true";
-    awaited += 1;
-    const [fetched, report] = await Promise.allSettled([fetchView(), get("findings", { run: state.run ?? 0 })]);
-    awaited -= 1;
+    const card = fetchFindings();
+    const fetched = await fetchView();
     if (request !== latest) return;
+    if (fetched.layer?.name !== view?.layer?.name) findings.replaceChildren();
+    view = fetched;
+    draw();
+    const found = await card;
+    if (request !== latest) return;
+    // An unchanged card stays, with whatever the reader has opened in it.
+    if ((found.textContent ?? "") !== findings.textContent) findings.replaceChildren(found);
     page.ariaBusy = "false";
-    view = fetched.value ?? view;
-    findings = report.value?.findings ?? [];
-    if (view?.layer && view.layer.name !== state.layer) view = null;
-    if (view) draw();
-    else clear();
-    const failure = fetched.reason ?? report.reason;
-    if (failure) page.prepend(el("p", { className: "layer-alarm" }, `Could not load all of ${state.layer}: ${failure.message}`));
   }
 
   const subscriptions = [
     subscribe(["run", "optimizer", "layer", ...(isLive ? ["from", "to"] : [])], load),
     subscribe(CHOICES, draw),
-    // Rows may come faster than answers, and each new request would make the last one stale.
-    onNewRows(async () => {
-      while (awaited) await new Promise((resume) => setTimeout(resume, 100));
-      if (page.isConnected) load();
-    }),
+    onNewRows(load),
   ];
   load();
   return () => {

@@ -2,6 +2,7 @@
 
 import { el } from "./dom.js";
 import { set, state, subscribe } from "./state.js";
+import { nearest } from "./steps.js";
 
 /**
  * @typedef {{name: string, kind: string, shape: number[], stats: object, histograms: ?object,
@@ -117,9 +118,12 @@ export function chooseTensor(parent, layer, tensors, key, liked) {
 export const isGate = ({ name }, layer) =>
   layer.tensors.some((whole) => whole.kind === "weight" && name.startsWith(`${whole.name}:`));
 
-/** @type {(steps: number[], step: number) => number} The place of the nearest step. */
-export const nearest = (steps, step) =>
-  steps.reduce((best, each, i) => (Math.abs(each - step) < Math.abs(steps[best] - step) ? i : best), 0);
+/** @type {(layer: Layer, tensor: Tensor) => Tensor | undefined} The same tensor in another run. */
+export const twin = (layer, tensor) =>
+  layer.tensors.find(({ name, kind }) => name === tensor.name && kind === tensor.kind);
+
+/** @type {(rows: number, height: number) => number} The row height that about fills `height`. */
+export const rowHeightFor = (rows, height) => Math.min(20, Math.max(1, Math.round(height / rows)));
 
 /**
  * Keep a chart at the recorded step nearest to the cursor, or with no cursor to the zoom's end.
@@ -137,7 +141,7 @@ export function atCursor(steps, draw, resting = steps.length - 1) {
     drawn?.destroy();
     drawn = draw((column = wanted));
   };
-  const unsubscribe = subscribe(["step"], follow);
+  const unsubscribe = subscribe(["step", "to"], follow);
   follow();
   return {
     destroy() {

@@ -2,24 +2,39 @@
 
 import { el, exact, toNumber } from "./dom.js";
 import { heatMap } from "./heat.js";
-import { box, choice, chooseTensor, counted, lacking, note, percent, section, titleOf } from "./layer_parts.js";
+import { box, choice, chooseTensor, counted, lacking, note, percent, rowHeightFor, section, titleOf } from "./layer_parts.js";
 
 const HEIGHT = 260; // aimed at, in pixels
-const MOST_LISTED = 40;
+const WORD_HEIGHT = 14;
+const MOST_LISTED = 24;
 
 /** @type {(layer: import("./layer_parts.js").Layer) => number} 0 where it is not known. */
 export const neuronCount = (layer) =>
   (layer.tensors.find(({ name, neurons }) => name === layer.name && neurons)?.neurons.total ?? 0);
 
+/** The first and last of each run of consecutive numbers. */
+function stretches(rising) {
+  const found = [];
+  for (const number of rising) {
+    if (found.at(-1)?.[1] === number - 1) found.at(-1)[1] = number;
+    else found.push([number, number]);
+  }
+  return found;
+}
+
 /** Such as "0–3, 7". */
 function ranges(indices) {
-  const stretches = [];
-  for (const index of indices.toSorted((a, b) => a - b)) {
-    if (stretches.at(-1)?.[1] === index - 1) stretches.at(-1)[1] = index;
-    else stretches.push([index, index]);
-  }
-  const words = stretches.map(([first, last]) => (first === last ? first : `${first}–${last}`));
+  const words = stretches(indices).map(([first, last]) => (first === last ? first : `${first}–${last}`));
   return words.slice(0, MOST_LISTED).join(", ") + (words.length > MOST_LISTED ? ", …" : "");
+}
+
+/** Low rows have no label of their own, so a bracket beside the map marks the dead. */
+function markDead(plot, neurons, rowHeight) {
+  for (const [first, last] of stretches(neurons.flatMap(({ dead }, row) => (dead ? row : [])))) {
+    const height = (last - first + 1) * rowHeight;
+    const style = { top: `${first * rowHeight}px`, height: `${height}px` };
+    plot.append(el("div", { className: "layer-dead", style }, height >= WORD_HEIGHT && "dead"));
+  }
 }
 
 function sayWhoIsDead(parent, layer) {
@@ -82,25 +97,26 @@ export function showNeurons(parent, view) {
   );
   if (index.length < total) note(body, `The map shows ${index.length} of ${counted(total, "neuron")}.`);
 
-  const label = (neuron) => `${neuron.index}${neuron.dead ? " dead" : ""}`;
+  const label = (neuron) => `${neuron.index}${neuron.dead ? " (dead)" : ""}`;
+  const rowHeight = rowHeightFor(neurons.length, HEIGHT);
   const chart = heatMap(box(body, "layer-cell"), {
     title: `${titleOf(tensor, layer)} by neuron`,
     yLabel: "neuron",
     legend: "RMS",
-    rows: neurons.map((neuron) => ({ label: label(neuron) })),
+    rows: neurons.map((neuron) => ({ label: `${neuron.index}` })),
     first: step,
     last: step,
     values: neurons.map(({ values }) => values),
-    rowHeight: Math.min(20, Math.max(1, Math.round(HEIGHT / neurons.length))),
+    rowHeight,
     describe(row, column) {
       const { place, values } = neurons[row];
       const share = zeros[place][column];
-      if (share == null) return `neuron ${label(neurons[row])}, step ${step[column]}: not recorded`;
       return (
         `neuron ${label(neurons[row])}, step ${step[column]}: RMS ${exact(values[column])}, ` +
-        `mean ${exact(toNumber(mean[place][column]))}, ${percent(share)} zeros`
+        `mean ${exact(mean[place][column])}, ${percent(share)} zeros`
       );
     },
   });
+  markDead(chart.element.querySelector(".plot"), neurons, rowHeight);
   return [chart];
 }

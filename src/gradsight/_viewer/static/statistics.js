@@ -1,8 +1,8 @@
 // A statistic of each of a layer's tensors against steps, with the other runs laid over.
 
 import { seriesColour } from "./colours.js";
-import { el, toNumber } from "./dom.js";
-import { box, choice, counted, isGate, section, titleOf } from "./layer_parts.js";
+import { el } from "./dom.js";
+import { box, choice, counted, isGate, section, titleOf, twin } from "./layer_parts.js";
 import { lineChart } from "./lines.js";
 
 const STATISTICS = {
@@ -14,23 +14,14 @@ const STATISTICS = {
   broken: { words: "NaN and Inf count", columns: ["nans", "infs"] },
 };
 
-/** The statistics cover finite elements only, so alone they would hide a NaN among them. */
-function values(stats, column) {
-  const marks = column === "rms";
-  return stats[column].map((value, i) => {
-    if (marks && stats.nans[i]) return NaN;
-    return marks && stats.infs[i] ? Infinity : toNumber(value);
-  });
-}
-
 function seriesOf(tensor, runs, { words, columns }) {
   return runs.flatMap((run) => {
-    const same = run.layer.tensors.find(({ name, kind }) => name === tensor.name && kind === tensor.kind);
+    const same = twin(run.layer, tensor);
     if (!same) return [];
     return columns.map((column, i) => ({
       label: [runs.length > 1 && run.name, columns.length > 1 && column].filter(Boolean).join(" ") || words,
       x: same.stats.step,
-      y: values(same.stats, column),
+      y: same.stats[column],
       colour: seriesColour(run.index),
       dash: i ? [5, 4] : undefined,
     }));
@@ -68,6 +59,7 @@ export function showStatistics(parent, { layer, runs }) {
         title: titleOf(tensor, layer),
         yLabel: statistic.words,
         log: Boolean(statistic.log),
+        height: 150,
         series: seriesOf(tensor, runs, statistic),
       });
       sayWhatIsNotFinite(cells[i], tensor);

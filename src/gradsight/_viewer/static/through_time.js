@@ -3,8 +3,9 @@
 import { seriesColour } from "./colours.js";
 import { exact, format, toNumber } from "./dom.js";
 import { heatMap } from "./heat.js";
-import { atCursor, box, chooseTensor, lacking, nearest, section, titleOf } from "./layer_parts.js";
+import { atCursor, box, chooseTensor, lacking, rowHeightFor, section, titleOf, twin } from "./layer_parts.js";
 import { lineChart } from "./lines.js";
+import { nearest } from "./steps.js";
 
 const HEIGHT = 200; // aimed at, in pixels
 const MOST_ROWS = 200;
@@ -12,20 +13,20 @@ const MOST_ROWS = 200;
 /** This run at one step, and each other run at its nearest. */
 function seriesAt(step, tensor, runs) {
   return runs.flatMap((run) => {
-    const same = run.layer.tensors.find(({ name, kind }) => name === tensor.name && kind === tensor.kind);
+    const same = twin(run.layer, tensor);
     if (!same?.time?.step.length) return [];
     const column = nearest(same.time.step, step);
     return {
       label: `${runs.length > 1 ? `${run.name}, ` : ""}step ${same.time.step[column]}`,
       x: same.time.time[column],
-      y: same.time.norm[column].map(toNumber),
+      y: same.time.norm[column],
       colour: seriesColour(run.index),
     };
   });
 }
 
 function ends(times, norms) {
-  const at = (i) => `${format(toNumber(norms.at(i)))} at time ${times.at(i)}`;
+  const at = (i) => `${format(norms.at(i))} at time ${times.at(i)}`;
   return times.length > 1 ? `The norm is ${at(0)}, and ${at(-1)}.` : "";
 }
 
@@ -70,22 +71,23 @@ export function showThroughTime(parent, view) {
     words.textContent = ends(time[column], norm[column]);
     return lineChart(holder, {
       title: `${title} at step ${step[column]}`,
-      xLabel: "time in the sequence",
+      xLabel: "time",
       yLabel: "L2 norm",
       log: true,
+      height: HEIGHT + 20,
       series: seriesAt(step[column], tensor, runs),
     });
   });
   const rows = rowsOf(tensor.time);
   const map = heatMap(right, {
     title: `${title} over training`,
-    yLabel: "time in the sequence",
+    yLabel: "time",
     legend: "L2 norm",
     rows,
     first: step,
     last: step,
     values: rows.map(({ cells }) => cells.map((cell) => cell?.[1] ?? null)),
-    rowHeight: Math.min(20, Math.max(1, Math.round(HEIGHT / rows.length))),
+    rowHeight: rowHeightFor(rows.length, HEIGHT),
     describe(row, column) {
       const cell = rows[row].cells[column];
       if (!cell) return `step ${step[column]}: the sequence is shorter`;
