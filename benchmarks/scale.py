@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.large_run import SPIKED
+LAYER = "block7/dense0"  # not imported: a child starts with its parent's peak memory
 
 _PROGRAM = """import contextlib, io, pathlib, resource, sys, time
 run = pathlib.Path(sys.argv[1])
@@ -25,13 +25,13 @@ READS = {
     "pyarrow, one series": (
         "import pandas, pyarrow.dataset, pyarrow.parquet as pq",
         "pq.read_table(run / 'records', columns=['step', 'norm'], "
-        f"filters=[('name', '=', {SPIKED!r}), ('kind', '=', 'activation_grad')])",
+        f"filters=[('name', '=', {LAYER!r}), ('kind', '=', 'activation_grad')])",
     ),
-    "one series": (_LOAD, f"gs.load(run).stats({SPIKED!r}, 'activation_grad')"),
+    "one series": (_LOAD, f"gs.load(run).stats({LAYER!r}, 'activation_grad')"),
     "loss": (_LOAD, "gs.load(run).scalars('loss')"),
     "show": (
         "import gradsight._export.layer_table; from gradsight._cli import main",
-        "main(['show', str(run)])",
+        "main(['show', str(run)], standalone_mode=False)",
     ),
     "overview": (_OVERVIEW, "extremes(Reader(run), ['activation_grad'], None, None, 1000)"),
     "overview, ratios": (_OVERVIEW, "extremes(Reader(run), ['update_ratio'], None, None, 1000)"),

@@ -16,6 +16,7 @@ from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.overview import extremes
 from gradsight._store.reader import Reader
+from tests.synthetic import Recording
 
 SERIES = [(name, kind) for name in ("é", "b") for kind in ("weight", "weight_grad", "update")]
 KINDS = ["weight_grad", "update_ratio"]
@@ -160,3 +161,14 @@ def test_the_layer_table_has_the_same_numbers_without_its_samples(tmp_path):
     shutil.rmtree(tmp_path / "rollups")
     [slow] = layer_table(Reader(tmp_path)).optimizers
     assert [layer.weight for layer in slow.layers] == [layer.weight for layer in quick.layers]
+
+
+def test_an_overview_beside_a_writer_never_loses_a_spike(tmp_path, monkeypatch):
+    monkeypatch.setattr(rollups, "LEAST_ROWS", 10)
+    with Recording(tmp_path) as recording:
+        for step in range(20):
+            recording.step({("w", "weight_grad"): [1000.0 if step == 3 else 1.0]})
+            recording.recorder.flush()
+            [row] = extremes(Reader(tmp_path), ["weight_grad"], None, None, 1).to_pylist()
+            assert (row["last"], row["top"]) == (step, 1000.0 if step >= 3 else 1.0)
+    assert len(list(tmp_path.glob("rollups/*"))) == 2

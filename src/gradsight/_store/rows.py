@@ -203,6 +203,7 @@ def _parquet_writer(path: Path) -> pq.ParquetWriter:
         path,
         SCHEMA,
         compression="zstd",
+        data_page_size=2**17,  # a merge holds one for each column of each source
         use_dictionary=text,
         column_encoding={
             name: "BYTE_STREAM_SPLIT" if name.split(".")[0] in floats else "DELTA_BINARY_PACKED"
