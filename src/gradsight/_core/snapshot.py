@@ -127,9 +127,10 @@ class Snapshot:
     def _cells(self, name: str, kind: str) -> list[str | float | None]:
         values = self._find(name, kind)
         shape = "not kept" if values is None else str(values.shape)
-        if values is None and self._summaries[name, kind] is None:
+        try:
+            of = self.summary(name, kind).moments
+        except GradsightError:  # it holds no real numbers, or did not fit
             return [shape, *[None] * 6]
-        of = self.summary(name, kind).moments
         sizes = [of.norm / math.sqrt(of.finite), of.min, of.max] if of.finite else [None] * 3
         return [shape, *sizes, int(of.zeros), int(of.nans), int(of.infs)]
 

@@ -16,7 +16,8 @@ _DETAILS = [
     Detail(points=300, profiles=24, neuron_steps=40, neurons=128, digits=4),
     Detail(points=120, profiles=10, neuron_steps=16, neurons=64, digits=4),
 ]
-_MOST_ROWS = 1_500_000  # read for the layers' pages, so that a long run is exported in seconds
+_MOST_ROWS = 600_000  # read for the layers' pages, so that a long run is exported in seconds
+_FEWEST_PAGES = 3  # however long the run
 
 
 def embedded(reader: Reader, room: int) -> Answer:
@@ -66,8 +67,10 @@ class _Part:
         if len(overview["first"]) < self._steps:
             self._losses.append("a column of the heat map shows the largest of several steps")
         self._tell_of(detail, self._scalar_steps)
+        if _size(overview) <= room:
+            return overview
 
-        cut = _cut(overview, ["scalars"], room // 2, self._losses, unless_under=room)
+        cut = _cut(overview, ["scalars"], room // 2, self._losses)
         total = len(cut["layers"])
         while _size(cut) > room and cut["layers"]:
             kept = len(cut["layers"]) // 2
@@ -83,7 +86,7 @@ class _Part:
         if not tensors:
             return {}
         most = min(_MOST_ROWS // max(self._steps, 1), room // self._least_size(_DETAILS[-1]))
-        names = list(wanted)[: max(sum(count <= most for count in tensors), 1)]
+        names = list(wanted)[: max(sum(count <= most for count in tensors), _FEWEST_PAGES)]
         hopeful = [d for d in _DETAILS[:-1] if tensors[len(names) - 1] * self._least_size(d) < room]
         for detail in [*hopeful, _DETAILS[-1]]:
             pages = self._pages(names, detail, room)
@@ -126,13 +129,9 @@ class _Part:
             self._losses.append("numbers are rounded")
 
 
-def _cut(
-    answer: Answer, keys: list[str], room: int, losses: list[str], unless_under: int = 0
-) -> Answer:
+def _cut(answer: Answer, keys: list[str], room: int, losses: list[str]) -> Answer:
     """A copy in which these lists or mappings are shortened until together they fit."""
     cut = dict(answer)
-    if _size(answer) <= unless_under:
-        return cut
     for key in keys:
         while cut[key] and _size(cut[key]) > room // len(keys):
             half = list(cut[key])[: len(cut[key]) // 2]
