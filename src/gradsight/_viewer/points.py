@@ -32,7 +32,7 @@ def outline(values: Array, most: int) -> Array:
     finite = np.isfinite(values)
     lows, highs = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
     stretches = max((most - 2) // (2 if finite.all() else 3), 1)
-    places = [0, len(values) - 1]
+    places: list[Any] = [0, len(values) - 1]
     for start, end in pairwise(np.arange(stretches + 1) * len(values) // stretches):
         places += [start + lows[start:end].argmin(), start + highs[start:end].argmax()]
         if not finite[start:end].all():
