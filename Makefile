@@ -24,5 +24,5 @@ lint: .venv/dev.installed
 .venv/%.installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet --group $* --editable ".[tensorboard]"
+	$(BIN)/pip install --quiet --no-compile --group $* --editable ".[tensorboard]"
 	touch $@

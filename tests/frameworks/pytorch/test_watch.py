@@ -1,4 +1,4 @@
-"""What is particular to PyTorch, against gradients taken with `retain_grad` on an unwatched twin."""
+"""What is particular to PyTorch, against an unwatched twin."""
 
 import copy
 import io
