@@ -2,7 +2,7 @@
 
 /**
  * @typedef {{low: number, high: number, count: number}} Bin
- * @typedef {{low: number, high: number, label: string}} Band Zero has its own, from 0 to 0.
+ * @typedef {{low: number, high: number, label: string}} Band The label is of `low`. 0 has its own.
  */
 
 const BANDS = 48; // aimed at
@@ -33,8 +33,8 @@ function short(value, digits) {
   return isPlain ? `${rounded}` : rounded.toExponential().replace("+", "");
 }
 
-const between = (edges, label) =>
-  edges.slice(1).map((high, i) => ({ low: edges[i], high, label: label(edges[i], high) }));
+const between = (edges, digits) =>
+  edges.slice(1).map((high, i) => ({ low: edges[i], high, label: short(edges[i], digits) }));
 
 function linearBands(low, high) {
   const rough = Math.max(high / BANDS - low / BANDS, magnitude({ low, high }) * 1e-9);
@@ -42,7 +42,7 @@ function linearBands(low, high) {
   const width = decade * [1, 2, 2.5, 5, 10].find((each) => each * decade >= rough);
   const first = Math.floor(low / width);
   const edges = from(first, Math.max(first + 1, Math.ceil(high / width))).map((i) => i * width);
-  return between(edges, (edge) => short(edge, 12));
+  return between(edges, 12);
 }
 
 /** Even in the logarithm on each side of 0, with one band a side for all that is under `floor`. */
@@ -55,10 +55,9 @@ function logBands(low, high, floor, smallest) {
     if (end <= 0) return [];
     const powers = from(0, Math.ceil(decades(end) / width)).map((i) => 10 ** (bottom + i * width));
     const edges = powers.map((edge) => Math.min(edge, Number.MAX_VALUE));
-    return between(smallest < edges[0] ? [0, ...edges] : edges, (_, outer) => short(outer, 2));
+    return smallest < edges[0] ? [0, ...edges] : edges;
   };
-  const mirrored = (band) => ({ low: -band.high, high: -band.low, label: `-${band.label}` });
-  return [...side(-low).map(mirrored).reverse(), ...side(high)];
+  return [...between(side(-low).map((edge) => -edge).reverse(), 2), ...between(side(high), 2)];
 }
 
 /**

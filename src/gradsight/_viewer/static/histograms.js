@@ -9,6 +9,7 @@ import { state } from "./state.js";
 
 const HEIGHT = 220; // aimed at, in pixels
 const UNLABELLED = 9; // higher rows would each get a reading, and a share is only an estimate
+const CROWDED = 0.25; // beside a band with this share, the others need a log scale of colour
 const TICKS = 5;
 const SAMPLE = 4096; // as in _stats/histogram.py
 
@@ -95,6 +96,7 @@ export function showHistograms(parent, view) {
     title: `${title} over training`,
     yLabel: log ? "value (±log)" : "value",
     legend: "share of values",
+    log: columns.some((cells) => cells.some(({ share }) => share > CROWDED)),
     rows: bands.toReversed(),
     first: step,
     last: step,

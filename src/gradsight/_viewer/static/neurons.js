@@ -39,13 +39,14 @@ function markDead(plot, neurons, rowHeight) {
 
 function sayWhoIsDead(parent, layer) {
   const [dead, total] = [layer.dead.length, neuronCount(layer)];
-  if (!dead) return total && note(parent, `None of ${counted(total, "neuron")} is dead.`);
+  if (!dead) return total && note(parent, "No neuron is dead.");
   const count = total ? `${dead} of ${counted(total, "neuron")}` : counted(dead, "neuron");
+  const end = Math.max(...layer.tensors.map(({ stats }) => stats.step.at(-1)));
   const share = total ? ` (${percent(dead / total)})` : "";
   note(
     parent,
     el("strong", { className: "layer-alarm" }, `${count} ${dead === 1 ? "is" : "are"} dead${share}`),
-    `: ${ranges(layer.dead)}. Output or gradient is exactly 0 for every example in the last steps shown.`,
+    `: ${ranges(layer.dead)}. Output or gradient is exactly 0 for every example over the last records up to step ${end}.`,
   );
 }
 

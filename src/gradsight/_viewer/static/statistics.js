@@ -33,7 +33,7 @@ function sayWhatIsNotFinite(parent, { stats }) {
   if (first < 0) return;
   const counts = [[stats.nans[first], "NaN"], [stats.infs[first], "Inf"]].filter(([count]) => count);
   const words = counts.map((pair) => counted(...pair)).join(" and ");
-  parent.append(el("p", { className: "layer-alarm" }, `${words} at step ${stats.step[first]}`));
+  parent.append(el("p", { className: "layer-alarm" }, `First seen: ${words} at step ${stats.step[first]}`));
 }
 
 /**
@@ -50,17 +50,19 @@ export function showStatistics(parent, { layer, runs }) {
     wholes.length < layer.tensors.length &&
     choice(controls, "Gates", "gates", [["together", "together"], ["apart", "one by one"]]) === "apart";
 
-  const byName = Map.groupBy(showsGates ? layer.tensors : wholes, ({ name }) => name);
-  return [...byName.values()].flatMap((tensors) => {
+  const rowOf = ({ name, kind }) => `${kind.startsWith("state")} ${name}`;
+  const rows = Map.groupBy(showsGates ? layer.tensors : wholes, rowOf);
+  return [...rows.values()].flatMap((tensors) => {
     const row = box(body, "layer-row");
     const cells = tensors.map(() => box(row, "layer-cell")); // all first, so each knows its width
     return tensors.map((tensor, i) => {
+      const series = seriesOf(tensor, runs, statistic);
       const chart = lineChart(cells[i], {
         title: titleOf(tensor, layer),
         yLabel: statistic.words,
-        log: Boolean(statistic.log),
+        log: Boolean(statistic.log) && series.some(({ y }) => y.some((value) => value > 0)),
         height: 150,
-        series: seriesOf(tensor, runs, statistic),
+        series,
       });
       sayWhatIsNotFinite(cells[i], tensor);
       return chart;
