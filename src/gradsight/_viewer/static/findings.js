@@ -7,10 +7,10 @@ import { linkTo } from "./state.js";
 const LISTED = 4; // Any more would push the charts off the screen.
 
 /** A link to a finding's layer and step. It drops the zoom, which might hide the step. */
-function place({ layer, name, step }) {
-  const words = [name ?? layer, step !== null && `step ${step}`].filter(Boolean).join(", ");
+function place({ layer, name, step, optimizer }) {
+  const words = [layer !== null && `layer ${layer}`, name !== layer && name, step !== null && `step ${step}`].filter(Boolean).join(", ");
   if (layer === null && step === null) return words;
-  const changes = { layer, step, from: null, to: null };
+  const changes = { layer, step, from: null, to: null, ...(optimizer && { optimizer }) };
   return el("a", linkTo(changes), `${words} →`);
 }
 

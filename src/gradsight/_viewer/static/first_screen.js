@@ -37,6 +37,20 @@ function oneAtATime(job) {
   };
 }
 
+/** With several optimizers, a finding must lead to one that has its layer: the one that trains it, if any does. */
+async function withOptimizers(report, run, ask) {
+  const { optimizers } = runs[run];
+  if (optimizers.length < 2 || !report?.findings.some(({ layer }) => layer !== null)) return report;
+  const overviews = await Promise.all(optimizers.map((optimizer) => ask("overview", { run, optimizer })));
+  const having = (layer, metric) =>
+    optimizers.find((_, i) => {
+      const row = overviews[i]?.layers.findIndex(({ name }) => name === layer);
+      return overviews[i]?.heat[metric][row]?.some((value) => value !== null);
+    });
+  const placed = (found) => ({ ...found, optimizer: having(found.layer, "weight_grad") ?? having(found.layer, "activation_grad") });
+  return { ...report, findings: report.findings.map(placed) };
+}
+
 /**
  * Draw the first screen, and keep it up to date.
  * @param {HTMLElement} parent
@@ -81,8 +95,10 @@ export function showFirstScreen(parent) {
 
   const loadOverviews = runs.map((_, run) =>
     oneAtATime(async () => {
-      const optimizer = runs[run].optimizers.includes(state.optimizer) ? state.optimizer : null;
+      const chosen = state.optimizer;
+      const optimizer = runs[run].optimizers.includes(chosen) ? chosen : null;
       overviews[run] = (await ask("overview", { run, optimizer, from: state.from, to: state.to })) ?? overviews[run];
+      if (run === state.run && chosen === state.optimizer) bottom.classList.remove("stale");
       drawCharts();
     }),
   );
@@ -90,7 +106,7 @@ export function showFirstScreen(parent) {
   const loadFindings = oneAtATime(async () => {
     const { run } = state;
     const before = JSON.stringify(reports[run]);
-    reports[run] = (await ask("findings", { run })) ?? reports[run] ?? null;
+    reports[run] = (await withOptimizers(await ask("findings", { run }), run, ask)) ?? reports[run] ?? null;
     if (JSON.stringify(reports[run]) === before) return;
     drawFindings();
     if (reports[run]?.findings.length || before) drawCharts(); // The layers that are blamed get a mark.
@@ -103,6 +119,7 @@ export function showFirstScreen(parent) {
   }
 
   const subscriptions = [
+    subscribe(["optimizer"], () => bottom.classList.add("stale")),
     subscribe(["run", "optimizer"], load),
     subscribe(isLive ? ["from", "to"] : [], loadCharts),
     subscribe(["metric", "scalar", "axis", "search", "folded"], drawCharts),

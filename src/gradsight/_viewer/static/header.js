@@ -54,7 +54,9 @@ export function showHeader() {
   Object.assign(byId("home"), linkTo({ layer: null }));
   byId("whole").onclick = () => set({ from: null, to: null });
   byId("search").oninput = ({ target }) => set({ search: target.value, layer: null });
-  byId("search").onkeydown = ({ key }) => key === "Enter" && document.querySelector("[data-layer]")?.click();
+  byId("search").onkeydown = ({ key }) => {
+    if (key === "Enter") document.querySelector("[data-layer]")?.click();
+  };
   // Charts redraw on a change of `theme`, so a change of the system's passes through it.
   prefersDark.onchange = () => {
     if (state.theme !== null) return;

@@ -2,19 +2,20 @@
 
 import { el, exact, format, toNumber } from "./dom.js";
 import { followPointer } from "./pointer.js";
-import { PAINTS, colourScale } from "./scale.js";
+import { colourScale, paintLevels } from "./scale.js";
 import { runs } from "./source.js";
 import { state, subscribe } from "./state.js";
-import { stepRange, ticks } from "./steps.js";
+import { TICK_PIXELS, stepRange, ticks } from "./steps.js";
 
 const LEAST_WIDTH = 2; // CSS pixels, so that a one-step spike shows at any zoom.
 const LABEL_HEIGHT = 10; // Lower rows get only a few labels.
 const TALLEST_CANVAS = 16000;
+const keyedRows = new Map(); // The row that the arrow keys are on, by title, so that it outlasts a redraw.
 
 /** Each column's edges in steps. It reaches to the next, but not across rows that were lost. */
-function columnEdges(first, last, gaps) {
+function columnEdges(first, last, { gaps = [], last_step: end }) {
   return first.map((start, i) => {
-    const next = first[i + 1] ?? last[i] + 1;
+    const next = first[i + 1] ?? Math.min(2 * start - (first[i - 1] ?? start), (end ?? start) + 1);
     const lost = gaps.find(([from]) => from > last[i] && from < next);
     return [start - 0.5, Math.max(lost?.[0] ?? next, last[i] + 1) - 0.5];
   });
@@ -33,24 +34,20 @@ function paint(canvas, levels, edges, rowHeight) {
     const start = Math.max(0, Math.min(pixel(from), width - least));
     return [start, Math.min(width, Math.max(pixel(to), start + least))];
   });
+  const grid = new Uint8Array(width * levels.length);
   levels.forEach((row, y) => {
-    const line = new Uint8Array(width);
     spans.forEach(([start, end], column) => {
-      for (let x = start; x < end; x++) line[x] = Math.max(line[x], row[column]);
+      for (let at = y * width + start; at < y * width + end; at++) grid[at] = Math.max(grid[at], row[column]);
     });
-    for (let start = 0, x = 1; x <= width; x++) {
-      if (line[x] === line[start]) continue;
-      context.fillStyle = PAINTS[line[start]];
-      context.fillRect(start, y * rowPixels, x - start, rowPixels - (rowHeight >= 14 ? 1 : 0));
-      start = x;
-    }
   });
+  if (grid.length) paintLevels(context, grid, width, rowPixels);
+  if (rowHeight >= 14) levels.forEach((_, y) => context.clearRect(0, (y + 1) * rowPixels - 1, width, 1));
 }
 
-function stepTicks() {
+function stepTicks(width) {
   const [left, right] = stepRange();
   const tick = (step) => el("span", { style: { left: `${((step - left) / (right - left)) * 100}%` } }, step.toLocaleString());
-  return ticks(left, right).map(tick);
+  return ticks(left, right, width / TICK_PIXELS).map(tick);
 }
 
 /**
@@ -67,7 +64,7 @@ function stepTicks() {
  * @param {boolean} [options.log]
  * @param {number} [options.rowHeight]
  * @param {object} [options.scale] a `colourScale` to share with other maps
- * @param {[number, number][]} [options.gaps] steps whose rows were lost
+ * @param {object} [options.run] the entry of `runs` that it shows, if not the chosen one
  * @param {Node[]} [options.controls] shown beside the title
  * @param {(row: number, column: number) => string} [options.describe] the tooltip
  * @param {(row: number, column: number) => void} [options.onPick] on a click, or on Enter with `byKey` true
@@ -75,9 +72,9 @@ function stepTicks() {
  */
 export function heatMap(parent, options) {
   const { title, yLabel, legend, rows, first, last, values, log = true, rowHeight = 18, controls, onPick } = options;
-  const { scale = colourScale(values, log), gaps = runs[state.run]?.gaps ?? [], describe = describeCell } = options;
+  const { scale = colourScale(values, log), run = runs[state.run] ?? {}, describe = describeCell } = options;
   const levels = values.map((row) => row.map(scale.level));
-  const edges = columnEdges(first, last, gaps);
+  const edges = columnEdges(first, last, run);
   const columnAt = (step) => edges.findIndex(([from, to]) => step >= from && step < to);
   const rowAt = (down) => Math.floor(down * rows.length);
   const labelled = rowHeight >= LABEL_HEIGHT;
@@ -120,7 +117,7 @@ export function heatMap(parent, options) {
 
   function draw() {
     paint(canvas, levels, edges, rowHeight);
-    axis.replaceChildren(...stepTicks());
+    axis.replaceChildren(...stepTicks(area.clientWidth));
     read();
   }
 
@@ -129,14 +126,15 @@ export function heatMap(parent, options) {
     describe: (step, down) => (rows.length && columnAt(step) >= 0 ? describe(rowAt(down), columnAt(step)) : null),
     onClick: (step, down) => columnAt(step) >= 0 && onPick?.(rowAt(down), columnAt(step), false),
   });
-  let keyedRow = 0;
   area.addEventListener("keydown", (event) => {
+    let keyedRow = Math.min(keyedRows.get(title) ?? 0, rows.length - 1);
     if (event.key === "Enter" && rows.length) onPick?.(keyedRow, Math.max(0, columnAt(state.step ?? first[0])), true);
-    const direction = { ArrowUp: -1, ArrowDown: 1 }[event.key];
-    if (!direction) return;
+    const direction = { ArrowUp: -1, ArrowDown: 1, ArrowLeft: 0, ArrowRight: 0 }[event.key];
+    if (direction === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
     keyedRow = Math.min(Math.max(keyedRow + direction, 0), rows.length - 1);
-    readings.children[keyedRow]?.scrollIntoView({ block: "nearest" });
+    keyedRows.set(title, keyedRow);
+    if (direction) readings.children[keyedRow]?.scrollIntoView({ block: "nearest" });
     pointer.describeCursor((keyedRow + 0.5) / rows.length);
   });
   const resizes = new ResizeObserver(draw); // It also fires once at the start, before the first frame.

@@ -92,13 +92,13 @@ export function showLayerMaps(parent, overviews, findings) {
     const { first, last } = overview;
     const chart = heatMap(parent, {
       title: runs.length > 1 ? `Layers of ${runs[run].name}` : "Layers",
-      yLabel: "layer, from input ↓ to output",
+      yLabel: "layers in forward order",
       legend: unit,
       controls: position === 0 && metricButtons(overviews[state.run], metric),
       rows: rows.map((row) => ({ label: label(row, run, run === state.run ? findings : []) })),
       rowHeight: Math.min(Math.max(Math.floor(HEIGHT / allRows.length), 16), 36),
       values: rows.map(({ values }) => values),
-      gaps: runs[run].gaps,
+      run: runs[run],
       first,
       last,
       scale,

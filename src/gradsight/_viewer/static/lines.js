@@ -1,10 +1,10 @@
 // A line chart on the shared step axis, or on an axis of its own.
 
 import { INF_COLOUR, NAN_COLOUR, seriesColour, themeColour } from "./colours.js";
-import { el, exact, format, toNumber } from "./dom.js";
+import { el, exact, toNumber } from "./dom.js";
 import { followPointer } from "./pointer.js";
 import { subscribe } from "./state.js";
-import { nearest, stepRange, ticks } from "./steps.js";
+import { TICK_PIXELS, nearest, stepRange, ticks } from "./steps.js";
 import uPlot from "./vendor/uPlot.esm.js";
 
 const FONT = "11px system-ui, sans-serif";
@@ -40,9 +40,9 @@ function paddedRange(_, low, high) {
 function logTicks(_, __, low, high) {
   if (high - low < 0.8) {
     const unit = 10 ** Math.floor(Math.log10(10 ** high - 10 ** low) - 2);
-    return ticks(10 ** low / unit, 10 ** high / unit).filter((_, i) => i % 2 === 0).map((n) => Math.log10(n * unit));
+    return ticks(10 ** low / unit, 10 ** high / unit, 6).map((n) => Math.log10(n * unit));
   }
-  if (high - low > 2.5) return ticks(low, high).filter((_, i, all) => all.length < 7 || i % 2 === 0);
+  if (high - low > 2.5) return ticks(low, high, 6);
   const within = ticks(low - 1, high).flatMap((power) => [power, power + Math.log10(3)]);
   return within.filter((tick) => tick >= low && tick <= high);
 }
@@ -83,7 +83,7 @@ export function lineChart(parent, { title, yLabel, xLabel = "step", log = false,
 
   const pixels = (name) => parseFloat(getComputedStyle(element).getPropertyValue(name)) || 0;
   const axis = { font: FONT, stroke: () => themeColour("muted"), grid: { stroke: () => themeColour("grid"), width: 1 }, ticks: { show: false } };
-  const yTick = (y) => (log ? format(10 ** y) : exact(Number(y.toPrecision(6))));
+  const yTick = (y) => exact(Number((log ? 10 ** y : y).toPrecision(7)));
   const size = () => ({ width: Math.max(body.clientWidth, 240), height });
   const options = {
     ...size(),
@@ -92,7 +92,7 @@ export function lineChart(parent, { title, yLabel, xLabel = "step", log = false,
     legend: { show: false },
     scales: { x: { time: false, range: () => range ?? stepRange() }, y: { range: paddedRange } },
     axes: [
-      { ...axis, size: 22, splits: (_, __, left, right) => ticks(left, right) },
+      { ...axis, size: 22, splits: (plot, _, left, right) => ticks(left, right, plot.bbox.width / devicePixelRatio / TICK_PIXELS) },
       {
         ...axis,
         ...(log && { splits: logTicks }),

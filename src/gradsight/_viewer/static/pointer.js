@@ -44,7 +44,7 @@ export function followPointer(area, { describe, stops, onClick, range }) {
   const [cursor, hover, selection] = ["cursor", "hover-line", "selection"].map((name) => el("div", { class: name, hidden: true }));
   const lines = range ? new Set() : hoverLines;
   let pressed = null;
-  let keyed = { x: stops[0], down: 0 };
+  let keyed = stops[0]; // Where the arrow keys are, on an axis with no shared cursor.
 
   function locate({ clientX, clientY }) {
     const box = area.getBoundingClientRect();
@@ -53,10 +53,10 @@ export function followPointer(area, { describe, stops, onClick, range }) {
     return { across, down, x: edges()[0] + across * (edges()[1] - edges()[0]) };
   }
 
-  function describeCursor(down = keyed.down) {
-    keyed = { x: range ? keyed.x : (state.step ?? stops[0]), down };
+  function describeCursor(down = 0) {
+    if (!range) keyed = state.step ?? stops[0];
     const box = area.getBoundingClientRect();
-    showTooltip(describe(keyed.x, down), box.left + shareOf(keyed.x) * box.width, box.top + down * box.height);
+    showTooltip(describe(keyed, down), box.left + shareOf(keyed) * box.width, box.top + down * box.height);
   }
 
   function placeCursor() {
@@ -95,10 +95,10 @@ export function followPointer(area, { describe, stops, onClick, range }) {
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!direction || event.altKey || event.metaKey) return;
     event.preventDefault();
-    const now = range ? keyed.x : (state.step ?? edges()[0]);
+    const now = range ? keyed : (state.step ?? edges()[0]);
     const ahead = direction > 0 ? stops.filter((x) => x > now) : stops.filter((x) => x < now).reverse();
-    keyed.x = ahead.slice(0, event.shiftKey ? 10 : 1).at(-1) ?? now;
-    if (!range) moveCursor(Math.round(keyed.x));
+    keyed = ahead.slice(0, event.shiftKey ? 10 : 1).at(-1) ?? now;
+    if (!range) moveCursor(Math.round(keyed));
     describeCursor();
   };
 

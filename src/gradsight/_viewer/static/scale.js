@@ -9,10 +9,10 @@ const [MISSING, ZERO, FIRST_SHADE] = [0, 1, 2];
 const [INF, NAN] = [FIRST_SHADE + SHADES, FIRST_SHADE + SHADES + 1];
 const LEAST_DECADES = 4; // A narrower scale would make the noise of a healthy run look dramatic.
 
-/** Stripes tell NaN and Inf from every shade, whatever colours the reader sees. */
-function stripes(colour, stripe, path) {
+/** A texture tells zero, NaN and Inf from every shade, whatever colours the reader sees. */
+function texture(colour, ink, path) {
   const context = el("canvas", { width: 8, height: 8 }).getContext("2d");
-  Object.assign(context, { fillStyle: colour, strokeStyle: stripe });
+  Object.assign(context, { fillStyle: colour, strokeStyle: ink });
   context.fillRect(0, 0, 8, 8);
   context.stroke(new Path2D(path));
   return context.createPattern(context.canvas, "repeat");
@@ -20,14 +20,47 @@ function stripes(colour, stripe, path) {
 
 const shades = Array.from({ length: SHADES }, (_, i) => sequential(i / (SHADES - 1)));
 
-/** @type {(string | CanvasPattern)[]} The fill of each level. */
-export const PAINTS = [
+const PAINTS = [
   MISSING_COLOUR,
-  ZERO_COLOUR,
+  texture(ZERO_COLOUR, "#777", "M3 3.5h1"),
   ...shades,
-  stripes(INF_COLOUR, "#000", "M0 4.5h8"),
-  stripes(NAN_COLOUR, "#fff", "M-1 1l2-2M0 8l8-8M7 9l2-2"),
+  texture(INF_COLOUR, "#000", "M0 4.5h8"),
+  texture(NAN_COLOUR, "#fff", "M-1 1l2-2M0 8l8-8M7 9l2-2"),
 ];
+
+function pixelOfEachLevel() {
+  const context = el("canvas", { width: PAINTS.length, height: 1 }).getContext("2d");
+  PAINTS.forEach((paint, level) => Object.assign(context, { fillStyle: paint }).fillRect(level, 0, 1, 1));
+  return new Uint32Array(context.getImageData(0, 0, PAINTS.length, 1).data.buffer);
+}
+
+const PIXELS = pixelOfEachLevel();
+
+/**
+ * Paint a grid as one stretched image, which is far quicker than a rectangle a cell, and then its textures.
+ * @param {CanvasRenderingContext2D} context
+ * @param {Uint8Array} grid a level for each pixel across, row after row
+ * @param {number} width
+ * @param {number} rowPixels
+ */
+export function paintLevels(context, grid, width, rowPixels) {
+  const image = new ImageData(width, grid.length / width);
+  const pixels = new Uint32Array(image.data.buffer);
+  for (let at = 0; at < grid.length; at++) pixels[at] = PIXELS[grid[at]];
+  const flat = el("canvas", { width, height: image.height });
+  flat.getContext("2d").putImageData(image, 0, 0);
+  context.imageSmoothingEnabled = false;
+  context.drawImage(flat, 0, 0, width, image.height * rowPixels);
+
+  for (let start = 0, at = 1; at <= grid.length; at++) {
+    if (grid[at] === grid[start] && at % width) continue;
+    if (typeof PAINTS[grid[start]] !== "string") {
+      context.fillStyle = PAINTS[grid[start]];
+      context.fillRect(start % width, Math.floor(start / width) * rowPixels, at - start, rowPixels);
+    }
+    start = at;
+  }
+}
 
 /**
  * A scale that covers these values. On a log scale it goes by magnitude and ends on powers of ten.
@@ -41,7 +74,9 @@ export function colourScale(values, log) {
   for (const row of values) {
     for (const value of row) {
       const at = value == null ? NaN : position(Number(value));
-      if (Number.isFinite(at)) [low, high] = [Math.min(low, at), Math.max(high, at)];
+      if (!Number.isFinite(at)) continue;
+      low = Math.min(low, at);
+      high = Math.max(high, at);
     }
   }
   if (low > high) [low, high] = [0, 0];

@@ -3,6 +3,8 @@
 import { runs } from "./source.js";
 import { set, state } from "./state.js";
 
+export const TICK_PIXELS = 70; // The least room for a label on a horizontal axis.
+
 function recorded() {
   const started = runs.filter((run) => run.first_step !== null);
   if (!started.length) return [0, 1];
@@ -42,9 +44,9 @@ export function moveCursor(step) {
   if (shift) zoomTo(left + 0.5 + shift, right - 0.5 + shift);
 }
 
-/** @type {(left: number, right: number) => number[]} Round whole numbers to label an axis with. */
-export function ticks(left, right) {
-  const rough = Math.max(1, (right - left) / 10);
+/** @type {(left: number, right: number, most?: number) => number[]} Round whole numbers to label an axis with. */
+export function ticks(left, right, most = 10) {
+  const rough = Math.max(1, (right - left) / Math.max(most, 2));
   const stride = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
   const start = Math.ceil(left / stride);
   return Array.from({ length: Math.floor(right / stride) - start + 1 }, (_, i) => (start + i) * stride);
