@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from gradsight._core.errors import GradsightWarning
 from gradsight._store.reader import Reader
 from gradsight._viewer import page as exporter
 from tests.synthetic import Recording, states
@@ -41,8 +42,9 @@ def tensors(step, scale):
 def begin(dir, scale=1, **options):
     recording = Recording(dir, **options)
     recording.recorder.describe("hidden/kernel", layer="hidden")
-    for step in range(STEPS):
-        recording.step(tensors(step, scale), loss=1 / (step + 1) if step < 12 else np.nan)
+    with pytest.warns(GradsightWarning, match="non-finite"):
+        for step in range(STEPS):
+            recording.step(tensors(step, scale), loss=1 / (step + 1) if step < 12 else np.nan)
     return recording
 
 
