@@ -2,23 +2,23 @@
 
 python -m benchmarks.scale FOLDER...
 
-Each is a new process, the best of three. `read` leaves out Python's start and the imports, and
-`whole` has them.
+Each is a new process, the best of two. `read` leaves out Python's start and the imports, and
+`whole` has them. On a busy machine, go by the CPU times.
 """
 
 import subprocess
 import sys
-import time
 
 LAYER = "block7/dense0"  # not imported: a child starts with its parent's peak memory
 
 _PROGRAM = """import contextlib, io, pathlib, resource, sys, time
 run = pathlib.Path(sys.argv[1])
 {imports}
-start = time.perf_counter()
+start, cpu = time.perf_counter(), time.process_time()
 with contextlib.redirect_stdout(io.StringIO()):
     {read}
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"""
+print(time.perf_counter() - start, time.process_time() - cpu, time.process_time())
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"""
 _LOAD = "import gradsight as gs, gradsight._store.run"
 _OVERVIEW = "from gradsight._store.overview import Reader, extremes"
 READS = {
@@ -39,17 +39,14 @@ READS = {
 }
 
 
-def measure(run: str, imports: str, read: str) -> tuple[float, float, float]:
-    """The seconds of the read and of the whole process, and its peak memory in MB."""
+def measure(run: str, imports: str, read: str) -> list[float]:
     command = [sys.executable, "-c", _PROGRAM.format(imports=imports, read=read), run]
-    start = time.perf_counter()
-    seconds, peak = map(float, subprocess.check_output(command).split())
-    return seconds, time.perf_counter() - start, peak
+    return [float(figure) for figure in subprocess.check_output(command).split()]
 
 
 if __name__ == "__main__":
     for run in sys.argv[1:]:
-        print(f"{run:24} read, s  whole, s  peak, MB")
+        print(f"{run}\n{'':22}    read, s  its CPU, s  whole CPU, s  peak, MB")
         for name, code in READS.items():
-            seconds, whole, peak = min(measure(run, *code) for _ in range(3))
-            print(f"  {name:22} {seconds:7.2f} {whole:9.2f} {peak:9.0f}", flush=True)
+            wall, cpu, whole, peak = min(measure(run, *code) for _ in range(2))
+            print(f"{name:22} {wall:10.2f} {cpu:11.2f} {whole:13.2f} {peak:9.0f}", flush=True)
