@@ -30,7 +30,7 @@ def tensors(step, scale):
     broken[0, :2] = np.nan if step >= 12 else 1
     return {
         ("hidden", "activation"): output,
-        ("hidden", "activation_grad"): np.full((4, 6), 0.5**step),
+        ("hidden", "activation_grad"): np.ones((4, 6)),
         ("hidden/kernel", "weight"): NARROW + step / 1024,
         ("hidden/kernel", "weight_grad"): WIDE,
         ("rnn", "activation"): np.ones((1, 1)),
@@ -181,7 +181,8 @@ def test_nans_are_named_and_a_name_stays_text(page, url):
 
 def test_an_exported_page_says_what_it_lacks(page, tmp_path):
     with begin(tmp_path / "run"):
-        text = exporter.page(Reader(tmp_path / "run"))
+        pass
+    text = exporter.page(Reader(tmp_path / "run"))
     whole = re.search(r'id="gradsight-data">(.*?)</script>', text, re.DOTALL)[1]
     data = json.loads(whole)
     data["runs"][0]["thinned"] = "Thinned to fit."

@@ -3,9 +3,8 @@
 import { binsOf, chooseBands, deal } from "./bands.js";
 import { el, exact } from "./dom.js";
 import { heatMap } from "./heat.js";
-import { atCursor, box, chooseTensor, counted, isGate, lacking, note, percent, rowHeightFor, section, titleOf } from "./layer_parts.js";
+import { atCursor, box, chooseTensor, counted, lacking, note, percent, rowHeightFor, section, titleOf } from "./layer_parts.js";
 import { showTooltip } from "./pointer.js";
-import { state } from "./state.js";
 
 const HEIGHT = 220; // aimed at, in pixels
 const UNLABELLED = 9; // higher rows would each get a reading, and a share is only an estimate
@@ -70,9 +69,7 @@ function barChart(parent, { title, xLabel, bands, cells }) {
 export function showHistograms(parent, view) {
   const { layer } = view;
   const { body, controls } = section(parent, "histograms", "Histograms");
-  const tensors = layer.tensors.filter(
-    (tensor) => tensor.histograms?.step.length && (state.gates === "apart" || !isGate(tensor, layer)),
-  );
+  const tensors = layer.tensors.filter(({ histograms }) => histograms?.step.length);
   if (!tensors.length) {
     lacking(body, view, "histograms");
     return [];

@@ -7,11 +7,11 @@ import { showHistograms } from "./histograms.js";
 import { box, KINDS, lacking, note } from "./layer_parts.js";
 import { neuronCount, showNeurons } from "./neurons.js";
 import { get, isLive, onNewRows, runs } from "./source.js";
-import { set, state, subscribe } from "./state.js";
+import { state, subscribe } from "./state.js";
 import { showStatistics } from "./statistics.js";
 import { showThroughTime } from "./through_time.js";
 
-const CHOICES = ["statistic", "gates", "sort", "elements"].concat(
+const CHOICES = ["statistic", "sort", "elements"].concat(
   ["neurons", "histogram", "time"].flatMap((key) => [`${key}Of`, `${key}Kind`]),
 );
 const MANY_DEAD = 0.25; // from this share on, the neurons come first
@@ -49,7 +49,7 @@ async function fetchFindings() {
   const report = await get("findings", { run: state.run }).catch(() => null);
   const findings = report?.findings.filter(({ layer }) => layer === state.layer);
   if (findings?.length === 0) return "";
-  return findingsCard({ ...runs[state.run], warnings: [] }, report && { findings });
+  return findingsCard({ ...runs[state.run], warnings: [], thinned: null }, report && { findings });
 }
 
 function sectionsFor(layer) {
@@ -62,6 +62,7 @@ function sectionsFor(layer) {
 function showAll(parent, view, findings) {
   showHeading(parent, view.layer);
   parent.append(findings);
+  if (view.thinned) note(parent, view.thinned);
   if (view.layer?.tensors.length) {
     if (view.absent.length) note(parent, `Not laid over, for lack of this layer: ${view.absent.join(", ")}.`);
     return [...sectionsFor(view.layer)].flatMap((show) => show(parent, view));

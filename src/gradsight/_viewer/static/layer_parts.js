@@ -114,10 +114,6 @@ export function chooseTensor(parent, layer, tensors, key, liked) {
   return named.find((tensor) => tensor.kind === kind);
 }
 
-/** @type {(tensor: Tensor, layer: Layer) => boolean} A gate is a part of a weight. */
-export const isGate = ({ name }, layer) =>
-  layer.tensors.some((whole) => whole.kind === "weight" && name.startsWith(`${whole.name}:`));
-
 /** @type {(layer: Layer, tensor: Tensor) => Tensor | undefined} The same tensor in another run. */
 export const twin = (layer, tensor) =>
   layer.tensors.find(({ name, kind }) => name === tensor.name && kind === tensor.kind);

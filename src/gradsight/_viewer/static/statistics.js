@@ -2,7 +2,7 @@
 
 import { seriesColour } from "./colours.js";
 import { el } from "./dom.js";
-import { box, choice, counted, isGate, section, titleOf, twin } from "./layer_parts.js";
+import { box, choice, counted, section, titleOf, twin } from "./layer_parts.js";
 import { lineChart } from "./lines.js";
 
 const STATISTICS = {
@@ -45,13 +45,9 @@ export function showStatistics(parent, { layer, runs }) {
   const { body, controls } = section(parent, "statistics", "Statistics");
   const options = Object.entries(STATISTICS).map(([key, { words }]) => [key, words]);
   const statistic = STATISTICS[choice(controls, "Statistic", "statistic", options)];
-  const wholes = layer.tensors.filter((tensor) => !isGate(tensor, layer));
-  const showsGates =
-    wholes.length < layer.tensors.length &&
-    choice(controls, "Gates", "gates", [["together", "together"], ["apart", "one by one"]]) === "apart";
 
   const rowOf = ({ name, kind }) => `${kind.startsWith("state")} ${name}`;
-  const rows = Map.groupBy(showsGates ? layer.tensors : wholes, rowOf);
+  const rows = Map.groupBy(layer.tensors, rowOf);
   return [...rows.values()].flatMap((tensors) => {
     const row = box(body, "layer-row");
     const cells = tensors.map(() => box(row, "layer-cell")); // all first, so each knows its width
