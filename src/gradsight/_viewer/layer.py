@@ -42,7 +42,7 @@ class Layers:
     def answer(self, name: str) -> Answer:
         present = [series for series in self._layers[name].series if series in self._lists]
         outputs = [(name, kind) for kind in ("activation", "activation_grad")]
-        dead = (_dead(self._lists[series]) for series in outputs if series in present)
+        dead = (_dead(self._lists[series], series[1]) for series in outputs if series in present)
         return {
             "name": name,
             "facts": spelled_out(self._facts.get(name, {})),
@@ -175,11 +175,13 @@ def _neurons(rows: pa.Table, detail: Detail) -> Answer | None:
     }
 
 
-def _dead(rows: pa.Table) -> list[int]:
+def _dead(rows: pa.Table, kind: str) -> list[int]:
     rows = _filled(rows.slice(max(rows.num_rows - DEAD_STEPS, 0)), "neuron_rms")
     if not rows.num_rows:
         return []
-    return np.flatnonzero((_per_neuron(rows)[1]["zeros"] == 1).all(axis=1)).tolist()
+    silent = (_per_neuron(rows)[1]["zeros"] == 1).all(axis=1)
+    is_cut_off = kind == "activation_grad" and silent.all()  # by something later, which is at fault
+    return [] if is_cut_off else np.flatnonzero(silent).tolist()
 
 
 def _time(rows: pa.Table, detail: Detail) -> Answer | None:
