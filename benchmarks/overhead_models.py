@@ -1,0 +1,197 @@
+"""The models that overhead.py trains, and the other tools that can watch each."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+
+class Training(Protocol):
+    model: Any
+
+    def run(self, steps: int, on_start: Callable[[], None]) -> None:
+        """Call `on_start` just before the first step."""
+
+    def peers(self, folder: Path) -> dict[str, Any]:
+        """For each tool, what opens a context that yields its flush."""
+
+
+def mlp(layers: Any) -> tuple[tuple[int, ...], list[Any]]:
+    return (256, 784), [layers.Dense(512, "relu") for _ in range(3)]
+
+
+def conv(layers: Any) -> tuple[tuple[int, ...], list[Any]]:
+    stack = [layers.Conv2D(filters, 3, activation="relu") for filters in (32, 32, 64, 64)]
+    return (64, 32, 32, 3), [*stack[:2], layers.MaxPool2D(), *stack[2:], layers.Flatten()]
+
+
+def lstm(layers: Any) -> tuple[tuple[int, ...], list[Any]]:
+    return (64, 64, 32), [layers.LSTM(128, return_sequences=True), layers.LSTM(128)]
+
+
+class _Keras:
+    def __init__(self, body: Callable[[Any], tuple[tuple[int, ...], list[Any]]]) -> None:
+        import keras
+        import tensorflow as tf
+
+        keras.utils.set_random_seed(0)
+        shape, layers = body(keras.layers)
+        self.model = keras.Sequential([keras.Input(shape[1:]), *layers, keras.layers.Dense(10)])
+        self.batch = tf.random.normal(shape), tf.random.uniform(shape[:1], 0, 10, tf.int32)
+        self.loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        # So slow that the one batch is never learnt, and the gradients keep a usual size.
+        self.optimizer = keras.optimizers.Adam(1e-6)
+
+
+class Fit(_Keras):
+    def run(self, steps: int, on_start: Callable[[], None]) -> None:
+        import keras
+        import tensorflow as tf
+
+        if not self.model.compiled:
+            self.model.compile(self.optimizer, self.loss)
+        start = keras.callbacks.Callback()
+        start.on_train_batch_begin = lambda batch, logs=None: None if batch else on_start()
+        batches = tf.data.Dataset.from_tensors(self.batch).repeat(steps)
+        self.model.fit(batches, verbose=0, shuffle=False, callbacks=[start])
+
+    def peers(self, folder: Path) -> dict[str, Any]:
+        return {}  # they are timed on the tape loop, where they can reach every tensor
+
+
+class TapeLoop(_Keras):
+    _step: Any = None
+
+    def run(self, steps: int, on_start: Callable[[], None]) -> None:
+        self._step = self._step or self._new_step()
+        on_start()
+        for _ in range(steps):
+            self._step(*self.batch)
+
+    def _new_step(self, read: Callable[[list[Any]], Any] | None = None) -> Any:
+        """`read` is given the weights, the activations, and the gradients of both."""
+        import tensorflow as tf
+
+        def step(x: Any, y: Any) -> Any:
+            tensors = list(weights := self.model.trainable_variables)
+            with tf.GradientTape() as tape:
+                for layer in self.model.layers if read else [self.model]:
+                    x = layer(x, training=True)
+                    tensors += [x] if read else []
+                loss = self.loss(y, x)
+            gradients = tape.gradient(loss, tensors)
+            seen = read([*map(tf.convert_to_tensor, tensors), *gradients]) if read else None
+            self.optimizer.apply(gradients[: len(weights)], weights)
+            return loss, seen
+
+        return tf.function(step, autograph=False)
+
+    def peers(self, folder: Path) -> dict[str, Any]:
+        import tensorflow as tf
+
+        writer = tf.summary.create_file_writer(str(folder / "tensorboard"))
+
+        def histograms(tensors: list[Any]) -> None:
+            with writer.as_default():
+                for index, tensor in enumerate(tensors):
+                    tf.summary.histogram(str(index), tensor, self.optimizer.iterations.value)
+
+        @contextmanager
+        def stepping(step: Any, flush: Any) -> Iterator[Any]:
+            own, self._step = self._step, step
+            yield flush
+            self._step = own
+
+        @contextmanager
+        def tfdbg2(step: Any) -> Iterator[Any]:
+            debugging = tf.debugging.experimental
+            dump = debugging.enable_dump_debug_info(str(folder / "tfdbg2"), "FULL_HEALTH", -1)
+            with stepping(step, dump.FlushExecutionFiles) as flush:
+                yield flush
+            debugging.disable_dump_debug_info()
+
+        sums = self._new_step(lambda tensors: [tf.reduce_sum(tensor) for tensor in tensors])
+        return {
+            "one read of each tensor": partial(stepping, sums, lambda: None),
+            "TensorBoard histograms": partial(stepping, self._new_step(histograms), writer.flush),
+            "tfdbg2": lambda: tfdbg2(self._new_step()),
+        }
+
+
+class Transformer:
+    def __init__(self) -> None:
+        import torch
+        from torch import nn
+
+        torch.manual_seed(0)
+        layer = partial(nn.TransformerEncoderLayer, 256, 4, 1024, dropout=0.0, batch_first=True)
+        blocks = [layer() for _ in range(4)]
+        self.model = nn.Sequential(nn.Embedding(1000, 256), *blocks, nn.Linear(256, 1000))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6)
+        self.tokens, self.targets = torch.randint(1000, (2, 8, 128))
+        self._after_backward: Callable[[], object] = lambda: None
+
+    def run(self, steps: int, on_start: Callable[[], None]) -> None:
+        from torch.nn.functional import cross_entropy
+
+        on_start()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            cross_entropy(self.model(self.tokens).flatten(0, 1), self.targets.flatten()).backward()
+            self._after_backward()
+            self.optimizer.step()
+
+    @contextmanager
+    def _reading(self, read: Callable[[str, Any], object], flush: Any) -> Iterator[Any]:
+        """`read` is given the weights, the activations, and the gradients of both."""
+
+        def activation(name: str, module: Any, inputs: Any, output: Any) -> None:
+            read(name, output.detach())
+            output.register_hook(lambda gradient: (read(f"{name}/grad", gradient), None)[1])
+
+        def weights() -> None:
+            for name, weight in self.model.named_parameters():
+                read(name, weight.detach())
+                read(f"{name}/grad", weight.grad)
+
+        hooks = [
+            module.register_forward_hook(partial(activation, name))
+            for name, module in self.model.named_modules()
+            if not list(module.children())
+        ]
+        self._after_backward = weights
+        yield flush
+        self._after_backward = lambda: None
+        for hook in hooks:
+            hook.remove()
+
+    @contextmanager
+    def _wandb(self, folder: Path) -> Iterator[Any]:
+        os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+        import wandb
+
+        with wandb.init(dir=folder, mode="offline", settings={"x_disable_stats": True}) as run:
+            run.watch(self.model, log="all", log_freq=1)
+            self._after_backward = lambda: run.log({})
+            yield lambda: None
+            self._after_backward = lambda: None
+            run.unwatch(self.model)
+
+    def peers(self, folder: Path) -> dict[str, Any]:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(folder / "tensorboard")
+        return {
+            "one read of each tensor": partial(self._reading, lambda _, x: x.sum(), lambda: None),
+            "TensorBoard histograms": partial(self._reading, writer.add_histogram, writer.flush),
+            "wandb.watch": partial(self._wandb, folder),
+        }
+
+
+MODELS: dict[str, Callable[[], Training]] = {
+    **{body.__name__: partial(TapeLoop, body) for body in (mlp, conv, lstm)},
+    **{f"{body.__name__}-fit": partial(Fit, body) for body in (mlp, conv, lstm)},
+    "transformer": Transformer,
+}
