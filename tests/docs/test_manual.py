@@ -1,0 +1,99 @@
+"""Runs every Python example of the manual, with the things that it takes for granted."""
+
+import io
+import re
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import gradsight as gs
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(page.stem, code, id=f"{page.stem}-{place}")
+    for page in PAGES
+    for place, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+TOKENS, TARGETS = np.arange(12).reshape(4, 3) % 5, np.float32([0.5, -1, 1, 0])
+
+
+@contextmanager
+def in_keras(code):
+    layers = keras.layers
+    embedding = layers.Embedding(5, 3)
+    hidden = [layers.LSTM(3, name="lstm"), layers.Dense(4, "tanh", name="hidden1")]
+    hidden = hidden if "timesteps" in code else [layers.Flatten(), hidden[1]]
+    model = keras.Sequential([keras.Input((3,)), embedding, *hidden, layers.Dense(1, name="out")])
+    model.compile("sgd", "mse")
+    if "gs.watch" not in code and re.search(r"run\.|runs/a", code):
+        with gs.watch(model, dir="runs/a"):
+            model.train_on_batch(TOKENS, TARGETS)
+    variables = [tf.Variable(tf.ones([3, 3])) for _ in range(2)]
+    yield {
+        "model": model, "embedding": embedding, "x": TOKENS, "y": TARGETS, "batch": TOKENS,
+        "run": gs.load("runs/a") if Path("runs/a").exists() else None,
+        "loss_of": model, "variable": variables[0], "variables": variables, "rows": [1],
+        "V": variables[0], "W": variables[1], "gradients": [tf.ones([3, 3])] * 2,
+        "optimizer": keras.optimizers.Adam(), "tf": tf,
+    }  # fmt: skip
+
+
+@contextmanager
+def in_a_graph(code):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default() as graph:
+        weight, optimizer = v1.Variable(tf.ones([3, 3])), v1.train.GradientDescentOptimizer(0.1)
+        loss = tf.reduce_sum(weight * weight)
+        session = v1.Session()
+        session.run(weight.initializer)
+        known = {"graph": graph, "V": weight, "loss": loss, "optimizer": optimizer, "feed_dict": {}}
+        known["tf"] = SimpleNamespace(Session=lambda: session, compat=tf.compat, int64=tf.int64)
+        known["train_op"] = optimizer.minimize(loss)
+        if "add_tensor_filter" not in code:
+            yield known
+            return
+        with gs.debug(session) as known["sess"]:
+            yield known
+            session.run(known["train_op"])
+
+
+@contextmanager
+def in_torch(code):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 1), torch.nn.Flatten(), torch.nn.Linear(3, 1))
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.tensor(TOKENS)
+
+    def train():
+        model(x).sum().backward()
+        optimizer.step()
+
+    train()
+    yield {
+        "model": model, "optimizer": optimizer, "embedding": model[0], "loader": [(x, 1)],
+        "loss_of": lambda output, y: (output - y).sum(), "trainer": SimpleNamespace(train=train),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(("page", "code"), EXAMPLES)
+def test_an_example_runs(page, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("continue\n"))
+    setting = in_a_graph if re.search("train_op|sess", code) else in_keras
+    with (in_torch if page == "pytorch" or "PyTorch" in code else setting)(code) as known:
+        names = {"gs": gs, "np": np, **known}
+        exec(code, names)
+        names.get("test_the_step", lambda: None)()
+
+
+def test_every_public_name_is_listed_and_every_link_leads_somewhere():
+    listed = (ROOT / "docs/api.md").read_text()
+    assert [name for name in gs.__all__ if not re.search(rf"`{name}[`(]", listed)] == []
+    for page in PAGES:
+        for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page, link)
