@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 
 from gradsight._core.findings import Finding
 from gradsight._core.tensors import KINDS, WEIGHT_KINDS, Array
+from gradsight._store import rollups
 from gradsight._store.description import Description
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STATISTICS, STEP
 
 # A long run is read at its start, at its end, and in short stretches between. Stretches and not
-# single steps, so that most files are left unopened.
+# single steps, so that most small files are left unopened. Of a large one its rollup is read.
 _FIRST, _LAST, _STRETCHES, _STRETCH = 160, 64, 24, 8
 _COLUMNS = [*STATISTICS, "cosine"]
 
@@ -69,7 +70,7 @@ class History:
         self.recorded = np.unique(self._scalars.pop("", Curve(np.empty(0, int), np.empty(0))).steps)
         skipped = self.scalar("skipped")
         self.skipped = skipped.steps[skipped.values > 0]
-        self.steps = _chosen(np.setdiff1d(self.recorded, self.skipped))
+        self.steps = _chosen(reader, np.setdiff1d(self.recorded, self.skipped))
         """The recorded steps that `series` covers. Those that loss scaling skipped are left out."""
 
     def scalar(self, name: str) -> Curve:
@@ -140,12 +141,13 @@ class History:
 Rule = Callable[[History], Iterator[Finding]]
 
 
-def _chosen(steps: Array) -> Array:
+def _chosen(reader: Reader, steps: Array) -> Array:
     if len(steps) <= _FIRST + _LAST + _STRETCHES * _STRETCH:
         return steps
     starts = np.searchsorted(steps, np.linspace(steps[_FIRST], steps[-_LAST], _STRETCHES))
-    between = (starts[:, None] + np.arange(_STRETCH)).ravel()
-    return np.unique(np.concatenate([steps[:_FIRST], steps[between], steps[-_LAST:]]))
+    between = steps[(starts[:, None] + np.arange(_STRETCH)).ravel()].tolist()
+    quick = np.intersect1d(rollups.nearest_sampled(reader.run, between), steps)
+    return np.unique(np.concatenate([steps[:_FIRST], quick, steps[-_LAST:]]))
 
 
 def _by_name(table: pa.Table) -> Iterator[tuple[str, pa.Table]]:

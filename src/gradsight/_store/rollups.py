@@ -25,7 +25,7 @@ STEPS_IN_A_STRETCH = 16  # or more
 SAMPLED_STEPS = 48
 
 _TOPS, _SAMPLE = "tops", "sample"
-_SAMPLED = [*KEYS, "batch", "value", *STATISTICS, *PROFILE]
+_SAMPLED = [*KEYS, "batch", "value", *STATISTICS, "cosine", *PROFILE]
 _UNUSABLE = (*parquet.DAMAGE, ValueError, KeyError, TypeError)
 
 
