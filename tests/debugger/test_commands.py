@@ -227,7 +227,7 @@ def test_names_stay_text(net, ask):
         ("eval 1/0", "ZeroDivisionError"),
         ("eval `hidden1", "not closed"),
         ("eval __import__('sys').exit()", "does not end the script"),
-        ("eval __import__('signal').raise_signal(2)", "Interrupted"),
+        ("eval __import__('signal').default_int_handler(2, None)", "Interrupted"),
     ],
 )
 def test_no_error_ends_the_prompt(net, ask, line, complaint):

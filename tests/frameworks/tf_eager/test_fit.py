@@ -184,6 +184,7 @@ def test_an_overflow_is_counted_and_marked_as_skipped(k, watch):
     skipped = run.scalars("skipped").value.to_numpy() == 1
     assert run.steps() == list(range(12))
     assert skipped[0] and not skipped.all()
+    assert np.isfinite(run.scalars("loss").value).all()
     bad = run.stats(kind="weight_grad").groupby("step")[["nans", "infs"]].sum().sum(axis=1)
     assert list(bad > 0) == list(skipped)
     assert list(run.stats("out/kernel", "update").norm == 0) == list(skipped)

@@ -100,7 +100,10 @@ def _extra_sources(log: TapeLog) -> list[Any]:
 def _scalars(log: TapeLog, target: Any, output_gradients: Any) -> dict[str, Any]:
     scalars = {}
     if log.scales:
-        scalars["scale"] = next((s for x, s in log.scales if x is target), log.scales[-1][1])
+        scaled, scale, loss = next((s for s in log.scales if s[0] is target), log.scales[-1])
+        scalars["scale"] = scale
+        if scaled is target:  # in float16 it overflows though the loss is finite
+            target = _wide(loss) * _wide(scale)
     if output_gradients is None:
         terms = [_total(term) for term in tf.nest.flatten(target)]
         scalars["loss"] = terms[0] if len(terms) == 1 else tf.add_n(list(map(_wide, terms)))

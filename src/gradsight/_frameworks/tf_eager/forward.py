@@ -53,7 +53,7 @@ class TapeLog:
     sightings: list[Sighting] = field(default_factory=list)
     hidden: list[Any] = field(default_factory=list)
     widened: bool = False  # we made the tape watch something that it would not have
-    scales: list[tuple[Any, Any]] = field(default_factory=list)  # each scaled loss and its scale
+    scales: list[tuple[Any, Any, Any]] = field(default_factory=list)  # scaled loss, scale, loss
     origins: dict[int, tuple[Any, object]] = field(default_factory=dict)
 
 

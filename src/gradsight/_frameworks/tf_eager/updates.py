@@ -70,7 +70,7 @@ def _scale_loss(original: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
         with audience.guard("reading the loss scale"), private.stop_recording():
             scale = original(optimizer, tf.ones([]))
             for log in forward.open_logs():
-                log.scales.append((scaled, scale))
+                log.scales.append((scaled, scale, loss))
     return scaled
 
 
