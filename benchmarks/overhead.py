@@ -26,6 +26,7 @@ from overhead_models import MODELS, Training
 
 import gradsight as gs
 
+WARM_UP = 8  # recorded steps, by which all is traced and compiled
 STRIDE = 128
 SETTLED = 64 * STRIDE  # a recorded step, from which on the default stride no longer grows
 
@@ -87,7 +88,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     training = MODELS[name]()
     ours = partial(watching, training, folder)
     every_step, default = partial(ours, every=1), partial(ours, start_step=SETTLED)
-    block(training, every_step, 1)  # a step must first be traced while it is watched
+    block(training, every_step, WARM_UP)  # a step must first be traced while it is watched
     step_seconds = statistics.median(block(training, bare, 1)[0] for _ in range(3))
     steps = min(math.ceil(options.seconds / step_seconds), STRIDE - 2)
     print(f"{name}: {1e3 * step_seconds:.1f} ms a bare step, load {os.getloadavg()[0]:.1f}")

@@ -1,5 +1,7 @@
 """Time profiles against the cell unrolled by hand, on one tape."""
 
+import gc
+import weakref
 from contextlib import nullcontext
 
 import keras
@@ -9,6 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 import gradsight as gs
+from gradsight._frameworks.tf_eager import replay
 
 X = np.random.default_rng(0).normal(size=(4, 6, 3)).astype("f4")
 PADDED = X * (np.arange(6) < np.array([[5], [3], [1], [4]]))[..., None]
@@ -129,6 +132,47 @@ def test_profiles_equal_the_cell_unrolled_by_hand(k, kind, options, masked, comp
     with watch(model):
         step_of(model, compiled)(tf.constant(x))
     assert_profiles(watch.run(), ["rnn", "rnn:c"][: len(expected)], expected)
+
+
+def untranslatable(x):
+    return tf.ensure_shape(tf.py_function(tf.tanh, [x], x.dtype), x.shape)
+
+
+@pytest.mark.parametrize(
+    ("k", "kind", "options", "compiles"),
+    [
+        (keras, "LSTM", STATE | SEQUENCES | BACKWARDS, True),
+        (tf_keras, "GRU", {}, True),
+        (keras, "SimpleRNN", {"activation": untranslatable}, False),
+    ],
+)
+def test_a_shape_that_keeps_coming_has_the_same_profiles_under_xla(
+    k, kind, options, compiles, watch, monkeypatch
+):
+    monkeypatch.setattr(replay, "_WORK_BEFORE_COMPILING", 1)
+    layer = getattr(k.layers, kind)(2, name="rnn", **options)
+    model = model_of(k, layer, masked=True)
+    step = step_of(model, eager)
+    with watch(model):
+        step(tf.constant(PADDED))
+        expected = by_hand(layer, PADDED, uneven_loss)
+        step(tf.constant(PADDED))
+    assert_profiles(watch.run(), ["rnn", "rnn:c"][: len(expected)], expected, step=1)
+    [traces] = replay._traces[layer].values()
+    assert traces._compiled
+    assert traces._xla_failed != compiles
+
+
+def test_a_side_pass_does_not_keep_its_layer_alive(tmp_path):
+    def train():
+        model = model_of(keras, layer := keras.layers.GRU(2))
+        with gs.watch(model, dir=tmp_path):
+            step_of(model, eager)(tf.constant(X))
+        return weakref.ref(layer)
+
+    layer = train()
+    gc.collect()
+    assert layer() is None
 
 
 def test_custom_and_stacked_cells(watch):

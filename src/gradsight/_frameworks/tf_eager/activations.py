@@ -12,13 +12,12 @@ from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Tensor
 from gradsight._frameworks.keras import layers, recurrent
 from gradsight._frameworks.tf_eager.names import Names
 from gradsight._frameworks.tf_eager.parcels import Backward, Call, Output, Parcel
-from gradsight._frameworks.tf_eager.replay import Replays
+from gradsight._frameworks.tf_eager.replay import through_time
 
 
 class Activations:
     def __init__(self, names: Names, observer: Observer) -> None:
         self._names, self._observer = names, observer
-        self._replays = Replays()
         self._reported: set[str] = set()
 
     def draft_of(self, parcel: Parcel, note: Backward) -> Draft:
@@ -76,7 +75,7 @@ class Activations:
             given = tf.nest.map_structure(parcel.tensor, call.loop.given)
             results = [parcel.tensor(output.value) for output in outputs]
             upstream = [None if x.gradient is None else parcel.tensor(x.gradient) for x in outputs]
-            through = self._replays.run(layer, given, call.loop.training, results, upstream)
+            through = through_time(layer, given, call.loop.training, results, upstream)
         if through is None:
             self._observer.warn(
                 f"time: {name}",
