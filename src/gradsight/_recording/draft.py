@@ -20,7 +20,7 @@ from gradsight._core.tensors import (
 )
 from gradsight._recording.selection import Selection
 from gradsight._stats.cosines import PARTNERS, cosine
-from gradsight._stats.summary import summarize
+from gradsight._stats.summary import Summary, summarize
 from gradsight._stats.tallies import summarize_later
 from gradsight._store.rows import Record
 
@@ -45,10 +45,16 @@ class RecordDraft:
 
         def finish(record: Record) -> Record:
             partner = self._records.get((record.name, PARTNERS.get(record.kind, "")))
-            return replace(
-                record,
-                summary=replace(record.summary, sample=None),
-                cosine=cosine(record.kind, record.summary, partner.summary) if partner else None,
+            own = record.summary
+            return Record(  # `replace` would cost more than the cosine
+                record.name,
+                record.kind,
+                record.shape,
+                Summary(own.moments, own.histogram, own.neurons, own.profile),
+                record.element_index,
+                record.element_value,
+                record.whole,
+                cosine=cosine(record.kind, own, partner.summary) if partner else None,
             )
 
         return list(map(finish, self.records.values()))
@@ -71,7 +77,8 @@ class RecordDraft:
 
     def absorb(self, later: "RecordDraft", rename: Callable[[str], str] = str) -> None:
         for record in later._records.values():
-            self._take(replace(record, name=rename(record.name)))
+            name = rename(record.name)
+            self._take(record if name == record.name else replace(record, name=name))
         self._awaited += [(rename(name), record) for name, record in later._awaited]
 
     def _places(self, tensor: Tensor) -> Array | None:

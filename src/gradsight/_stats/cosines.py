@@ -2,9 +2,10 @@
 
 import math
 
-import numba
+import numpy as np
 
 from gradsight._core.tensors import Array
+from gradsight._stats.compiling import compiled
 from gradsight._stats.summary import Summary
 
 # What each kind is compared with. A gradient along its weight is a penalty's, an update along its
@@ -18,13 +19,17 @@ def cosine(kind: str, own: Summary, partner: Summary) -> float | None:
         return None
     if own.sample.size != partner.sample.size or not own.sample.size:
         return None
-    value = _cosine(own.sample.astype(float), partner.sample.astype(float), "activation" in kind)
+    value = _cosine(own.sample, partner.sample, "activation" in kind)
     return value if math.isfinite(value) else None
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc"})
+@compiled(fastmath={"reassoc"})
 def _cosine(first: Array, second: Array, centred: bool) -> float:
-    first_mean, second_mean = (first.mean(), second.mean()) if centred else (0.0, 0.0)
+    first_mean = second_mean = 0.0
+    for i in range(first.size if centred else 0):
+        first_mean += np.float64(first[i])
+        second_mean += np.float64(second[i])
+    first_mean, second_mean = first_mean / first.size, second_mean / first.size
     both = first_squares = second_squares = 0.0
     for i in range(first.size):
         one, other = first[i] - first_mean, second[i] - second_mean

@@ -8,17 +8,20 @@ exactly, since a coarse bin is made of whole finer ones.
 from functools import lru_cache
 from typing import NamedTuple
 
-import numba
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
 
 from gradsight._core.tensors import Array
+from gradsight._stats.compiling import compiled
 from gradsight._stats.moments import Moments
 
 MOST_BINS = 128
 SAMPLE = 4096  # a larger tensor's histogram comes from this many elements
 _FINEST_SHIFT = 20  # keeps 32 bits of mantissa
 _INFINITY = 0x7FF << 52  # its bits, where the outermost bins end
+_CELL_SHIFT = 48  # 16 cells an octave, finer than the bins of most tensors
+_CELLS = 1024  # on each side of zero
+
+Bins = tuple[Array, Array, int]
 
 
 class Histogram(NamedTuple):
@@ -31,10 +34,9 @@ class Histogram(NamedTuple):
     @classmethod
     def of_sample(cls, sample: Array, moments: Moments, scale: float) -> "Histogram":
         """From some or all finite elements, over `scale`. The counts add up to the finite size."""
-        values = np.divide(np.sort(sample), scale, dtype=np.float64)
-        if sample.size < moments.finite:
-            return cls(*_bin_sample(values, moments.min, moments.max, moments.finite))
-        return cls(*_bin(values, np.ones(values.size, np.int64), _FINEST_SHIFT))
+        known = scale, moments.min, moments.max, moments.finite
+        found = _bin_unsorted(sample, *known) if sample.size > MOST_BINS else None
+        return cls(*(found or _bin_sorted(np.sort(sample), *known)))
 
     @classmethod
     def of_zeros(cls, size: int) -> "Histogram":
@@ -57,8 +59,8 @@ class Histogram(NamedTuple):
     def pooled(self, other: "Histogram") -> "Histogram":
         starts = np.concatenate([self.starts, other.starts])
         counts = np.concatenate([self.counts, other.counts])
-        order = np.argsort(starts)
-        return Histogram(*_bin(starts[order], counts[order], max(self.shift, other.shift)))
+        order, shift = np.argsort(starts), max(self.shift, other.shift)
+        return Histogram(*_bin(_keys(starts[order], 1.0), counts[order], shift))
 
 
 def sample_of(flat: Array) -> Array:
@@ -73,38 +75,86 @@ def sample_places(size: int) -> Array:
     return bounds[:-1] + (jitter * np.diff(bounds)).astype(np.int64)
 
 
-@numba.njit(nogil=True, cache=True)
-def _bin_sample(sample: Array, low: float, high: float, size: int) -> tuple[Array, Array, int]:
-    """Let the sample stand for `size` elements, of which the two extremes are known."""
-    values = np.empty(sample.size + 2)
-    values[0], values[1:-1], values[-1] = low, sample, high
-    counts = np.ones(values.size, np.int64)
-    rest = max(size - 2, 0)
-    for i in range(sample.size):
-        counts[i + 1] = (i + 1) * rest // sample.size - i * rest // sample.size
-    counts[-1] += size - counts.sum()
-    return _bin(values, counts, _FINEST_SHIFT)
+@compiled()
+def _keys(values: Array, scale: float) -> Array:
+    """The bits of each magnitude over `scale`, with its sign."""
+    keys = np.empty(values.size, np.int64)
+    for i in range(values.size):
+        value = np.float64(values[i]) / scale
+        bits = np.float64(abs(value)).view(np.int64)
+        keys[i] = -bits if value < 0 else bits
+    return keys
 
 
-@numba.njit(nogil=True, cache=True)
-def _bin(values: Array, counts: Array, shift: int) -> tuple[Array, Array, int]:
-    """Put sorted values into the finest bins, from `shift` up, of which few enough are occupied."""
-    keys = np.abs(values).view(np.int64)
-    splits = np.zeros(65, np.int64)  # neighbours whose keys first differ at each bit
+@compiled()
+def _bin_sorted(sample: Array, scale: float, low: float, high: float, size: int) -> Bins:
+    keys = _keys(sample, scale)
+    counts = np.ones(keys.size, np.int64)
+    return _bin_sample(keys, counts, low, high, size, _FINEST_SHIFT)
+
+
+@compiled()
+def _bin_unsorted(sample: Array, scale: float, low: float, high: float, size: int) -> Bins | None:
+    """The same bins by counting into cells, or None if those are too coarse or too few."""
+    keys = _keys(sample, scale)
+    # Cells are numbered outwards from zero, leaving out the `skipped` ones next to it.
+    skipped = (np.float64(max(abs(low), abs(high))).view(np.int64) >> _CELL_SHIFT) - _CELLS + 2
+    strays = 0
     for i in range(keys.size):
-        if values[i] < 0:
-            keys[i] = -keys[i]
-        if i:
-            splits[64 - leading_zeros(keys[i] ^ keys[i - 1])] += 1
-    while splits[shift + 1 :].sum() >= MOST_BINS:
-        shift += 1
+        cell, side = keys[i] >> _CELL_SHIFT, np.int64(keys[i] > 0) - np.int64(keys[i] < 0)
+        outwards = abs(cell) - skipped
+        strays += (side != 0) & ((outwards <= 0) | (outwards >= _CELLS))
+        keys[i] = _CELLS + side * outwards
+    if strays or skipped < 0:
+        return None
+    counts = np.zeros(2 * _CELLS, np.int64)
+    for place in keys:
+        counts[np.uint64(place)] += 1
+    places = np.flatnonzero(counts)
+    if places.size <= MOST_BINS:
+        return None
+    floors = np.empty(places.size, np.int64)
+    for i in range(places.size):
+        number = places[i] - _CELLS
+        floors[i] = (number + np.sign(number) * skipped) << _CELL_SHIFT
+    return _bin_sample(floors, counts[places], low, high, size, _CELL_SHIFT)
 
-    floors, totals = np.empty(MOST_BINS, np.int64), np.zeros(MOST_BINS, np.int64)
-    used = 0
+
+@compiled()
+def _bin_sample(keys: Array, counts: Array, low: float, high: float, size: int, shift: int) -> Bins:
+    """Let the sample stand for `size` elements, of which the two extremes are known."""
+    sampled = counts.sum()
+    if sampled >= size:
+        return _bin(keys, counts, shift)
+    all_keys, all_counts = np.empty(keys.size + 2, np.int64), np.ones(keys.size + 2, np.int64)
+    all_keys[0], all_keys[-1] = _keys(np.array([low, high]), 1.0)
+    rest, seen, given = max(size - 2, 0), 0, 0
+    for i in range(keys.size):
+        seen += counts[i]
+        due = np.int64(np.uint64(seen * rest) // np.uint64(sampled))
+        # A cell's floor may lie below the minimum.
+        all_keys[i + 1], all_counts[i + 1] = max(keys[i], all_keys[0]), due - given
+        given = due
+    all_counts[-1] = size - 1 - given
+    return _bin(all_keys, all_counts, shift)
+
+
+@compiled()
+def _bin(keys: Array, counts: Array, shift: int) -> Bins:
+    """Put sorted keys into the finest bins, from `shift` up, of which few enough are occupied."""
+    enough = 63
+    while shift < enough:
+        middle, splits = (shift + enough) // 2, 0
+        for i in range(keys.size - 1):
+            splits += (keys[i] ^ keys[i + 1]) & (-1 << middle) != 0
+        shift, enough = (middle + 1, enough) if splits >= MOST_BINS else (shift, middle)
+
+    starts, totals = np.empty(MOST_BINS), np.zeros(MOST_BINS, np.int64)
+    used = last = 0
     for i in range(keys.size):
         floor = max(keys[i] >> shift << shift, -_INFINITY)
-        if used == 0 or floor != floors[used - 1]:
-            floors[used] = floor
-            used += 1
+        if used == 0 or floor != last:
+            starts[used] = np.int64(abs(floor)).view(np.float64) * np.sign(floor)
+            used, last = used + 1, floor
         totals[used - 1] += counts[i]
-    return np.abs(floors[:used]).view(np.float64) * np.sign(floors[:used]), totals[:used], shift
+    return starts[:used], totals[:used], shift

@@ -6,14 +6,17 @@ sums that they return, and that is how the caller knows to take the careful path
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
 from gradsight._core.tensors import Array
+from gradsight._stats.compiling import compiled
 
-kernel = numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+kernel = compiled(fastmath=True)
+
+_RUN = 8  # float32 adds this many numbers, then this many such sums, and errs by under 1e-6
+_LANES = 2048  # rows this long are fetched from memory ahead of their use
 
 
 def _vector_op(name: str) -> Any:
@@ -35,6 +38,7 @@ def _vector_op(name: str) -> Any:
 _lesser, _greater = _vector_op("llvm.minnum"), _vector_op("llvm.maxnum")
 
 Sums = tuple[float, float, float, float, int]  # sum, sum of squares, min, max, zeros
+ColumnSums = tuple[Array, Array, Array, float, float]
 
 
 @kernel
@@ -53,7 +57,7 @@ def sums(values: Array) -> Sums:
 
 
 @kernel
-def column_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
+def column_sums(values: Array) -> ColumnSums:
     """Each column's sum, sum of squares and zeros, then the min and max of the whole matrix."""
     rows, columns = values.shape
     total, squares = np.zeros(columns), np.zeros(columns)
@@ -72,7 +76,7 @@ def column_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
 
 
 @kernel
-def channel_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
+def channel_sums(values: Array) -> ColumnSums:
     """As `column_sums`, for the middle axis of three."""
     outer, channels, _ = values.shape
     total, squares = np.zeros(channels), np.zeros(channels)
@@ -87,6 +91,89 @@ def channel_sums(values: Array) -> tuple[Array, Array, Array, float, float]:
             high = _greater(high, part[3])
             zeros[channel] += part[4]
     return total, squares, zeros, low, high
+
+
+@kernel
+def _element(values: Array, before: Array | None, place: int) -> Any:
+    unsigned = np.uint64(place)  # the check for a negative index would stop vectorising
+    if before is None:
+        return values[unsigned]
+    return values[unsigned] - before[unsigned]
+
+
+@kernel
+def narrow_sums(values: Array, before: Array | None, columns: int) -> ColumnSums:
+    """As `column_sums`, of flat float32 `values - before`, with most of the work in float32."""
+    lanes = columns
+    while lanes < min(_LANES, values.size // _RUN**2):  # short rows are read side by side
+        lanes *= 2
+    total, squares, zeros = np.zeros(lanes), np.zeros(lanes), np.zeros(lanes, np.int64)
+    low = high = _element(values, before, 0)
+    narrow_total, narrow_squares = np.zeros(lanes, np.float32), np.zeros(lanes, np.float32)
+    narrow_zeros, tile = np.zeros(lanes, np.float32), _RUN * lanes
+    whole = values.size - values.size % tile
+    for start in range(0, whole, tile):
+        for lane in range(lanes):  # anything wider than float32 in here would halve the vectors
+            run_total = run_squares = run_zeros = np.float32(0)
+            for row in range(_RUN):
+                value = _element(values, before, start + row * lanes + lane)
+                run_total += value
+                run_squares += value * value
+                run_zeros += np.float32(1) if value == 0 else np.float32(0)
+                low, high = _lesser(low, value), _greater(high, value)
+            narrow_total[lane] += run_total
+            narrow_squares[lane] += run_squares
+            narrow_zeros[lane] += run_zeros
+        if (whole - start) // tile % _RUN == 1:  # which the last tile is too
+            for lane in range(lanes):
+                total[lane] += narrow_total[lane]
+                squares[lane] += narrow_squares[lane]
+                zeros[lane] += np.int32(narrow_zeros[lane])
+                narrow_total[lane] = narrow_squares[lane] = narrow_zeros[lane] = 0
+    for start in range(whole, values.size, lanes):
+        for lane in range(min(lanes, values.size - start)):
+            value = _element(values, before, start + lane)
+            total[lane] += value
+            squares[lane] += value * value
+            zeros[lane] += value == 0
+            low, high = _lesser(low, value), _greater(high, value)
+    while lanes > columns:
+        lanes //= 2
+        for lane in range(lanes):
+            twin = np.uint64(lanes + lane)
+            total[lane] += total[twin]
+            squares[lane] += squares[twin]
+            zeros[lane] += zeros[twin]
+    return total[:columns], squares[:columns], zeros[:columns].copy(), low, high
+
+
+@compiled()
+def gathered(
+    total: Array, squares: Array, zeros: Array, each: int
+) -> tuple[tuple[float, float, int], float, tuple[Array, Array, Array, Array]]:
+    """From columns of `each` elements: the sums of all, the least mean square of a column that is
+    not all zeros, and each column's mean, RMS, zeros and size."""
+    mean, rms = np.empty(total.size), np.empty(total.size)
+    least = np.inf
+    for i in range(total.size):
+        mean[i], rms[i] = total[i] / each, np.sqrt(squares[i] / each)
+        if zeros[i] < each:
+            least = min(least, squares[i] / each)
+    whole = total.sum(), squares.sum(), zeros.sum()
+    return whole, least, (mean, rms, zeros, np.full(total.size, each))
+
+
+@kernel
+def squares_by_channel(values: Array) -> Array:
+    """For the middle axis of three."""
+    squares = np.zeros(values.shape[1])
+    for item in range(values.shape[0]):
+        for channel in range(values.shape[1]):
+            part = 0.0
+            for i in range(values.shape[2]):
+                part += np.float64(values[item, channel, i]) ** 2
+            squares[channel] += part
+    return squares
 
 
 def readable(array: Array) -> Array:

@@ -68,7 +68,7 @@ class Moments(NamedTuple):
 
     def divided(self, scale: float) -> "Moments":
         mean, std, low, high, norm = (value / scale for value in self[1:6])
-        return self._replace(mean=mean, std=std, min=low, max=high, norm=norm)
+        return Moments(self.size, mean, std, low, high, norm, *self[6:])
 
     def pooled(self, other: "Moments") -> "Moments":
         """The statistics of both tensors' elements together."""

@@ -22,7 +22,7 @@ class Profile(NamedTuple):
         if mask is not None:
             block = np.where(mask[..., None], block, 0)
         if block.dtype == np.float32 and block.size:  # whose squares float64 always holds
-            norm = np.sqrt(kernels.channel_sums(kernels.readable(block))[1])
+            norm = np.sqrt(kernels.squares_by_channel(kernels.readable(block)))
         else:
             norm = _norm(block.astype(np.float64), axis=(0, 2))
         time = np.arange(len(norm)) if mask is None else np.flatnonzero(mask.any(axis=0))

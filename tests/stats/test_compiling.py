@@ -1,0 +1,40 @@
+"""Where the compiled kernels are kept when the installation cannot be written."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gradsight
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import numpy as np
+from gradsight._stats.kernels import sums
+print(sums(np.arange(4.0))[0], "loaded" if sums.stats.cache_hits else "compiled")
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Files stand where the folders would go, since permissions do not bind root."""
+    package = tmp_path / "gradsight"
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(gradsight.__file__).parent, package, ignore=ignore)
+    (package / "_stats" / "__pycache__").touch()
+    env = {k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
+    env |= {"HOME": str(tmp_path / "home"), "PYTHONPATH": str(tmp_path)}
+    return lambda: subprocess.check_output([sys.executable, "-c", SCRIPT], env=env, text=True)
+
+
+def test_a_read_only_installation_compiles_once(run):
+    assert [run(), run()] == ["6.0 compiled\n", "6.0 loaded\n"]
+
+
+def test_it_works_with_no_home_either(run, tmp_path):
+    (tmp_path / "home").touch()
+    assert run() == "6.0 compiled\n"
