@@ -3,8 +3,6 @@
 from collections.abc import Set
 from dataclasses import replace
 
-import numpy as np
-
 from gradsight._checks import (
     flow,
     non_finite,
@@ -16,7 +14,7 @@ from gradsight._checks import (
     zeros,
 )
 from gradsight._checks.case import Case, Rule
-from gradsight._core.errors import GradsightError
+from gradsight._core import rules
 from gradsight._core.findings import CODES, Code, Finding
 
 _RULES: list[tuple[Code, Rule]] = [
@@ -62,22 +60,10 @@ def judge(case: Case, ignore: Set[str]) -> list[Finding]:
             continue
         if not case.ops.losses and code in _NEED_THE_LOSS:
             case.skip(code, f"the loss was not found among the ops, so {_NEED_THE_LOSS[code]}")
-        for finding in _run(rule, code, case):
+        for finding in rules.apply(rule, code, case):
             if finding.code not in ignore:
                 _add(findings, finding, _CAUSES.get(rule, ()))
     return findings
-
-
-def _run(rule: Rule, code: Code, case: Case) -> list[Finding]:
-    found: list[Finding] = []
-    try:
-        with np.errstate(all="ignore"):  # a faulty step overflows in our sums too
-            found.extend(rule(case))
-    except GradsightError as error:
-        case.skip(code, str(error))
-    except Exception as error:  # noqa: BLE001
-        case.skip(code, f"the rule failed ({type(error).__name__}: {error}). Please report this.")
-    return found
 
 
 def _add(findings: list[Finding], new: Finding, causes: tuple[Code, ...]) -> None:

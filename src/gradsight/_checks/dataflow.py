@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from gradsight._checks import routes
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
@@ -91,9 +92,7 @@ class Dataflow:
 
     def original(self, tensor: str) -> str:
         """The tensor that this one is a copy of, or itself."""
-        while (op := self.ops.producers[tensor]).role == "copy" and op.inputs:
-            tensor = op.inputs[0]
-        return tensor
+        return routes.original(self.ops, tensor)
 
     def maker(self, tensor: str) -> Op:
         """The op that computed its values."""

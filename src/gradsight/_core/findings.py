@@ -56,6 +56,7 @@ class Finding:
     def __str__(self) -> str:
         place = [self.name, None if self.step is None else f"step {self.step}", self.source]
         heading = "  ".join(filter(None, [self.severity.ljust(7), self.code, *place]))
+        heading = heading.replace("\n", "\\n")  # a name must not pass for a further finding
         return "\n".join([heading, _indented(self.message), _indented(f"Fix: {self.fix}")])
 
 

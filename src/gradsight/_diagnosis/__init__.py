@@ -3,9 +3,7 @@
 from collections.abc import Set
 from dataclasses import replace
 
-import numpy as np
-
-from gradsight._core.errors import GradsightError
+from gradsight._core import rules
 from gradsight._core.findings import SEVERITIES, Code, Finding
 from gradsight._diagnosis import direction, non_finite, outcomes, propagation, rates, structure
 from gradsight._diagnosis.history import History, Rule
@@ -64,27 +62,15 @@ def judge(history: History, ignore: Set[str]) -> list[Finding]:
     """Every rule's findings, causes first. What could not be judged is added to the history."""
     if (steps := max(len(history.scalar("loss").steps), len(history.recorded))) < FEWEST_STEPS:
         history.skip("all", f"{steps} steps are too few to call a run healthy")
-    found = [f for code, rule in _RULES if code not in ignore for f in _run(rule, code, history)]
+    found = [
+        f for code, rule in _RULES if code not in ignore for f in rules.apply(rule, code, history)
+    ]
     findings: list[Finding] = []
     # Nothing in the model can be the cause of bad data.
     for finding in sorted(found, key=lambda finding: not non_finite.is_in_data(finding)):
         if finding.code not in ignore:
             _add(findings, finding)
     return findings
-
-
-def _run(rule: Rule, code: Code, history: History) -> list[Finding]:
-    found: list[Finding] = []
-    try:
-        with np.errstate(all="ignore"):  # a faulty run overflows in our sums too
-            found.extend(rule(history))
-    except GradsightError as error:
-        history.skip(code, str(error))
-    except Exception as error:  # noqa: BLE001
-        history.skip(
-            code, f"the rule failed ({type(error).__name__}: {error}). Please report this."
-        )
-    return found
 
 
 def _add(findings: list[Finding], new: Finding) -> None:

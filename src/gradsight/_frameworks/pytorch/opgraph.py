@@ -1,13 +1,13 @@
 """Makes an `OpGraph` of the log of a step's ops."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
+from gradsight._core.eager_graph import EagerGraphMaker, was_made_from
 from gradsight._core.identity import IdentityMap
 from gradsight._core.ops import Op, OpGraph, Role, Term, Weight
 from gradsight._core.walk import reach
@@ -19,7 +19,7 @@ from gradsight._frameworks.pytorch.restriction import RESTRICTED
 from gradsight._frameworks.pytorch.states import Node, Value
 
 
-class GraphMaker:
+class GraphMaker(EagerGraphMaker[Value]):
     """`held` are the tensors that the step's optimizer was given."""
 
     def __init__(self, log: OpLog, names: Names, held: Sequence[Any]) -> None:
@@ -27,13 +27,11 @@ class GraphMaker:
         self._held = [each for each in held if each.requires_grad]
         self._nodes: dict[str, Node] = {}
         self._op_names: dict[Node, str] = {}
-        self._tensors: dict[Value, str] = {}
         self._values: dict[str, Value] = {}
         self._weights: IdentityMap[str] = IdentityMap()
         self._buffers: dict[Value | None, str] = {}
-        self._counts: Counter[str] = Counter()
         replicate = partial(replica.of_nodes, self._nodes, self._values)
-        self.graph = OpGraph({}, {}, [], {}, self._passes, replicate, framework="torch")
+        super().__init__(OpGraph({}, {}, [], {}, self._passes, replicate, framework="torch"))
 
     def make(self, losses: Sequence[Value] = ()) -> OpGraph:
         graph, log = self.graph, self._log
@@ -131,7 +129,7 @@ class GraphMaker:
             if isinstance(given, torch.Tensor):
                 values = [self._log.values.first(given) or self._log.values.copy(given)]
             else:
-                values = [value for value in lifted if _holds(value, given)]
+                values = [value for value in lifted if was_made_from(value, given)]
             for value in values:
                 if value not in self._tensors:
                     self._add_leaf(value, self._claim(label), "Input", "input")
@@ -174,31 +172,15 @@ class GraphMaker:
             layer = self.graph.ops[self._op_names[node]].layer
             for place, value in enumerate(node.outputs):
                 repeats[node.site, node.type, layer, place, value.spec].append(self._tensors[value])
-        for names in repeats.values():
-            if len(names) > 1 and all(name in self.graph.values for name in names):
-                values = [self.graph.values[name] for name in names]
-                self.graph.iterations |= dict.fromkeys(names, values)
+        self._keep_iterations(repeats.values())
 
     def _add_leaf(self, value: Value, name: str, type: str, role: Role) -> None:
         facts = {"requires_grad": _requires_grad(value)}
         self.graph.ops[name] = Op(name, type, role, (), [self._keep(value, name)], attributes=facts)
 
     def _keep(self, value: Value, name: str) -> str:
-        self._tensors[value], self._values[name], self.graph.specs[name] = name, value, value.spec
-        if value.array is not None:
-            self.graph.values[name] = value.array
-        elif value.summary:
-            self.graph.summaries[name] = value.summary
-        if value.escapes:
-            self.graph.escapes[name] = value.escapes[0]
-        return name
-
-    def _claim(self, label: str) -> str:
-        name = label
-        while name in self.graph.ops:
-            self._counts[label] += 1
-            name = f"{label}_{self._counts[label]}"
-        return name
+        self._values[name] = value
+        return super()._keep(value, name)
 
     def _terms(self, gradients: Sequence[Value]) -> tuple[Term, ...]:
         return tuple(Term(self.name(value, "gradients/")) for value in gradients)
@@ -224,11 +206,3 @@ def _is_continuous(dtype: str) -> bool:
 
 def _sources(node: Node) -> Iterable[Node]:
     return (value.node for value in node.inputs if value.node)
-
-
-def _holds(value: Value, given: Any) -> bool:
-    """Whether the tensor was made from this NumPy array."""
-    if value.array is None or value.array.shape != given.shape:
-        return False
-    with np.errstate(all="ignore"):
-        return np.array_equal(value.array, given.astype(value.array.dtype), value.spec.is_float)

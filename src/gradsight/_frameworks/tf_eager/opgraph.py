@@ -1,13 +1,13 @@
 """Makes an `OpGraph` of the log of a step's ops."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from gradsight._core.eager_graph import EagerGraphMaker, was_made_from
 from gradsight._core.ops import Op, OpGraph, Replica, Role, Spec, Term, Weight
 from gradsight._core.walk import reach
 from gradsight._frameworks.keras import layers
@@ -20,7 +20,7 @@ from gradsight._frameworks.tf_nodes.roles import role_of
 _OWN_ROLES: dict[str, Role] = {CUSTOM: "custom", CALL: "call"}
 
 
-class GraphMaker:
+class GraphMaker(EagerGraphMaker[Value]):
     """`updated` are the variables of the step, each with the gradient that it was given."""
 
     def __init__(
@@ -30,9 +30,7 @@ class GraphMaker:
         self._updated = {log.handle(variable): (given, variable) for given, variable in updated}
         self._nodes: dict[str, Node] = {}
         self._op_names: dict[Node, str] = {}
-        self._tensors: dict[Value, str] = {}
-        self._counts: Counter[str] = Counter()
-        self.graph = OpGraph({}, {}, [], {}, self._passes, _replicate)
+        super().__init__(OpGraph({}, {}, [], {}, self._passes, _replicate))
 
     def make(self) -> OpGraph:
         graph, passes = self.graph, self._own_passes()
@@ -132,7 +130,7 @@ class GraphMaker:
             if isinstance(given, tf.Tensor):
                 values = [self._log.value(given)]
             else:
-                values = [value for value in leaves if _holds(value, given)]
+                values = [value for value in leaves if was_made_from(value, given)]
             for value in values:
                 if value not in self._tensors:
                     self._add_leaf(value, self._claim(label), "Input", "input")
@@ -173,30 +171,13 @@ class GraphMaker:
             layer = self.graph.ops[self._op_names[node]].layer
             for place, value in enumerate(node.outputs):
                 repeats[node.site, node.type, layer, place].append(self._tensors[value])
-        for names in repeats.values():
-            if len(names) > 1 and all(name in self.graph.values for name in names):
-                values = [self.graph.values[name] for name in names]
-                self.graph.iterations |= dict.fromkeys(names, values)
+        self._keep_iterations(repeats.values())
 
     def _add_leaf(self, value: Value, name: str, type: str, role: Role) -> None:
         self.graph.ops[name] = Op(name, type, role, outputs=[self._keep(value, name)])
 
-    def _keep(self, value: Value, name: str) -> str:
-        self._tensors[value], self.graph.specs[name] = name, value.spec
-        if value.array is not None:
-            self.graph.values[name] = value.array
-        elif value.summary:
-            self.graph.summaries[name] = value.summary
-        if value.escapes:
-            self.graph.escapes[name] = value.escapes[0]
-        return name
-
-    def _claim(self, label: str) -> str:
-        name = label
-        while name in self.graph.ops or self._names.is_taken(name):
-            self._counts[label] += 1
-            name = f"{label}_{self._counts[label]}"
-        return name
+    def _is_taken(self, name: str) -> bool:
+        return super()._is_taken(name) or self._names.is_taken(name)
 
     def _terms(self, gradient: Gradient | None) -> tuple[Term, ...]:
         if gradient is None:
@@ -221,15 +202,6 @@ def as_lookup(graph: OpGraph, tensor: str) -> None:
         table = graph.values[name]
         if table.ndim == rows.ndim and wanted.issubset(row.tobytes() for row in table):
             op.type, op.role, op.inputs = "Gather", "lookup", [name]
-
-
-def _holds(value: Value, given: Any) -> bool:
-    """Whether the tensor was made from this array."""
-    if value.array is None or value.array.shape != given.shape:
-        return False
-    with np.errstate(all="ignore"):
-        is_float = value.spec.is_float
-        return np.array_equal(value.array, given.astype(value.array.dtype), equal_nan=is_float)
 
 
 def _replicate(ops: OpGraph) -> AbstractContextManager[Replica]:
