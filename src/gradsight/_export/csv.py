@@ -10,7 +10,7 @@ from pyarrow.csv import CSVWriter
 
 from gradsight._core.patterns import element_labels
 from gradsight._core.tensors import KINDS, STATE_KINDS, WEIGHT_KINDS
-from gradsight._store import layout, shaping
+from gradsight._store import layout, parquet, shaping
 from gradsight._store.reader import Reader
 from gradsight._store.rows import NEURON_VALUES, PROFILE, SCALAR, SCHEMA, STATISTICS
 
@@ -76,7 +76,11 @@ def export(reader: Reader, output: Path) -> list[Path]:
 def _write(reader: Reader, sheet: _Sheet, path: Path) -> None:
     names = reader.description().names()
     schema = sheet.shaped(SCHEMA.empty_table()).schema
-    with layout.publishing(path) as temporary, CSVWriter(temporary, schema) as file:
+    with (
+        layout.publishing(path) as temporary,
+        parquet.native(temporary, "wb") as sink,
+        CSVWriter(sink, schema) as file,
+    ):
         for table in reader.batches(sheet.columns, kind=sheet.kinds):
             table = shaping.in_forward_order(table, names)
             for start in range(0, table.num_rows, _ROWS_AT_ONCE):

@@ -131,8 +131,8 @@ class Recorder(Observer):
             self._amend(lambda description: description.first_steps.update({optimizer: step}))
         records = draft.records if draft else {}
         if not self._series.issuperset(records):
-            self._series.update(records)
             self._amend(lambda description: description.learn(self._in_forward_order(records)))
+            self._series.update(records)  # last, in case Ctrl-C comes between
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
         self._writer.put(Entry(optimizer, step, scalars, draft.finished() if draft else []))
         self._latest = optimizer, step
@@ -158,7 +158,7 @@ class Recorder(Observer):
         super().warn(topic, message)
 
     def flush(self) -> None:
-        if self._writer:
+        if self._writer and self._process == os.getpid():
             self.backlog.clear()
             self._writer.flush()
             self._report_disk()

@@ -12,8 +12,8 @@ from gradsight._store.layout import Source
 def source_for(run: Path, launch: Launch, own: Source | None = None) -> Source:
     """The latest attempt if it is this job's and lacks this rank, else the next one."""
     if launch.world_size == 1:
-        earlier = [source for source in layout.sources(run) if source != own]
-        return Source(earlier[-1].attempt + 1 if earlier else 0, 0)
+        earlier = [s for s in (*layout.sources(run), *layout.with_rows(run)) if s != own]
+        return Source(max((source.attempt for source in earlier), default=-1) + 1, 0)
     parts = others(run, own)
     latest = max((source.attempt for source in parts), default=-1)
     members = {source.rank: part for source, part in parts.items() if source.attempt == latest}
@@ -24,14 +24,15 @@ def source_for(run: Path, launch: Launch, own: Source | None = None) -> Source:
 
 def others(run: Path, own: Source | None) -> dict[Source, Description]:
     """All but our own, and those of processes that may yet turn out to be ranks of our job."""
-    parts = {}
+    # Rows may be good without their description, so they keep their place.
+    parts = {source: Description(closed=True) for source in layout.with_rows(run) if source != own}
     for source in layout.sources(run):
         try:
             part = Description.read(source.description(run))
         except FileNotFoundError:
             continue  # withdrawn since the listing
-        except Description.DAMAGE:
-            part = Description(closed=True)  # its rows may be good, so it keeps its place
+        except layout.DAMAGE:
+            part = Description(closed=True)
         if source != own and (part.world_size > 1 or part.first_steps or part.closed):
             parts[source] = part
     return parts

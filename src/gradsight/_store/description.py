@@ -1,9 +1,9 @@
 """What one process says about its rows: names, their order and meaning, and what it missed."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, get_args, get_origin
 
 from gradsight._store import layout
 
@@ -21,12 +21,30 @@ class Description:
     gaps: list[list[int]] = field(default_factory=list)  # first and last step of each
     closed: bool = False
 
-    DAMAGE: ClassVar = (OSError, ValueError, KeyError, TypeError)  # what `read` may raise
-
     @classmethod
     def read(cls, path: Path) -> "Description":
         stored = {"job": "", "restart": 0} | layout.read_json(path)
-        return cls(**{f.name: stored[f.name] for f in fields(cls)})
+        for key in fields(cls):
+            if not _is_a(stored[key.name], key.type):
+                raise TypeError(f"{key.name!r} has the wrong type")
+        part = cls(**{key.name: stored[key.name] for key in fields(cls)})
+        part.add_gaps([])  # refuses what is no pair
+        return part
+
+    def add_gaps(self, spans: Iterable[Sequence[int]]) -> None:
+        """Those that touch become one, so that a long outage takes no more room than a short."""
+        gaps: list[list[int]] = []
+        for first, last in sorted(map(tuple, [*self.gaps, *spans])):
+            if gaps and first <= gaps[-1][1] + 1:
+                gaps[-1][1] = max(gaps[-1][1], last)
+            else:
+                gaps.append([first, last])
+        self.gaps = gaps
+
+    def before(self, end: float) -> "Description":
+        """Without the gaps in what a later attempt hides."""
+        gaps = [[first, int(min(last, end - 1))] for first, last in self.gaps if first < end]
+        return replace(self, gaps=gaps)
 
     def learn(self, series: Iterable[tuple[str, str]]) -> None:
         """Take in one step's names and kinds, given in forward order."""
@@ -51,10 +69,20 @@ class Description:
                 whole.first_steps[optimizer] = min(step, whole.first_steps.get(optimizer, step))
             whole.facts |= part.facts
             whole.warnings += [text for text in part.warnings if text not in whole.warnings]
-            whole.gaps += [gap for gap in part.gaps if gap not in whole.gaps]
+            whole.add_gaps(part.gaps)
             whole.started = whole.started or part.started
             whole.world_size, whole.closed = part.world_size, part.closed
         return whole
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    """For the types that JSON has."""
+    if get_origin(kind) is None:
+        return kind is Any or isinstance(value, kind)
+    if not isinstance(value, get_origin(kind)):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return all(_is_a(item, get_args(kind)[-1]) for item in items)
 
 
 def _interleave(known: Sequence[str], seen: Sequence[str]) -> list[str]:

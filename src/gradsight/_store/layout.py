@@ -14,6 +14,8 @@ from gradsight._core.errors import GradsightError
 FORMAT = 1
 MARKER = "gradsight.json"
 ATTEMPTS, RECORDS, ROLLUPS, TENSORS = "attempts", "records", "rollups", "tensors"
+# What reading a file may raise if it is not as it was written.
+DAMAGE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
 
 class Source(NamedTuple):
@@ -48,6 +50,10 @@ def sources(run: Path) -> list[Source]:
     return sorted(Source(*numbers) for numbers in found)
 
 
+def with_rows(run: Path) -> set[Source]:
+    return {chunk.source for chunk in chunks(run)[0]}
+
+
 def chunks(run: Path) -> tuple[list[Chunk], list[Chunk]]:
     """The chunks that hold every row once, and those that a merge has replaced."""
     found = _numbers(run / RECORDS, r"attempt-(\d+)_rank-(\d+)_(\d+)-(\d+)\.parquet")
@@ -75,7 +81,7 @@ def require_run(run: Path) -> None:
         raise GradsightError(f"'{run}' is not a gradsight run: {cause}. {cure}")
     try:
         version = int(read_json(run / MARKER)["format"])
-    except (ValueError, KeyError, TypeError) as error:
+    except DAMAGE as error:
         raise GradsightError(
             f"'{run / MARKER}' is damaged ({error}). It should read {{\"format\": {FORMAT}}}."
         ) from None

@@ -1,22 +1,37 @@
 """Reads only the wanted part of a Parquet file, and checks what it reads."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from gradsight._store import layout
+
 Wanted = Mapping[str, Sequence[str] | Sequence[int]]  # the values allowed in some columns
 
-DAMAGE = (OSError, pa.ArrowException)
+DAMAGE = (*layout.DAMAGE, pa.ArrowException)
 
 
-def opened(path: Path, footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
+def native(path: Path, mode: str) -> pa.NativeFile:
+    """Given a path, pyarrow would refuse one that is not UTF-8."""
+    return pa.OSFile(os.fsencode(path), mode)
+
+
+@contextmanager
+def opened(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     # With a buffer and no reading ahead, a page of each column is in memory, not a row group.
-    return pq.ParquetFile(
-        path, metadata=footer, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
-    )
+    with native(path, "rb") as file:
+        yield pq.ParquetFile(
+            file,
+            metadata=footer,
+            buffer_size=2**16,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
 
 
 def groups_with(file: pq.ParquetFile, wanted: Wanted) -> list[int]:

@@ -11,15 +11,21 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.errors import GradsightError, GradsightWarning, listing
-from gradsight._store import layout, parquet, pooling, rollups
+from gradsight._store import layout, parquet, pooling, rollups, salvage
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.parquet import Wanted
 from gradsight._store.ranks import Ranks, in_whole_steps
-from gradsight._store.rows import KEYS, SCHEMA
+from gradsight._store.rows import KEYS, SCHEMA, is_ours
 
 BATCH_BYTES = 128 * 2**20  # beyond which `batches` reads a file in several passes
 NO_END = 2**62
+_WITHOUT_ROWS = (
+    "The rest of the run is read. Restore the file from a copy, or delete it to silence this."
+)
+_WITHOUT_DESCRIPTION = (
+    "Its rows are read without their forward order, facts and gaps. Restore the file from a copy."
+)
 
 
 class Reader:
@@ -37,7 +43,8 @@ class Reader:
         self._damaged: set[Path] = set()
         self._told_of_partial = False
         self._footers: dict[Chunk, pq.FileMetaData] = {}  # files never change
-        sources = layout.sources(run)
+        self._salvaged: dict[Source, Description] = {}
+        sources = {*layout.sources(run), *layout.with_rows(run)}
         _require_among("attempt", attempt, sorted({source.attempt for source in sources}))
         _require_among("rank", rank, sorted({source.rank for source in sources}))
         _require_among("optimizer", optimizer, list(self.description().first_steps))
@@ -46,7 +53,7 @@ class Reader:
         """Of the attempts that still have rows in view."""
         parts = self._descriptions()
         shown = {
-            source: part
+            source: part.before(_last_end(parts, source))
             for source, part in parts.items()
             if self._chosen(source)
             and (
@@ -142,7 +149,7 @@ class Reader:
                 heirs = [heir for heir in self._chunks() if heir.holds(chunk) and heir != chunk]
                 waiting[:0] = [(heir, batches) for heir in heirs]
             except parquet.DAMAGE as error:
-                self._skip(chunk.path(self.run), error)
+                self._skip(chunk.path(self.run), error, _WITHOUT_ROWS)
             else:
                 if isinstance(found, list):
                     waiting[:0] = [(chunk, fewer) for fewer in found]
@@ -162,16 +169,19 @@ class Reader:
 
     def _descriptions(self) -> dict[Source, Description]:
         """Of every rank, since an attempt also hides the rows of a rank that it lacks."""
-        parts = {}
-        for source in layout.sources(self.run):
+        parts, with_rows = {}, layout.with_rows(self.run)
+        for source in sorted({*layout.sources(self.run), *with_rows}):
             if self.attempt not in (None, source.attempt):
                 continue
             try:
                 parts[source] = Description.read(source.description(self.run))
-            except FileNotFoundError:
-                continue  # withdrawn since the listing, by a rank that had joined the wrong attempt
-            except Description.DAMAGE as error:
-                self._skip(source.description(self.run), error)
+            except layout.DAMAGE as error:
+                if isinstance(error, FileNotFoundError) and source not in with_rows:
+                    continue  # withdrawn since the listing, by a rank in the wrong attempt
+                self._skip(source.description(self.run), error, _WITHOUT_DESCRIPTION)
+                if source not in self._salvaged:
+                    self._salvaged[source] = salvage.description(self.run, source)
+                parts[source] = self._salvaged[source]
         return parts
 
     def _read(
@@ -183,6 +193,8 @@ class Reader:
         if (sampled := rollups.sample(self.run, chunk, columns, wanted)) is not None:
             return sampled
         with parquet.opened(chunk.path(self.run), self._footers.get(chunk)) as file:
+            if chunk not in self._footers and not is_ours(file.schema_arrow):
+                raise TypeError("its columns are not those of a run")
             self._footers[chunk] = file.metadata
             groups, tables, nbytes = parquet.groups_with(file, wanted), [], 0
             for table in parquet.pieces(file, groups, columns, wanted):
@@ -193,12 +205,11 @@ class Reader:
                     return [batches[start : start + size] for start in range(0, len(batches), size)]
         return _joined(tables, columns)
 
-    def _skip(self, path: Path, error: Exception) -> None:
+    def _skip(self, path: Path, error: Exception, outcome: str) -> None:
         if path not in self._damaged:
             self._damaged.add(path)
             warnings.warn(
-                f"gradsight: skipped the damaged file '{path}' ({error}). The rest of the run is "
-                "read. Restore the file from a copy, or delete it to silence this.",
+                f"gradsight: skipped the damaged file '{path}' ({error}). {outcome}",
                 GradsightWarning,
                 stacklevel=2,
             )
@@ -249,6 +260,10 @@ def _end(parts: dict[Source, Description], source: Source, optimizer: str) -> fl
         ),
         default=float("inf"),
     )
+
+
+def _last_end(parts: dict[Source, Description], source: Source) -> float:
+    return max((_end(parts, source, name) for name in parts[source].first_steps), default=math.inf)
 
 
 def _in_view(table: pa.Table, parts: dict[Source, Description], source: Source) -> pa.Table:

@@ -26,7 +26,6 @@ SAMPLED_STEPS = 48
 
 _TOPS, _SAMPLE = "tops", "sample"
 _SAMPLED = [*KEYS, "batch", "value", *STATISTICS, "cosine", *PROFILE]
-_UNUSABLE = (*parquet.DAMAGE, ValueError, KeyError, TypeError)
 
 
 def write(run: Path, chunk: Chunk, rows: Path, checkpoint: Callable[[], None]) -> None:
@@ -66,7 +65,7 @@ def remove(run: Path, chunk: Chunk) -> None:
 
 def tops(run: Path, chunk: Chunk, wanted: Wanted, within: range, shift: int) -> pa.Table | None:
     """The chunk's largest sizes, if all its steps are `within` and its stretches are no wider."""
-    with suppress(*_UNUSABLE), parquet.opened(_path(run, chunk, _TOPS)) as file:
+    with suppress(*parquet.DAMAGE), parquet.opened(_path(run, chunk, _TOPS)) as file:
         notes = _notes(file)
         if notes["shift"] <= shift and all(step in within for step in notes["span"]):
             return parquet.read(file, sizes.SCHEMA.names, wanted)
@@ -78,7 +77,7 @@ def sample(run: Path, chunk: Chunk, columns: Sequence[str], wanted: Wanted) -> p
     steps = wanted.get("step")
     if not isinstance(steps, list) or not {*columns, *wanted} <= set(_SAMPLED):
         return None
-    with suppress(*_UNUSABLE), parquet.opened(_path(run, chunk, _SAMPLE)) as file:
+    with suppress(*parquet.DAMAGE), parquet.opened(_path(run, chunk, _SAMPLE)) as file:
         notes = _notes(file)
         low, high = notes["span"]
         if {step for step in steps if low <= step <= high} <= set(notes["steps"]):
@@ -90,7 +89,7 @@ def nearest_sampled(run: Path, steps: Sequence[int]) -> list[int]:
     """Each step, or where it lies in a large file, the nearest that is quick to read there."""
     moved = list(steps)
     for chunk in layout.chunks(run)[0]:
-        with suppress(*_UNUSABLE), parquet.opened(_path(run, chunk, _SAMPLE)) as file:
+        with suppress(*parquet.DAMAGE), parquet.opened(_path(run, chunk, _SAMPLE)) as file:
             notes = _notes(file)
             for place, step in enumerate(steps):
                 if notes["span"][0] <= step <= notes["span"][1]:
@@ -107,10 +106,10 @@ def _notes(file: pq.ParquetFile) -> Any:
 
 
 def _publish(path: Path, table: pa.Table, **notes: object) -> None:
-    with layout.publishing(path) as temporary:
+    with layout.publishing(path) as temporary, parquet.native(temporary, "wb") as file:
         pq.write_table(
             table.replace_schema_metadata({"gradsight": json.dumps(notes)}),
-            temporary,
+            file,
             row_group_size=8192,
             compression="zstd",
             use_dictionary=["optimizer", "name", "kind", "step"],

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from gradsight._core.tensors import Array
 from gradsight._stats.summary import Summary
+from gradsight._store import parquet
 from gradsight._store.layout import Chunk
 
 SCALAR = "scalar"  # the kind of a row that holds one value
@@ -91,6 +92,11 @@ class Entry:
     records: Sequence[Record] = field(default=())
 
 
+def is_ours(schema: pa.Schema) -> bool:
+    types = dict(zip(schema.names, schema.types, strict=True))
+    return all(types.get(column.name) == column.type for column in SCHEMA)
+
+
 def to_table(chunk: Chunk, entries: Sequence[Entry]) -> pa.Table:
     scalars = [
         (entry.optimizer, entry.step, name, SCALAR, value)
@@ -157,7 +163,8 @@ class SortedWriter:
     """Takes rows in `ORDER`. In a large file each kind has row groups of its own."""
 
     def __init__(self, path: Path) -> None:
-        self._file = _parquet_writer(path)
+        self._sink = parquet.native(path, "wb")
+        self._file = _parquet_writer(self._sink)
         self._group: list[pa.Table] = []
         self._length, self._nbytes, self._kind = 0, 0.0, ""
 
@@ -165,7 +172,7 @@ class SortedWriter:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        with self._file:
+        with self._sink, self._file:
             if failure is None:
                 self._end_group()
 
@@ -191,7 +198,7 @@ class SortedWriter:
         self._group, self._length, self._nbytes = [], 0, 0.0
 
 
-def _parquet_writer(path: Path) -> pq.ParquetWriter:
+def _parquet_writer(sink: pa.NativeFile) -> pq.ParquetWriter:
     text = [column.name for column in SCHEMA if column.type == pa.string()]
     numbers = [
         f"{column.name}.list.element" if pa.types.is_list(column.type) else column.name
@@ -200,7 +207,7 @@ def _parquet_writer(path: Path) -> pq.ParquetWriter:
     ]
     floats = {c.name for c in SCHEMA if c.type in (pa.float64(), _FLOATS)}
     return pq.ParquetWriter(
-        path,
+        sink,
         SCHEMA,
         compression="zstd",
         data_page_size=2**17,  # a merge holds one for each column of each source

@@ -149,9 +149,8 @@ class Run:
                 f"At step {step}, {listing(row['optimizer'] for row in found)} each recorded "
                 f"{name!r}. Choose one with gs.load(dir, optimizer=...)."
             )
-        files = found[0]["tensor_file"].split()  # one for each rank that has a part
-        paths = (self.dir / layout.TENSORS / Path(file).name for file in files)
-        parts = [np.load(path, allow_pickle=False) for path in paths]
+        files = found[0]["tensor_file"].split(" ")  # one for each rank that has a part
+        parts = [_read_array(self.dir / layout.TENSORS / Path(file).name) for file in files]
         if kind not in WEIGHT_KINDS or len(parts) == 1:
             return reduce(joined_batches, parts)
         axis = self._reader.description().facts[found[0]["name"]].get("shard_axis", 0)
@@ -172,6 +171,16 @@ class Run:
     def _series(self, name: str, kind: str, columns: Sequence[str]) -> pa.Table:
         exact = patterns.select_one(name, self._names_for(name, kind))
         return in_step_order(self._reader.read(columns, name=[exact], kind=[kind]))
+
+
+def _read_array(path: Path) -> Array:
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except layout.DAMAGE as error:
+        raise GradsightError(
+            f"Cannot read '{path}' ({error}). Restore the file from a copy."
+        ) from None
 
 
 def _require_filled(column: pa.ChunkedArray, message: str) -> None:

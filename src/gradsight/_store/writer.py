@@ -3,9 +3,10 @@
 import concurrent.futures.thread  # noqa: F401  # pyarrow imports it on first use: too late at exit
 import copy
 import hashlib
+import math
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -25,11 +26,12 @@ INTERVAL = 1.0  # seconds between files
 MOST_QUEUED = 256 * 2**20  # bytes waiting for the disk, beyond which steps are dropped
 _WAKE_AT = 16 * 2**20
 
-DiskError = (OSError, pa.ArrowException)
-
 
 class Writer:
-    """Takes entries at once and never raises for the disk: it notes a gap and sets `problem`."""
+    """Takes entries at once and never raises for the disk: it notes a gap and sets `problem`.
+
+    Only its own threads write rows, so that Ctrl-C cannot land in the middle of a write.
+    """
 
     def __init__(
         self,
@@ -45,21 +47,22 @@ class Writer:
         self._changed = False
         self.source = self._begin(run, launch)
 
-        self._lock = threading.Lock()  # over the queue and the description
+        self._lock = threading.RLock()  # over the queue, the description and the rounds
+        self._progress = threading.Condition(self._lock)
         self._writing = threading.Lock()
         self._queue: list[Entry] = []
         self._queued = 0
         self._batches = 0
+        self._rounds_begun, self._rounds_done = 0, 0.0
+        self._oldest = 0  # the first batch that should be on disk
+        self._spans: dict[str, tuple[int, int]] = {}  # the steps written since, by optimizer
+        self._ended = threading.Event()
         self._closing = threading.Event()
         self._wake = threading.Event()
         self._to_merge: queue.SimpleQueue[tuple[Chunk, int, int] | None] = queue.SimpleQueue()
         # Merges have their own thread, so that a long one does not hold back the newest rows.
-        self._threads = [
-            threading.Thread(target=loop, name="gradsight", daemon=True)
-            for loop in (self._write_loop, self._merge_loop)
-        ]
-        for thread in self._threads:
-            thread.start()
+        for loop in (self._write_loop, self._merge_loop):
+            threading.Thread(target=loop, name="gradsight", daemon=True).start()
 
     def move(self, run: Path, launch: Launch) -> None:
         """Before the first row: look again for this rank's place, and leave one that was wrong."""
@@ -91,7 +94,7 @@ class Writer:
         nbytes = 500 + sum(record.nbytes for record in entry.records)
         with self._lock:
             if self._queued > MOST_QUEUED:
-                self._lose([entry], "it is too slow")
+                self._lose([(entry.step, entry.step)], "it is too slow")
                 return
             self._queue.append(entry)
             self._queued += nbytes
@@ -106,47 +109,73 @@ class Writer:
 
     def flush(self) -> None:
         """Return when everything put so far is on disk, or noted as lost."""
-        with self._writing:
-            with self._lock:
-                entries, self._queue = self._queue, []
-                nbytes, changed, self._changed = self._queued, self._changed, False
-                stale = changed or not self.source.description(self.run).exists()
-                description = copy.deepcopy(self._description) if stale else None
-            try:
-                if description:
-                    _write_description(self.run, self.source, description)
-                if entries:
-                    self._write(entries)
-            except DiskError as error:
-                with self._lock:
-                    self._lose(entries, str(error))
-            finally:
-                with self._lock:
-                    self._queued -= nbytes
+        with self._lock:
+            begun = self._rounds_begun
+            self._wake.set()
+            self._progress.wait_for(lambda: self._rounds_done > begun)
 
     def close(self) -> None:
         self._closing.set()
         self._wake.set()
-        self._threads[0].join()
-        self.flush()
-        self.amend(lambda description: setattr(description, "closed", True))
-        self.flush()
-        self._to_merge.put(None)
-        self._threads[1].join()
+        try:
+            self._ended.wait()
+        finally:
+            self._ended.wait()  # one Ctrl-C does not cost the last rows, but a second gets out
+
+    def _round(self) -> None:
+        """Write what is queued. The disk may hang, so it is never touched under the lock."""
+        with self._lock:
+            entries, self._queue = self._queue, []
+            nbytes, changed, self._changed = self._queued, self._changed, False
+            self._rounds_begun += 1
+        try:
+            with self._writing:
+                self._describe(changed)
+                if entries:
+                    self._write(entries)
+        except Exception as error:  # noqa: BLE001  # whatever it was, the next round may work
+            self._lose([(entry.step, entry.step) for entry in entries], str(error))
+        with self._lock:
+            self._queued -= nbytes
+            self._rounds_done += 1
+            self._progress.notify_all()
+
+    def _describe(self, changed: bool) -> None:
+        vanished = not self.source.description(self.run).exists()
+        if changed or vanished:
+            with self._lock:
+                description = copy.deepcopy(self._description)
+            _write_description(self.run, self.source, description)
+        # Only now, since a folder that cannot be written may come back with all that it had.
+        if vanished and self._spans:
+            oldest = Chunk(self.source, self._oldest, self._oldest)
+            if not any(chunk.holds(oldest) for chunk in layout.chunks(self.run)[0]):
+                self._lose(self._spans.values(), "it vanished, with the steps written so far")
+                self._oldest, self._spans = self._batches, {}
+                self._describe(changed=True)
 
     def _write(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            self._write_tensors(entry)
         chunk = Chunk(self.source, self._batches, self._batches)
-        table = rows.to_table(chunk, entries)
-        with layout.publishing(chunk.path(self.run)) as temporary:
-            rows.write_table(table, temporary)
+        try:
+            for entry in entries:
+                self._write_tensors(entry)
+            table = rows.to_table(chunk, entries)
+            with layout.publishing(chunk.path(self.run)) as temporary:
+                rows.write_table(table, temporary)
+        except Exception:
+            for file in filter(None, (r.tensor_file for e in entries for r in e.records)):
+                with suppress(OSError):  # no row names it, and it would keep a full disk full
+                    (self.run / layout.TENSORS / file).unlink()
+            raise
         self._batches += 1
+        for entry in entries:
+            first, _ = self._spans.get(entry.optimizer, (entry.step, entry.step))
+            self._spans[entry.optimizer] = first, entry.step
         self._to_merge.put((chunk, len(table), table.nbytes))
         if self.mirror:
             try:
                 self.mirror(table)
-            except OSError as error:
+            except Exception as error:  # noqa: BLE001  # the rows are safe, so this is no gap
                 self.problem = self.problem or f"cannot write event files ({error})"
 
     def _write_tensors(self, entry: Entry) -> None:
@@ -159,32 +188,34 @@ class Writer:
                 with layout.publishing(path) as temporary, temporary.open("wb") as file:
                     np.save(file, record.whole, allow_pickle=False)
 
-    def _lose(self, entries: list[Entry], cause: str) -> None:
+    def _lose(self, spans: Iterable[tuple[int, int]], cause: str) -> None:
         self.problem = self.problem or f"cannot write to '{self.run}' ({cause})"
-        self._changed = True
-        gaps = self._description.gaps
-        for step in (entry.step for entry in entries):
-            if gaps and gaps[-1][0] <= step <= gaps[-1][1] + 1:
-                gaps[-1][1] = max(gaps[-1][1], step)
-            else:
-                gaps.append([step, step])
+        self.amend(lambda description: description.add_gaps(spans))
 
     def _write_loop(self) -> None:
         while not self._closing.is_set():
             self._wake.wait(INTERVAL)
             self._wake.clear()
-            self.flush()
+            self._round()
+        self._round()
+        self.amend(lambda description: setattr(description, "closed", True))
+        self._round()
+        with self._lock:
+            self._rounds_done = math.inf
+            self._progress.notify_all()
+        self._to_merge.put(None)
 
     def _merge_loop(self) -> None:
         written = self._to_merge.get()
         merger = merging.Merger(self.run, self._closing)  # the run is final once it has a file
         # A merge that fails loses nothing: the small files stay, and read as before.
         while written:
-            with suppress(*DiskError):
+            with suppress(Exception):
                 merger.add(*written)
             written = self._to_merge.get()
-        with suppress(*DiskError):
+        with suppress(Exception):
             merger.finish()
+        self._ended.set()
 
 
 def _write_description(run: Path, source: Source, description: Description) -> None:
