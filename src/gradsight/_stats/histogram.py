@@ -35,7 +35,7 @@ class Histogram(NamedTuple):
     def of_sample(cls, sample: Array, moments: Moments, scale: float) -> "Histogram":
         """From some or all finite elements, over `scale`. The counts add up to the finite size."""
         known = scale, moments.min, moments.max, moments.finite
-        found = _bin_unsorted(sample, *known) if sample.size > MOST_BINS else None
+        found = _bin_unsorted(sample, *known) if sample.size > _CELLS else None
         return cls(*(found or _bin_sorted(np.sort(sample), *known)))
 
     @classmethod
@@ -64,7 +64,7 @@ class Histogram(NamedTuple):
 
 
 def sample_of(flat: Array) -> Array:
-    return flat.take(sample_places(flat.size)) if flat.size > SAMPLE else flat.copy()
+    return _taken(flat, sample_places(flat.size)) if flat.size > SAMPLE else flat.copy()
 
 
 @lru_cache(maxsize=256)
@@ -73,6 +73,15 @@ def sample_places(size: int) -> Array:
     jitter = np.random.default_rng(0).random(SAMPLE)
     bounds = np.arange(SAMPLE + 1) * size // SAMPLE
     return bounds[:-1] + (jitter * np.diff(bounds)).astype(np.int64)
+
+
+@compiled()
+def _taken(flat: Array, places: Array) -> Array:
+    """Unlike `take`, it waits for many cache misses at once."""
+    sample = np.empty(places.size, flat.dtype)
+    for i in range(places.size):
+        sample[i] = flat[np.uint64(places[i])]
+    return sample
 
 
 @compiled()
@@ -107,17 +116,20 @@ def _bin_unsorted(sample: Array, scale: float, low: float, high: float, size: in
         keys[i] = _CELLS + side * outwards
     if strays or skipped < 0:
         return None
-    counts = np.zeros(2 * _CELLS, np.int64)
-    for place in keys:
-        counts[np.uint64(place)] += 1
-    places = np.flatnonzero(counts)
-    if places.size <= MOST_BINS:
+    counts = np.zeros(2 * _CELLS, np.int32)
+    for i in range(keys.size):
+        counts[np.uint64(keys[i])] += 1
+    floors, totals = np.empty(counts.size, np.int64), np.empty(counts.size, np.int64)
+    used = 0
+    for place in range(counts.size):
+        if counts[place]:
+            number = place - _CELLS
+            floors[used] = (number + np.sign(number) * skipped) << _CELL_SHIFT
+            totals[used] = counts[place]
+            used += 1
+    if used <= MOST_BINS:
         return None
-    floors = np.empty(places.size, np.int64)
-    for i in range(places.size):
-        number = places[i] - _CELLS
-        floors[i] = (number + np.sign(number) * skipped) << _CELL_SHIFT
-    return _bin_sample(floors, counts[places], low, high, size, _CELL_SHIFT)
+    return _bin_sample(floors[:used], totals[:used], low, high, size, _CELL_SHIFT)
 
 
 @compiled()
@@ -131,7 +143,7 @@ def _bin_sample(keys: Array, counts: Array, low: float, high: float, size: int, 
     rest, seen, given = max(size - 2, 0), 0, 0
     for i in range(keys.size):
         seen += counts[i]
-        due = np.int64(np.uint64(seen * rest) // np.uint64(sampled))
+        due = int(seen * rest // sampled)
         # A cell's floor may lie below the minimum.
         all_keys[i + 1], all_counts[i + 1] = max(keys[i], all_keys[0]), due - given
         given = due
