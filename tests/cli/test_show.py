@@ -45,6 +45,7 @@ def test_long_names_stay_whole_within_80_columns(gradsight, tmp_path):
     assert [line.split()[0] for line in lines if line.startswith(("enc", "層"))] == names
 
 
+@pytest.mark.filterwarnings("ignore:.*went non-finite")
 def test_nan_and_inf_stand_out_without_colour_and_json_stays_strict(gradsight, tmp_path):
     tensors = {("a", "activation"): [1, np.nan], ("a", "activation_grad"): [np.inf]}
     output = gradsight("show", one_step(tmp_path, tensors, loss=np.nan, skipped=1)).stdout

@@ -82,6 +82,7 @@ def test_a_second_optimizer_gets_tags_of_its_own(tmp_path):
     assert found["weight/g/mean"] == [(0, 3), (1, 3)]
 
 
+@pytest.mark.filterwarnings("ignore:.*went non-finite")
 def test_nan_inf_empty_and_huge_tensors_break_nothing(tmp_path):
     with Recording(tmp_path / "run", events=EventWriter(tmp_path / "live")) as recording:
         for values in ([np.nan, np.nan], [3.0, np.inf], [], [1e300], [2.0]):
