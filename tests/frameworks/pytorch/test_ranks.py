@@ -106,6 +106,6 @@ def test_the_command_records_into_one_folder_and_prints_one_table(tmp_path, refe
     done = torchrun(tmp_path, "-m", "gradsight", "run", ranks_program.__file__, "unwatched")
     assert done.returncode == 0, done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
-    assert done.stdout.count("step 2") == 1, done.stdout
+    assert done.stdout.count("SGD, step 2") == done.stdout.count("stopped-early") == 1, done.stdout
     assert layout.sources(folder) == [(0, 0), (0, 1)]
     assert_statistics_match(gs.load(folder), reference[0])
