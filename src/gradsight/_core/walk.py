@@ -1,7 +1,7 @@
 """The one walk over a graph."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -26,3 +26,15 @@ def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) 
                 order.append(node)
                 stack.pop()
     return order
+
+
+def leaves(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested dicts, lists and tuples hold, each with its path, such as `batch['x'][0]`."""
+    if isinstance(given, dict):
+        for key, item in given.items():
+            yield from leaves(item, f"{path}[{key!r}]" if path else key)
+    elif isinstance(given, list | tuple):
+        for place, item in enumerate(given):
+            yield from leaves(item, f"{path}[{place}]")
+    else:
+        yield path, given

@@ -11,6 +11,7 @@ import torch
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, Rehearsal, StepCall
 from gradsight._core.ops import OpGraph
+from gradsight._core.walk import leaves
 from gradsight._frameworks.pytorch import aten, hooks, names, oplog
 from gradsight._frameworks.pytorch.listener import Listener
 from gradsight._frameworks.pytorch.opgraph import GraphMaker
@@ -83,13 +84,7 @@ def _heard_by(listener: Listener, log: oplog.OpLog, undo: Undo) -> Iterator[None
 
 
 def _arrays(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(given, dict):
-        for key, item in given.items():
-            yield from _arrays(item, f"{path}[{key!r}]" if path else key)
-    elif isinstance(given, list | tuple):
-        for place, item in enumerate(given):
-            yield from _arrays(item, f"{path}[{place}]")
-    elif isinstance(given, torch.nn.Parameter):
-        return
-    elif isinstance(given, np.ndarray | torch.Tensor) and len(given.shape):
-        yield path, given
+    for label, leaf in leaves(given, path):
+        is_array = isinstance(leaf, np.ndarray | torch.Tensor)
+        if is_array and not isinstance(leaf, torch.nn.Parameter) and len(leaf.shape):
+            yield label, leaf

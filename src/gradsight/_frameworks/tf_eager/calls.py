@@ -11,6 +11,7 @@ import tensorflow as tf
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import StepCall
 from gradsight._core.source import live_frames
+from gradsight._core.walk import leaves
 from gradsight._frameworks.keras import layers
 from gradsight._frameworks.tf_eager import functions
 
@@ -75,11 +76,6 @@ def _as_tensors(part: Any) -> Any:
 
 
 def _arrays(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(given, dict):
-        for key, item in given.items():
-            yield from _arrays(item, f"{path}[{key!r}]" if path else key)
-    elif isinstance(given, list | tuple):
-        for place, item in enumerate(given):
-            yield from _arrays(item, f"{path}[{place}]")
-    elif isinstance(given, np.ndarray | tf.Tensor) and len(given.shape):
-        yield path, given
+    for label, leaf in leaves(given, path):
+        if isinstance(leaf, np.ndarray | tf.Tensor) and len(leaf.shape):
+            yield label, leaf
