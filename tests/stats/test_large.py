@@ -5,7 +5,8 @@ import pytest
 
 from gradsight._core.tensors import Change, Tensor
 from gradsight._stats.histogram import SAMPLE, sample_of
-from gradsight._stats.summary import LARGE, summarize
+from gradsight._stats.kernels import LARGE
+from gradsight._stats.summary import summarize
 from tests.stats import twin
 
 pytestmark = pytest.mark.filterwarnings("error")

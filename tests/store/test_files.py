@@ -31,6 +31,11 @@ def unmerged(dir, steps):
     return chunks
 
 
+@pytest.fixture(autouse=True)
+def _low_tiers(monkeypatch):
+    monkeypatch.setattr(merging, "FAN_IN", 8)
+
+
 def merge(dir, chunks):
     merger = merging.Merger(dir)
     for chunk in chunks:

@@ -25,6 +25,7 @@ STEPS = np.arange(0, 3600, 3)
 
 @pytest.fixture(autouse=True)
 def _low_limits(monkeypatch):
+    monkeypatch.setattr(merging, "FAN_IN", 8)
     monkeypatch.setattr(merging, "FULL_ROWS", 3000)
     monkeypatch.setattr(merging, "WINDOW", 200_000)
     monkeypatch.setattr(rollups, "LEAST_ROWS", 1000)
@@ -50,7 +51,7 @@ def write(dir, steps=STEPS, source=Source(0, 0), ranks=1, closing=None):  # noqa
         table = pa.Table.from_pylist(own.to_dict("records"), rows.SCHEMA)
         chunk = Chunk(source, batch, batch)
         with layout.publishing(chunk.path(dir)) as path:
-            rows.write_table(table, path)
+            rows.write_table(rows.in_series_order(table), path)
         merger.add(chunk, len(table), table.nbytes)
     return frame[frame.kind != "step"]
 

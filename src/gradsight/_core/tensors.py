@@ -20,6 +20,8 @@ STATE_KINDS: tuple[Kind, ...] = ("state", "state_grad")
 
 INPUT, OUTPUT, TARGET = ":input", ":output", ":target"
 
+_WIDE = frozenset(map(np.dtype, (np.float32, np.float64)))
+
 
 def require_kind(kind: str) -> None:
     if kind not in KINDS:
@@ -116,7 +118,7 @@ Values = Array | Sparse | Change | OnDevice
 
 def widened(array: Array) -> Array:
     """The same numbers as float32 or float64, whichever holds them."""
-    if array.dtype in (np.float32, np.float64):
+    if array.dtype in _WIDE:
         return array
     return array.astype(np.float32 if array.dtype.itemsize <= 2 else np.float64)
 

@@ -1,9 +1,11 @@
 """One fused pass over a tensor's memory.
 
-The kernels assume finite numbers, which lets them run as vector code. A NaN or Inf still spoils the
-sums that they return, and that is how the caller knows to take the careful path.
+The sums assume finite numbers, which lets them run as vector code. A NaN or Inf still spoils them,
+and then the caller is told to take the careful path. Compiled functions that call one another share
+a file, since Numba's cache notices a change only in a function's own.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,13 @@ from numba.extending import intrinsic
 from gradsight._core.tensors import Array
 from gradsight._stats.compiling import compiled
 
-kernel = compiled(fastmath=True)
+kernel = compiled(fastmath={"reassoc", "contract", "nsz"})
 
+LARGE = 2**15  # from this size on, a float32 tensor is summed mostly in float32
+_LEAST_NARROW_SQUARE = 1e-28  # above this mean square, those that underflow float32 do not matter
+_MOST_NARROW_MEAN = 2  # in standard deviations. Beyond it the variance would lose digits
+_SAFE = (1e-140, 1e140)  # between these magnitudes no sum of squares leaves float64's range
+_LEAST_VARIANCE = 1e-6  # with this share of the mean square, ten digits of the variance are good
 _RUN = 8  # float32 adds this many numbers, then this many such sums, and errs by under 1e-6
 _LANES = 2048  # rows this long are fetched from memory ahead of their use
 
@@ -39,6 +46,30 @@ _lesser, _greater = _vector_op("llvm.minnum"), _vector_op("llvm.maxnum")
 
 Sums = tuple[float, float, float, float, int]  # sum, sum of squares, min, max, zeros
 ColumnSums = tuple[Array, Array, Array, float, float]
+# The fields of `Moments`, and those of `Neurons`.
+Measures = tuple[
+    tuple[int, float, float, float, float, float, int, int, int], tuple[Array, Array, Array, Array]
+]
+
+
+def measure(
+    values: Array, before: Array | None, neurons: int, inner: int, scale: float
+) -> Measures | None:
+    """Of `(values - before) / scale`, which is flat and stands for (outer, neurons, inner).
+
+    None if they would not be exact, as with a NaN, an Inf or a square beyond float64's range.
+    """
+    is_narrow = values.size >= LARGE and values.itemsize == 4 and inner == 1
+    if is_narrow and (found := _narrow(values, before, neurons, scale)):
+        return found
+    return _wide(values, neurons, inner, scale) if values.size and before is None else None
+
+
+def flat(array: Array) -> Array:
+    """A contiguous, read-only view, so that one compiled kernel serves all memory."""
+    view = array.ravel()
+    view.setflags(write=False)
+    return view
 
 
 @kernel
@@ -147,37 +178,71 @@ def narrow_sums(values: Array, before: Array | None, columns: int) -> ColumnSums
     return total[:columns], squares[:columns], zeros[:columns].copy(), low, high
 
 
-@compiled()
-def gathered(
-    total: Array, squares: Array, zeros: Array, each: int
-) -> tuple[tuple[float, float, int], float, tuple[Array, Array, Array, Array]]:
-    """From columns of `each` elements: the sums of all, the least mean square of a column that is
-    not all zeros, and each column's mean, RMS, zeros and size."""
-    mean, rms = np.empty(total.size), np.empty(total.size)
-    least = np.inf
-    for i in range(total.size):
-        mean[i], rms[i] = total[i] / each, np.sqrt(squares[i] / each)
-        if zeros[i] < each:
-            least = min(least, squares[i] / each)
-    whole = total.sum(), squares.sum(), zeros.sum()
-    return whole, least, (mean, rms, zeros, np.full(total.size, each))
-
-
 @kernel
-def squares_by_channel(values: Array) -> Array:
-    """For the middle axis of three."""
-    squares = np.zeros(values.shape[1])
-    for item in range(values.shape[0]):
-        for channel in range(values.shape[1]):
-            part = 0.0
-            for i in range(values.shape[2]):
-                part += np.float64(values[item, channel, i]) ** 2
-            squares[channel] += part
-    return squares
+def _centred_sums(values: Array, mean: float) -> tuple[float, float]:
+    total = squares = 0.0
+    for i in range(values.size):
+        offset = values[i] - mean
+        total += offset
+        squares += offset * offset
+    return total, squares
 
 
-def readable(array: Array) -> Array:
-    """A contiguous, read-only view, so that one compiled kernel serves all memory."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
+@compiled()
+def _narrow(values: Array, before: Array | None, neurons: int, scale: float) -> Measures | None:
+    """The fastest way, where it is good to six digits."""
+    found = narrow_sums(values, before, neurons)
+    if not _are_in_range(found, values.size, _LEAST_NARROW_SQUARE):
+        return None
+    mean, variance = _mean_and_variance(found, values.size)
+    if mean * mean > _MOST_NARROW_MEAN**2 * variance:
+        return None
+    return _measures(found, values.size, mean, variance, scale)
+
+
+@compiled()
+def _wide(values: Array, neurons: int, inner: int, scale: float) -> Measures | None:
+    inner = values.size if neurons == 1 else inner
+    if inner == 1:
+        found = column_sums(values.reshape(-1, neurons))
+    else:
+        found = channel_sums(values.reshape(-1, neurons, inner))
+    if not _are_in_range(found, values.size, _SAFE[0] ** 2):
+        return None
+    mean, variance = _mean_and_variance(found, values.size)
+    if variance < _LEAST_VARIANCE * mean * mean:  # as in a normalisation's scale, which is near 1
+        total, squares = _centred_sums(values, mean)
+        variance = max(squares - total * total / values.size, 0) / values.size
+    return _measures(found, values.size, mean, variance, scale)
+
+
+@compiled()
+def _are_in_range(found: ColumnSums, size: int, least_square: float) -> bool:
+    """One neuron's squares can vanish while the tensor's do not."""
+    _, squares, zeros, low, high = found
+    if not math.isfinite(squares.sum()) or max(-low, high) >= _SAFE[1]:
+        return False
+    each, faint = size // squares.size, 0
+    for i in range(squares.size):
+        faint += (zeros[i] < each) & (squares[i] < least_square * each)
+    return not faint
+
+
+@compiled()
+def _mean_and_variance(found: ColumnSums, size: int) -> tuple[float, float]:
+    total, squares, _, low, high = found
+    if low == high:  # which the sums' rounding would hide
+        return np.float64(low), 0.0
+    mean = total.sum() / size
+    return mean, squares.sum() / size - mean * mean
+
+
+@compiled()
+def _measures(found: ColumnSums, size: int, mean: float, variance: float, scale: float) -> Measures:
+    total, squares, zeros, low, high = found
+    each, means, rms = size // total.size, np.empty(total.size), np.empty(total.size)
+    for i in range(total.size):
+        means[i], rms[i] = total[i] / each / scale, math.sqrt(squares[i] / each) / scale
+    std, norm = math.sqrt(variance) / scale, math.sqrt(squares.sum()) / scale
+    moments = size, mean / scale, std, low / scale, high / scale, norm, zeros.sum(), 0, 0
+    return moments, (means, rms, zeros, np.full(total.size, each))

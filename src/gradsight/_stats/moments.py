@@ -9,11 +9,6 @@ from gradsight._core.tensors import Array
 
 NAN = math.nan
 
-# With this share of the mean square left after taking out the mean, ten digits of it are good.
-_LEAST_VARIANCE = 1e-6
-# Between these magnitudes no square or sum of squares leaves float64's range.
-SAFE = (1e-140, 1e140)
-
 
 class Moments(NamedTuple):
     """`size`, `zeros`, `nans` and `infs` are counts. The rest cover the finite elements."""
@@ -35,20 +30,6 @@ class Moments(NamedTuple):
     @classmethod
     def of_zeros(cls, size: int) -> "Moments":
         return cls(size, 0.0, 0.0, 0.0, 0.0, 0.0, size, 0, 0) if size else cls.of(np.empty(0))
-
-    @classmethod
-    def from_sums(
-        cls, size: int, total: float, squares: float, low: float, high: float, zeros: int
-    ) -> "Moments | None":
-        """From a kernel's sums, or None where those cannot give the exact answer."""
-        largest = max(-low, high)
-        if not math.isfinite(squares) or not (largest == 0 or SAFE[0] < largest < SAFE[1]):
-            return None
-        mean = low if low == high else total / size
-        variance = 0.0 if low == high else squares / size - mean * mean
-        if low != high and variance < _LEAST_VARIANCE * mean * mean:
-            return None
-        return cls(size, mean, math.sqrt(variance), low, high, math.sqrt(squares), zeros, 0, 0)
 
     @classmethod
     def of(cls, values: Array) -> "Moments":

@@ -22,7 +22,7 @@ class Profile(NamedTuple):
         if mask is not None:
             block = np.where(mask[..., None], block, 0)
         if block.dtype == np.float32 and block.size:  # whose squares float64 always holds
-            norm = np.sqrt(kernels.squares_by_channel(kernels.readable(block)))
+            norm = np.sqrt(_squares_by_time(kernels.flat(block).reshape(block.shape)))
         else:
             norm = _norm(block.astype(np.float64), axis=(0, 2))
         time = np.arange(len(norm)) if mask is None else np.flatnonzero(mask.any(axis=0))
@@ -44,3 +44,15 @@ def _norm(values: Array, axis: tuple[int, ...]) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         norm = np.hypot.reduce(values, axis=axis, initial=0)
     return np.where(np.isnan(values).any(axis=axis), np.nan, norm)
+
+
+@kernels.kernel
+def _squares_by_time(states: Array) -> Array:
+    squares = np.zeros(states.shape[1])
+    for example in range(states.shape[0]):
+        for time in range(states.shape[1]):
+            part = 0.0
+            for unit in range(states.shape[2]):
+                part += np.float64(states[example, time, unit]) ** 2
+            squares[time] += part
+    return squares

@@ -5,16 +5,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS, Array, Change, Sparse, Tensor, dense
+from gradsight._core.tensors import (
+    STATE_KINDS,
+    WEIGHT_KINDS,
+    Array,
+    Change,
+    Sparse,
+    Tensor,
+    dense,
+    widened,
+)
 from gradsight._stats import kernels
 from gradsight._stats.histogram import SAMPLE, Histogram, sample_of
-from gradsight._stats.moments import SAFE, Moments
+from gradsight._stats.moments import Moments
 from gradsight._stats.neurons import Neurons
 from gradsight._stats.profile import Profile
-
-LARGE = 2**15  # from this size on, a float32 tensor is summed mostly in float32
-_LEAST_NARROW_SQUARE = 1e-28  # above this mean square, those that underflow float32 do not matter
-_MOST_NARROW_MEAN = 2  # in standard deviations. Beyond it the variance would lose digits
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,83 +48,52 @@ def _both(first: Array, second: Array) -> Array:
 
 
 def summarize(tensor: Tensor) -> Summary:
-    scale = float(tensor.scale)
+    values, scale = tensor.values, float(tensor.scale)
     if tensor.kind in STATE_KINDS:
-        states, mask = dense(tensor.values), tensor.mask
+        states, mask = np.ascontiguousarray(dense(values)), tensor.mask
         summary = _of_array(states if mask is None else states[mask], -1, scale)
         return replace(summary, profile=Profile.of(states, mask).divided(scale))
-    by_neuron = tensor.kind not in WEIGHT_KINDS and len(tensor.values.shape) > 0
-    if isinstance(tensor.values, Sparse):
-        return _of_sparse(tensor.values, by_neuron, scale)
-    if isinstance(tensor.values, Change) and not by_neuron:
-        return _of_change(tensor.values, scale)
-    return _of_array(dense(tensor.values), tensor.feature_axis if by_neuron else None, scale)
+    axis = tensor.feature_axis if tensor.kind not in WEIGHT_KINDS and values.shape else None
+    if isinstance(values, np.ndarray):
+        return _of_array(widened(values), axis, scale)
+    if isinstance(values, Sparse):
+        return _of_sparse(values, axis is not None, scale)
+    found = _of_change(values, scale) if isinstance(values, Change) and axis is None else None
+    return found or _of_array(dense(values), axis, scale)
 
 
-def _of_change(change: Change, scale: float) -> Summary:
-    after, before = (kernels.readable(each).ravel() for each in (change.after, change.before))
-    if before.dtype == after.dtype and (found := _in_float32(after, before, 1)):
-        moments, sample = found[0].divided(scale), sample_of(after) - sample_of(before)
-        return Summary(moments, Histogram.of_sample(sample, moments, scale), sample=sample)
-    return _of_array(dense(change), None, scale)
+def _of_change(change: Change, scale: float) -> Summary | None:
+    """Without writing out the difference. None if that cannot be done."""
+    if not change.before.dtype == change.after.dtype == np.float32:
+        return None
+    after, before = kernels.flat(change.after), kernels.flat(change.before)
+    if not (found := kernels.measure(after, before, 1, 1, scale)):
+        return None
+    moments, sample = Moments(*found[0]), sample_of(after) - sample_of(before)
+    return Summary(moments, Histogram.of_sample(sample, moments, scale), sample=sample)
 
 
 def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
-    flat = kernels.readable(array).ravel()
-    if feature_axis is None:
-        moments, neurons = _moments(flat), None
+    flat, neurons = kernels.flat(array), None
+    outer, width, inner = array.size, 1, 1
+    if feature_axis is not None:
+        axis, shape = feature_axis % array.ndim, array.shape
+        outer, width, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    if found := kernels.measure(flat, None, width, inner, scale):
+        moments, neurons = Moments(*found[0]), None if feature_axis is None else Neurons(*found[1])
     else:
-        axis = feature_axis % array.ndim
-        outer, inner = math.prod(array.shape[:axis]), math.prod(array.shape[axis + 1 :])
-        moments, neurons = _moments_and_neurons(flat.reshape(outer, array.shape[axis], inner))
-    if scale != 1:
-        moments, neurons = moments.divided(scale), neurons and neurons.divided(scale)
-    if moments.finite < flat.size:
+        moments = Moments.of(flat).divided(scale)
+        if feature_axis is not None:
+            neurons = Neurons.of(flat.reshape(outer, width, inner)).divided(scale)
+    if moments.nans or moments.infs:
         finite = sample_of(flat[np.isfinite(flat)])
         return Summary(moments, Histogram.of_sample(finite, moments, scale), neurons)
     sample = sample_of(flat)
     return Summary(moments, Histogram.of_sample(sample, moments, scale), neurons, sample=sample)
 
 
-def _in_float32(flat: Array, before: Array | None, width: int) -> tuple[Moments, Neurons] | None:
-    """The fastest way, where it is good to six digits."""
-    if flat.size < LARGE or flat.dtype != np.float32:
-        return None
-    found = _from_columns(flat.size, kernels.narrow_sums(flat, before, width), _LEAST_NARROW_SQUARE)
-    return found if found and abs(found[0].mean) <= _MOST_NARROW_MEAN * found[0].std else None
-
-
-def _from_columns(
-    size: int, sums: kernels.ColumnSums, least_square: float
-) -> tuple[Moments, Neurons] | None:
-    """One neuron's squares can vanish while the tensor's do not."""
-    (total, squares, zeros), least, neurons = kernels.gathered(*sums[:3], size // len(sums[0]))
-    moments = Moments.from_sums(size, total, squares, *sums[3:], zeros)
-    return (moments, Neurons(*neurons)) if moments and least >= least_square else None
-
-
-def _moments(flat: Array) -> Moments:
-    if found := _in_float32(flat, None, 1):
-        return found[0]
-    quick = Moments.from_sums(flat.size, *kernels.sums(flat)) if flat.size else None
-    return quick or Moments.of(flat)
-
-
-def _moments_and_neurons(block: Array) -> tuple[Moments, Neurons]:
-    outer, width, inner = block.shape
-    found = _in_float32(block.ravel(), None, width) if inner == 1 else None
-    if block.size and not found:
-        sums = (
-            kernels.column_sums(block.reshape(outer, width))
-            if inner == 1
-            else kernels.channel_sums(block)
-        )
-        found = _from_columns(block.size, sums, SAFE[0] ** 2)
-    return found or (Moments.of(block), Neurons.of(block))
-
-
 def _of_sparse(sparse: Sparse, by_neuron: bool, scale: float) -> Summary:
-    stored = _of_array(sparse.values, None, scale)
+    stored = _of_array(widened(sparse.values), None, scale)
     absent = math.prod(sparse.shape) - sparse.values.size
     return Summary(
         stored.moments.pooled(Moments.of_zeros(absent)),

@@ -12,9 +12,9 @@ import pyarrow as pa
 from gradsight._store import layout, parquet, rollups, rows
 from gradsight._store.layout import Chunk
 
-FAN_IN = 8
+FAN_IN = 32  # so that a run that is written fast has each row merged only twice
 # A file is left alone once it is this large, in rows or in bytes as a table.
-FULL_ROWS, FULL_BYTES = 2 * 10**6, 4 * 2**30
+FULL_ROWS, FULL_BYTES = 2 * 10**6, 2 * 2**30
 WINDOW = 16 * 2**20  # bytes of a merge's sources that are in memory, and that closing waits for
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,25 @@ from gradsight._stats.neurons import Neurons
 from gradsight._stats.profile import Profile
 from gradsight._store.rows import HISTOGRAM, NEURONS, PROFILE, SCHEMA, STATISTICS
 
-_LISTS: list[tuple[list[str], Callable[..., Any]]] = [
-    (HISTOGRAM, Histogram),
-    (NEURONS, Neurons),
-    (PROFILE, Profile),
+
+def _neurons(mean: Array, rms: Array, zeros: Array, finite: Array | None, count: float) -> Neurons:
+    """A row does not count each neuron's finite elements if all are."""
+    each = int(count) // max(mean.size, 1)
+    return Neurons(mean, rms, zeros, np.full(mean.size, each) if finite is None else finite)
+
+
+# The columns that are pooled as one, the further ones that this reads, and what they all make.
+_LISTS: list[tuple[list[str], list[str], Callable[..., Any]]] = [
+    (HISTOGRAM, [], Histogram),
+    (NEURONS, ["count"], _neurons),
+    (PROFILE, [], Profile),
 ]
 
 
 def needed_for(columns: Sequence[str]) -> list[str]:
     """These columns, and those that pooling them takes."""
-    families = [STATISTICS, HISTOGRAM, NEURONS, PROFILE]
-    return [*columns, *(c for family in families if set(family) & set(columns) for c in family)]
+    asked = [f for f in (STATISTICS, HISTOGRAM, NEURONS, PROFILE) if set(f) & set(columns)]
+    return list(dict.fromkeys(chain(columns, *asked, STATISTICS if NEURONS in asked else ())))
 
 
 def pooled(table: pa.Table, starts: Array) -> dict[str, Any]:
@@ -31,9 +40,9 @@ def pooled(table: pa.Table, starts: Array) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     if "count" in table.column_names:
         columns |= _statistics(table, starts)
-    for names, summary in _LISTS:
+    for names, further, summary in _LISTS:
         if names[0] in table.column_names:
-            rows = zip(*(table[name].to_numpy() for name in names), strict=True)
+            rows = zip(*(table[name].to_numpy() for name in names + further), strict=True)
             parts = [None if row[0] is None else summary(*row) for row in rows]
             wholes = [reduce(_both, group) for group in groups(parts, starts)]
             for place, name in enumerate(names):

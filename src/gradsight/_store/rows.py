@@ -1,7 +1,9 @@
 """Records as rows of an Arrow table, and the table as a Parquet file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -98,56 +100,45 @@ def is_ours(schema: pa.Schema) -> bool:
 
 
 def to_table(chunk: Chunk, entries: Sequence[Entry]) -> pa.Table:
-    scalars = [
-        (entry.optimizer, entry.step, name, SCALAR, value)
-        for entry in entries
-        for name, value in entry.scalars.items()
-    ]
-    scalars += [(e.optimizer, e.step, "", STEP, len(e.records)) for e in entries if e.records]
-    parts = [_table(chunk, _columns([*KEYS, "value"], scalars))] if scalars else []
-    if any(entry.records for entry in entries):
-        parts.append(_table(chunk, _record_columns(entries)))
-    return pa.concat_tables(parts) if parts else SCHEMA.empty_table()
+    """In `ORDER`. Sorting is far cheaper here than once the lists are packed into columns."""
+    rows = sorted(chain.from_iterable(map(_rows, entries)), key=itemgetter(*map(KEYS.index, ORDER)))
+    if not rows:
+        return SCHEMA.empty_table()
+    origin = [[value] * len(rows) for value in (*chunk.source, chunk.first)]
+    columns = zip(SCHEMA, [*origin, *zip_longest(*rows)], strict=False)
+    arrays = {column.name: pa.array(values, column.type) for column, values in columns}
+    for name in arrays.keys() & {"neuron_mean", "neuron_rms"}:
+        arrays[name] = _rounded(arrays[name])
+    absent = {c.name: pa.nulls(len(rows), c.type) for c in SCHEMA if c.name not in arrays}
+    return pa.table(arrays | absent, SCHEMA)
 
 
-def _record_columns(entries: Sequence[Entry]) -> dict[str, Sequence[Any]]:
-    keys = [(e.optimizer, e.step, r.name, r.kind) for e in entries for r in e.records]
-    records = [record for entry in entries for record in entry.records]
-    summaries = [record.summary for record in records]
-    columns = {
-        **_columns(KEYS, keys),
-        **_columns(STATISTICS, [summary.moments for summary in summaries]),
-        **_columns(HISTOGRAM, [summary.histogram for summary in summaries]),
-        **_columns(NEURONS, [summary.neurons or (None,) * 4 for summary in summaries]),
-        **_columns(PROFILE, [summary.profile or (None, None) for summary in summaries]),
-    }
-    for name in ("cosine", "shape", "element_index", "element_value", "tensor_file"):
-        columns[name] = [getattr(record, name) for record in records]
-    for name in ("neuron_mean", "neuron_rms"):
-        columns[name] = [None if values is None else _rounded(values) for values in columns[name]]
-    return columns
+def _rows(entry: Entry) -> Iterator[tuple[Any, ...]]:
+    """The columns of `SCHEMA` from `optimizer` on, as far as each row has any."""
+    step = entry.optimizer, entry.step
+    for name, value in entry.scalars.items():
+        yield *step, name, SCALAR, value
+    if entry.records:
+        yield *step, "", STEP, len(entry.records)
+    for record in entry.records:
+        summary = record.summary
+        mean, rms, zeros, finite = summary.neurons or (None,) * 4
+        is_spoiled = summary.moments.nans or summary.moments.infs
+        yield (
+            *(*step, record.name, record.kind, None),
+            *(*summary.moments, record.cosine, record.shape),
+            *summary.histogram,
+            *(mean, rms, zeros, finite if is_spoiled else None),
+            *(summary.profile or (None, None)),
+            *(record.element_index, record.element_value, record.tensor_file),
+        )
 
 
-def _rounded(values: Array) -> Array:
+def _rounded(lists: pa.ListArray) -> pa.ListArray:
     """Keep 21 bits of precision and float64's range. The zeroed bytes compress to nothing."""
-    return ((values.view(np.uint64) + (1 << 31)) >> 32 << 32).view(np.float64)
-
-
-def _columns(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> dict[str, Sequence[Any]]:
-    return dict(zip(names, zip(*rows, strict=True), strict=True))
-
-
-def _table(chunk: Chunk, columns: Mapping[str, Sequence[Any]]) -> pa.Table:
-    size = len(columns["step"])
-    origin = {**chunk.source._asdict(), "batch": chunk.first}
-    columns = {**{name: [value] * size for name, value in origin.items()}, **columns}
-    arrays = [
-        pa.array(columns[column.name], column.type)
-        if column.name in columns
-        else pa.nulls(size, column.type)
-        for column in SCHEMA
-    ]
-    return pa.Table.from_arrays(arrays, schema=SCHEMA)
+    bits = lists.values.to_numpy().view(np.uint64) + (1 << 31)
+    bits &= 0xFFFFFFFF << 32
+    return pa.ListArray.from_arrays(lists.offsets, bits.view(np.float64), mask=lists.is_null())
 
 
 def in_series_order(table: pa.Table) -> pa.Table:
@@ -155,8 +146,9 @@ def in_series_order(table: pa.Table) -> pa.Table:
 
 
 def write_table(table: pa.Table, path: Path) -> None:
+    """Of rows in `ORDER`."""
     with SortedWriter(path) as writer:
-        writer.write(in_series_order(table))
+        writer.write(table)
 
 
 class SortedWriter:

@@ -23,6 +23,14 @@ def is_opaque(layer: object) -> bool:
     return is_a(layer, "RNN", "TimeDistributed")
 
 
+def stock_cells(keras: Any) -> tuple[type, ...]:
+    return keras.layers.LSTMCell, keras.layers.GRUCell, keras.layers.SimpleRNNCell
+
+
+def is_stock_cell(cell: object) -> bool:
+    return any(type(cell) in stock_cells(keras) for keras in private.flavours())
+
+
 def feature_axis(layer: Any, inherited: int) -> int:
     """Where the layer's neurons lie. `inherited` is the axis of its input, if of the same rank."""
     if layout := getattr(layer, "data_format", None):

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradsight._core.errors import listing
 from gradsight._core.observer import Draft, Observer
-from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Tensor
+from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array, Tensor
 from gradsight._frameworks.keras import layers, recurrent
+from gradsight._frameworks.tf_eager import loops
 from gradsight._frameworks.tf_eager.names import Names
 from gradsight._frameworks.tf_eager.parcels import Backward, Call, Output, Parcel
 from gradsight._frameworks.tf_eager.replay import through_time
@@ -71,8 +73,10 @@ class Activations:
     ) -> Iterator[Tensor]:
         layer, through = call.subject, None
         outputs = [output for output in call.outputs if not output.is_logits]
-        if call.loop:
-            given = tf.nest.map_structure(parcel.tensor, call.loop.given)
+        given = tf.nest.map_structure(parcel.tensor, call.loop.given) if call.loop else {}
+        if call.loop and call.loop.stacks:
+            through = loops.read(layer, tf.nest.map_structure(parcel.get, call.loop.stacks))
+        elif call.loop:
             results = [parcel.tensor(output.value) for output in outputs]
             upstream = [None if x.gradient is None else parcel.tensor(x.gradient) for x in outputs]
             through = through_time(layer, given, call.loop.training, results, upstream)
@@ -91,11 +95,12 @@ class Activations:
             count=lambda sizes: len(tf.nest.flatten(sizes)),
             name_of=lambda cell: f"{self._names.of(cell)}{repeat}",
         )
-        for state, values, gradient in zip(names, through.states, through.gradients, strict=True):
+        mask = _mask(layer, given["mask"][0]) if given["mask"] else None
+        for state, values, gradient in zip(names, *through, strict=True):
             self._observer.describe(state, type=type(layer).__name__, backwards=layer.go_backwards)
-            yield Tensor(state, "state", values, mask=through.mask)
+            yield Tensor(state, "state", values, mask=mask)
             if any(output.gradient is not None for output in outputs):
-                yield Tensor(state, "state_grad", gradient, scale=scale, mask=through.mask)
+                yield Tensor(state, "state_grad", gradient, scale=scale, mask=mask)
 
     def _name(self, subject: Any) -> str | None:
         return subject if isinstance(subject, str) else self._names.of(subject)
@@ -122,6 +127,12 @@ class Activations:
                 "without calling it. Weights and their gradients are still recorded. Call the "
                 "layer directly under the tape, or mark its result with gs.tap.",
             )
+
+
+def _mask(layer: Any, mask: Any) -> Array:
+    """As (batch, time)."""
+    real = np.asarray(mask, bool)
+    return real.T if getattr(layer, "time_major", False) else real
 
 
 def _facts(call: Call) -> dict[str, Any]:

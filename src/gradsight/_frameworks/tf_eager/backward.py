@@ -12,7 +12,7 @@ from gradsight._core.patches import Patches
 from gradsight._core.tensors import TARGET
 from gradsight._frameworks.keras import layers
 from gradsight._frameworks.keras import private as keras_private
-from gradsight._frameworks.tf_eager import audience, forward, functions, private, replicas
+from gradsight._frameworks.tf_eager import audience, forward, functions, loops, private, replicas
 from gradsight._frameworks.tf_eager.forward import Sighting, TapeLog, this_thread
 from gradsight._frameworks.tf_eager.parcels import Backward, Call, Loop, Output, Parcel, Place
 
@@ -49,7 +49,10 @@ def _gradient(
 
     stoppers: list[str] = []
     forgiving = private.forgiving_missing_gradients(stoppers) if log.widened else nullcontext()
-    with forward.unseen(), forgiving:
+    # An enclosing tape would have to differentiate the lists that a loop is given.
+    may_tap = note is not None and not note.enclosed
+    recurrent = [sighting.loop for sighting in log.sightings if sighting.loop]
+    with forward.unseen(), forgiving, loops.tapping(recurrent, may_tap):
         if extras:
             given, found = original(tape, target, [sources, extras], output_gradients)
         else:
@@ -154,7 +157,9 @@ def _call_of(
     call = Call(subject, [], fed_by=[output for output, _ in feeds], outermost=sighting.outermost)
     call.facts = sighting.facts
     if loop := sighting.loop:
-        call.loop = Loop(tf.nest.map_structure(parcel.put, loop.given), loop.training)
+        given = {"mask": loop.given["mask"]} if loop.stacks else loop.given
+        call.loop = Loop(tf.nest.map_structure(parcel.put, given), loop.training)
+        call.loop.stacks = loop.stacks and tf.nest.map_structure(parcel.put, loop.stacks)
     for part, value in sighting.outputs.items():
         alike = (out.feature_axis for out, x in feeds if x.shape.rank == value.shape.rank)
         inherited = made[id(value)][0].feature_axis if id(value) in made else next(alike, -1)

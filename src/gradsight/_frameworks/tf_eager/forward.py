@@ -108,6 +108,12 @@ def frame_of(layer: Any) -> _Frame | None:
     return frames[-1] if seen and frames and frames[-1].subject is layer else None
 
 
+def loop_of(cell: Any) -> Loop | None:
+    """That of the recurrent layer which is calling this, its own cell."""
+    frames = () if this_thread.unseen else reversed(this_thread.frames)
+    return next((each.loop for each in frames if each.loop and each.subject.cell is cell), None)
+
+
 @contextmanager
 def unseen() -> Iterator[None]:
     """Calls in the block are no part of a forward pass: a backward pass or we make them."""

@@ -12,6 +12,7 @@ from gradsight._frameworks.tf_eager import (
     fit,
     forward,
     functions,
+    loops,
     losses,
     oplog,
     private,
@@ -26,7 +27,7 @@ _hooks: list[Patches] = []
 def add(listener: Listener, modules: Iterable[type]) -> None:
     if not _hooks:
         _hooks.append(Patches())
-        for part in (forward, losses, backward, updates, functions, distribute):
+        for part in (forward, losses, backward, loops, updates, functions, distribute):
             part.install(_hooks[0])
         follow_keras()
     audience.listeners.append(listener)
@@ -68,5 +69,5 @@ def follow_keras() -> None:
     for keras in flavours() if _hooks else ():
         on_tensorflow = keras.backend.backend() == "tensorflow"
         if on_tensorflow and not _hooks[0].has(keras.layers.Layer, "__call__"):
-            for part in (forward, losses, recurrent, updates, fit):
+            for part in (forward, losses, recurrent, loops, updates, fit):
                 part.install_keras(_hooks[0], keras)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from gradsight._core.tensors import Sparse, Values, dense, total
+from gradsight._core.tensors import Array, Sparse, Values, dense, total
 from gradsight._frameworks.tf_eager import private
 
 
@@ -39,10 +39,19 @@ class Output:
 
 @dataclass
 class Loop:
-    """What a recurrent layer's call began from: a nest of tensors, or in a note their places."""
+    """A recurrent layer's call. It holds nests of tensors, or in a note their places."""
 
-    given: dict[str, Any]
+    given: dict[str, Any]  # what it began from
     training: Any
+    states: list[Any] = field(default_factory=list)  # as its body makes them, if that can be read
+    stacks: dict[str, list[Any]] | None = None  # "states" and "gradients", the last step first
+
+
+class Through(NamedTuple):
+    """Each flattened state and its gradient as (batch, time, ...), in input order."""
+
+    states: list[Array]
+    gradients: list[Array]
 
 
 @dataclass

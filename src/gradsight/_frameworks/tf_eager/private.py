@@ -23,6 +23,7 @@ try:
         custom_gradient,
         resource_variable_ops,
         script_ops,
+        while_v2,
     )
     from tensorflow.python.saved_model import save_context
 
@@ -33,6 +34,7 @@ try:
     DistributedVariable = values.DistributedVariable
     MirroredExtended = mirrored_strategy.MirroredExtended
     RUN_REPLICAS = mirrored_run, "_call_for_each_replica"
+    LOOP_GRADIENT = while_v2, while_v2._grad_fn.__name__
     stop_recording = record.stop_recording
     in_save_context = save_context.in_save_context
     EagerTensorBase = ops._EagerTensorBase
@@ -112,6 +114,19 @@ def is_branch(graph: Any) -> bool:
 def under_xla(graph: Any) -> bool:
     """The mark of XLA is on the graph that calls a compiled function, for as long as the call."""
     return control_flow_util.GraphOrParentsInXlaContext(graph.outer_graph)
+
+
+def gather_in_loop(tensor: Any) -> Any:
+    """In a gradient loop's body: add a list that gets the tensor at each turn. Gives it empty."""
+    body = tf.compat.v1.get_default_graph()
+    with body.outer_graph.as_default():
+        empty = tf.raw_ops.EmptyTensorList(
+            element_shape=-1, max_num_elements=-1, element_dtype=tensor.dtype
+        )
+    so_far = body.capture(empty)
+    longer = tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=tensor)
+    body.internal_capture_to_output[ops.tensor_id(so_far)] = longer
+    return empty
 
 
 def is_compiled_by_xla(concrete: Any) -> bool:

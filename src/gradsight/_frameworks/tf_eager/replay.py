@@ -1,26 +1,27 @@
 """The gradient through time, from a side pass over one recurrent layer.
 
-The layer's own loop is fused or traced, and its states cannot be tapped. So its cell is run again
-on the step's own inputs and dropout masks, and the gradient that reached the layer's outputs is
-carried back one time step at a time. It runs on copies of the variables, so it changes nothing.
+For a loop that loops.py cannot read: an eager, fused or compiled one, or a custom cell's. The cell
+is run again on the step's own inputs and dropout masks, and the gradient that reached the layer's
+outputs is carried back one time step at a time. It runs on copies of the variables.
 """
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import Array
+from gradsight._frameworks.keras import layers
 from gradsight._frameworks.keras import private as keras_private
 from gradsight._frameworks.tf_eager import forward, private, recurrent
+from gradsight._frameworks.tf_eager.parcels import Through
 from gradsight._frameworks.tf_eager.side_pass import (
     SidePass,
     is_for_sequence,
     keeps_masks,
     outputs_and_states,
-    time_first,
 )
 
 # How far the replayed last output may lie from the real one, by the size of a number in bytes.
@@ -29,14 +30,6 @@ _WORK_BEFORE_COMPILING = 2**23  # elements of states, replayed at one shape
 _MOST_SHAPES = 8  # that are compiled for one layer
 
 Structure = tuple[dict[str, Any], list[Any]]  # what a call began from, and its results' gradients
-
-
-class Through(NamedTuple):
-    """Each flattened state and its gradient as (batch, time, ...), in input order."""
-
-    states: list[Array]
-    gradients: list[Array]
-    mask: Array | None
 
 
 class _Traces:
@@ -57,7 +50,8 @@ class _Traces:
         shapes = tuple(tuple(x.shape) for x in flat)
         has_room = shapes in self._compiled or len(self._compiled) < _MOST_SHAPES
         due = self._work[shapes] >= _WORK_BEFORE_COMPILING and has_room
-        if due and not self._xla_failed and _is_stock(layer.cell):
+        # A stock cell draws no random numbers here, which XLA would draw differently.
+        if due and not self._xla_failed and layers.is_stock_cell(layer.cell):
             if shapes not in self._compiled:
                 self._compiled[shapes] = _trace(layer, structure, training, xla=True)
             try:
@@ -107,24 +101,12 @@ def through_time(
     real = private.host_memory(results[0])
     if not _agree(np.asarray(last), real.take(-1, time_axis) if layer.return_sequences else real):
         return None
-    mask = np.asarray(time_first(layer, given["mask"][0])).T if given["mask"] else None
-    mask = None if mask is None else mask[:, :: -1 if layer.go_backwards else 1].astype(bool)
-    return Through(
-        [*map(private.host_memory, states)], [*map(private.host_memory, gradients)], mask
-    )
+    return Through([*map(private.host_memory, states)], [*map(private.host_memory, gradients)])
 
 
 def _call(trace: Any, inputs: list[Any], copies: dict[int, Any]) -> Any:
     captures = [copies[id(x)].handle if id(x) in copies else x for x in trace.captured_inputs]
     return private.call_with_captures(trace, inputs, captures)
-
-
-def _is_stock(cell: Any) -> bool:
-    """Such a cell draws no random numbers here, which XLA would draw differently."""
-    return any(
-        type(cell) in (keras.layers.LSTMCell, keras.layers.GRUCell, keras.layers.SimpleRNNCell)
-        for keras in keras_private.flavours()
-    )
 
 
 def _trace(layer: Any, structure: Structure, training: bool, xla: bool) -> Any:
