@@ -1,18 +1,17 @@
 """What watching costs: a recorded step's time over a bare step's, with writing to disk included.
 
-    python benchmarks/overhead.py [MODEL...] [--whole] [--peers] [--rounds N] [--seconds S]
+    python benchmarks/overhead.py [MODEL...] [--peers] [--rounds N] [--seconds S]
 
-Bare and recorded blocks alternate in one process, and each figure is the median of their ratios, by
-the wall clock and then by the CPU time of all threads. No watch is open during a bare block.
+Bare and recorded blocks alternate in one process. Each figure is the median of their ratios by the
+wall clock, with its 90% confidence interval. The bare blocks train a twin that is never watched.
 
-The settled default records one step in 128. `--whole` times whole strides, and weighs what they
-write. Without it the default is worked out from one recorded step and 127 unrecorded ones.
+The settled default records one step in 128. Its blocks are whole strides where a stride fits into
+`--seconds`. For a slower model it is worked out from one recorded step and 127 unrecorded ones.
 """
 
 import argparse
 import math
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -26,9 +25,10 @@ from overhead_models import MODELS, Training
 
 import gradsight as gs
 
-WARM_UP = 8  # recorded steps, by which all is traced and compiled
+WARM_UP = 8  # steps, by which all is traced and compiled
 STRIDE = 128
 SETTLED = 64 * STRIDE  # a recorded step, from which on the default stride no longer grows
+PEER_ROUNDS = 3  # they are slow, and far enough from us for few rounds to tell
 
 Flush = Callable[[], object]
 Tool = Callable[[], AbstractContextManager[Flush]]
@@ -44,74 +44,72 @@ def watching(training: Training, folder: Path, **options: Any) -> Iterator[Flush
         yield watcher.flush
 
 
-def block(training: Training, tool: Tool, steps: int) -> Any:
-    """Wall and CPU seconds a step. Two steps before it bear the cost of starting the tool."""
-    marks = []
-
-    def mark() -> None:
-        marks.append((time.perf_counter(), time.process_time()))
-
+def block(training: Training, tool: Tool, steps: int) -> float:
+    """Seconds a step. Two steps before it bear the cost of starting the tool."""
+    starts = []
     with tool() as flush:
         training.run(2, lambda: None)
         flush()
-        training.run(steps, mark)
+        training.run(steps, lambda: starts.append(time.perf_counter()))
         flush()
-        mark()
-    return np.subtract(marks[1], marks[0]) / steps
+        return (time.perf_counter() - starts[0]) / steps
 
 
-def compare(training: Training, tool: Tool, steps: int, rounds: int) -> Any:
-    """The median ratio of a block to the mean of the bare blocks on either side of it."""
-    ratios, before = [], block(training, bare, steps)
+def compare(twin: Training, training: Training, tool: Tool, steps: int, rounds: int) -> Any:
+    """The ratio of each block to the mean of the bare blocks on either side of it."""
+    ratios, before = [], block(twin, bare, steps)
     for _ in range(rounds):
-        recorded, after = block(training, tool, steps), block(training, bare, steps)
+        recorded, after = block(training, tool, steps), block(twin, bare, steps)
         ratios.append(2 * recorded / (before + after))
         before = after
-    return np.median(ratios, axis=0)
+    return np.array(ratios)
+
+
+def report(label: str, ratios: Any) -> None:
+    resampled = np.random.default_rng(0).choice(ratios, (1000, len(ratios)))
+    low, high = np.percentile(np.median(resampled, axis=1), [5, 95])
+    print(f"  {label:<24}{np.median(ratios):6.2f}   {low:.2f} to {high:.2f}", flush=True)
 
 
 def megabytes_an_hour(training: Training, folder: Path, step_seconds: float) -> float:
-    """The growth of a run between its first stride and its third, at the bare step's pace."""
+    """What a second stride adds to a run, before merging shrinks it, at the bare step's pace."""
     sizes = []
     with gs.watch(training.model, dir=folder, start_step=SETTLED) as watcher:
-        for strides in (1, 2):
-            training.run(strides * STRIDE, lambda: None)
+        for steps in (1, STRIDE):
+            training.run(steps, lambda: None)
             watcher.flush()
             sizes.append(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()))
-    return (sizes[1] - sizes[0]) / 1e6 * 3600 / (2 * STRIDE * step_seconds)
+    return (sizes[1] - sizes[0]) / 1e6 * 3600 / (STRIDE * step_seconds)
 
 
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
-    def report(label: str, ratio: Any) -> None:
-        print(f"  {label:<24}{ratio[0]:6.2f}   CPU {ratio[1]:5.2f}", flush=True)
-
-    training = MODELS[name]()
-    ours = partial(watching, training, folder)
+    twin, training = MODELS[name](), MODELS[name]()
+    ours, against_twin = partial(watching, training, folder), partial(compare, twin, training)
     every_step, default = partial(ours, every=1), partial(ours, start_step=SETTLED)
-    block(training, every_step, WARM_UP)  # a step must first be traced while it is watched
-    step_seconds = statistics.median(block(training, bare, 1)[0] for _ in range(3))
-    steps = min(math.ceil(options.seconds / step_seconds), STRIDE - 2)
+    block(training, every_step, WARM_UP)
+    block(training, default, WARM_UP)
+    step_seconds = min(block(twin, bare, WARM_UP) for _ in range(2))
+    steps = math.ceil(options.seconds / step_seconds)
     print(f"{name}: {1e3 * step_seconds:.1f} ms a bare step, load {os.getloadavg()[0]:.1f}")
 
-    report("every=1", recorded := compare(training, every_step, steps, options.rounds))
-    if options.whole:
-        report("default", compare(training, default, STRIDE, options.rounds))
-        written = megabytes_an_hour(training, folder / "size", step_seconds)
-        print(f"  {'default, MB an hour':<24}{written:6.0f}", flush=True)
+    report("every=1", recorded := against_twin(every_step, steps, options.rounds))
+    if steps >= STRIDE - 2:
+        report("default", against_twin(default, STRIDE, options.rounds))
     else:
-        report("unrecorded steps", unrecorded := compare(training, default, steps, options.rounds))
-        report("default, worked out", (recorded + (STRIDE - 1) * unrecorded) / STRIDE)
+        unrecorded = against_twin(default, steps, options.rounds)
+        report("default, worked out", (np.median(recorded) + (STRIDE - 1) * unrecorded) / STRIDE)
+    written = megabytes_an_hour(training, folder / "size", step_seconds)
+    print(f"  {'default, MB an hour':<24}{written:6.0f}", flush=True)
     for label, peer in training.peers(folder).items() if options.peers else ():
-        report(label, compare(training, peer, steps, options.rounds))
+        report(label, against_twin(peer, math.ceil(steps / 4), PEER_ROUNDS))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--whole", action="store_true", help="time whole strides of the default")
     parser.add_argument("--peers", action="store_true", help="also time other tools")
-    parser.add_argument("--rounds", type=int, default=3, help="recorded blocks for each figure")
-    parser.add_argument("--seconds", type=float, default=0.4, help="the length of a bare block")
+    parser.add_argument("--rounds", type=int, default=15, help="recorded blocks for each figure")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a bare block")
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"no model is called {unknown[0]!r}. Choose from {', '.join(MODELS)}.")

@@ -39,7 +39,9 @@ class Attachments:
         self._closed = True
         with ExitStack() as cleanup:  # each is closed even if a warning is raised as an error
             while self._attachments:
-                cleanup.callback(self._attachments.pop(0).close)
+                attachment = self._attachments.pop(0)
+                cleanup.callback(attachment.close)
+                cleanup.callback(attachment.flush)
 
 
 def _listed(value: Any) -> list[Any]:

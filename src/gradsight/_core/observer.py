@@ -2,10 +2,10 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from gradsight._core.backlog import Backlog
 from gradsight._core.errors import GradsightError, GradsightWarning
@@ -143,31 +143,41 @@ class Observer(ABC):
             self.warned[topic] = message
             warnings.warn(f"gradsight: {message}", GradsightWarning, depth_of_user())
 
-    @contextmanager
-    def guard(self, task: str) -> Iterator[None]:
+    def guard(self, task: str) -> "Guard":
         """Let training go on whatever happens in the block."""
-        try:
-            yield
-        except GradsightWarning:
-            raise  # the user has asked for warnings to be errors
-        except GradsightError as error:
-            self.warn(str(error), str(error))
-        except Exception as error:  # noqa: BLE001
-            self.warn(
+        return Guard(self, task)
+
+
+class Guard:
+    """Turns a failure into a warning. It wraps each tensor, and a generator is slower."""
+
+    def __init__(self, observer: Observer, task: str) -> None:
+        self._observer, self._task = observer, task
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        # With a warning of ours raised, the user has asked for warnings to be errors.
+        if not isinstance(error, Exception) or isinstance(error, GradsightWarning):
+            return False
+        if isinstance(error, GradsightError):
+            self._observer.warn(str(error), str(error))
+        else:
+            self._observer.warn(
                 "failure",
-                f"failed while {task} ({type(error).__name__}: {error}). Training goes on, but the "
-                "record has gaps. Leave the tensor out with exclude=, and please report this.",
+                f"failed while {self._task} ({type(error).__name__}: {error}). Training goes on, "
+                "but the record has gaps. Leave the tensor out with exclude=, and please report "
+                "this.",
             )
+        return True
 
 
-class Attachment(Protocol):
+class Attachment(NamedTuple):
     """An adapter's hooks, in place for one observer."""
 
-    def flush(self) -> None:
-        """Finish a step whose end could not be told when it came."""
-
-    def close(self) -> None:
-        """Undo every hook."""
+    close: Callable[[], None]  # undoes every hook
+    flush: Callable[[], None] = lambda: None  # finishes a step whose end could not be told
 
 
 class Adapter(Protocol):

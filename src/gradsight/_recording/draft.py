@@ -85,10 +85,10 @@ class RecordDraft:
         if tensor.kind not in WEIGHT_KINDS or tensor.is_gate:
             return None
         try:
-            self._selection.learn_weights({tensor.name: tensor.values.shape})
+            return self._selection.places(tensor.name, tensor.values.shape)
         except GradsightError as refusal:  # of a pattern, which does not cost the statistics
             self._observer.warn(str(refusal), str(refusal))
-        return self._selection.places(tensor.name)
+            return self._places(tensor)
 
     def _order(
         self, tensor: Tensor, values: OnDevice, places: Array | None

@@ -46,10 +46,12 @@ class Selection:
         return any(partial) and not any(patterns.covers(p, layer) for p in self._exclude)
 
     def wants_whole(self, name: str) -> bool:
-        return any(patterns.matches(pattern, name) for pattern in self._tensors)
+        return bool(self._tensors) and any(patterns.matches(p, name) for p in self._tensors)
 
-    def places(self, weight: str) -> Array | None:
-        """The chosen elements of a weight that `learn_weights` has been told of."""
+    def places(self, weight: str, shape: tuple[int, ...]) -> Array | None:
+        """The chosen elements of a weight. If it is new, this may raise as `learn_weights` does."""
+        if weight not in self._weights:
+            self.learn_weights({weight: shape})
         return self._places.get(weight)
 
     def learn_weights(self, shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -34,7 +34,7 @@ def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     listener = Listener(observer, targets, optimizers)
     if targets and all(getattr(target, "built", True) for target in targets):
         observer.announce(listener.names.shapes())
-    return fit.Subscription(listener, targets)
+    return fit.add(listener, targets)
 
 
 def count_optimizers() -> int:

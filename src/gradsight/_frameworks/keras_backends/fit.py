@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from gradsight._core.identity import IdentityMap
+from gradsight._core.observer import Attachment
 from gradsight._core.patches import Patches
 from gradsight._frameworks.keras_backends import private
 from gradsight._frameworks.keras_backends.listener import Audience, Listener
@@ -15,33 +16,26 @@ _patches: list[Patches] = []
 _models: IdentityMap[None] = IdentityMap()  # those that were given a dispatcher
 
 
-class Subscription:
-    """One listener's share in the hooks. On other backends there are none."""
+def add(listener: Listener, targets: Sequence[Any]) -> Attachment:
+    if not private.backend():  # on TensorFlow there is nothing to hook here
+        return Attachment(lambda: None)
+    if not _listeners:
+        _patches.append(patches := Patches())
+        patches.wrap(private.keras().Model, "make_train_function", _make_train_function)
+        patches.wrap(private.keras().callbacks.CallbackList, "on_epoch_end", _epoch_end)
+    _listeners.append(listener)
+    for model in [*_models, *targets]:  # a fit may be under way
+        _dispatch(model)
+    return Attachment(lambda: _remove(listener))
 
-    def __init__(self, listener: Listener, targets: Sequence[Any]) -> None:
-        self._listener = listener
-        if not private.backend():
-            return
-        if not _listeners:
-            _patches.append(patches := Patches())
-            patches.wrap(private.keras().Model, "make_train_function", _make_train_function)
-            patches.wrap(private.keras().callbacks.CallbackList, "on_epoch_end", _epoch_end)
-        _listeners.append(listener)
-        for model in [*_models, *targets]:  # a fit may be under way
-            _dispatch(model)
 
-    def flush(self) -> None:
-        """Each step is finished when it ends."""
-
-    def close(self) -> None:
-        if self._listener not in _listeners:
-            return
-        _listeners.remove(self._listener)
-        for model in _models:
-            _dispatch(model)
-        if not _listeners:
-            _patches.pop().undo()
-            _models.clear()
+def _remove(listener: Listener) -> None:
+    _listeners.remove(listener)
+    for model in _models:
+        _dispatch(model)
+    if not _listeners:
+        _patches.pop().undo()
+        _models.clear()
 
 
 class _Dispatcher:

@@ -48,23 +48,13 @@ def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     if shapes := listener.names.shapes():
         observer.announce(shapes)
     hooks.add(listener)
-    return _Attachment(listener)
+
+    def close() -> None:
+        hooks.remove(listener)
+        listener.calls.report_unused_taps()
+
+    return Attachment(close, listener.flush)
 
 
 def count_optimizers() -> int:
     return len(names.living(torch.optim.Optimizer))
-
-
-class _Attachment:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-
-    def flush(self) -> None:
-        self._listener.flush()
-
-    def close(self) -> None:
-        try:
-            self._listener.flush()
-        finally:
-            hooks.remove(self._listener)
-        self._listener.calls.report_unused_taps()

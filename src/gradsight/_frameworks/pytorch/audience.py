@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from gradsight._core.observer import Guard
 from gradsight._frameworks.pytorch import private
 
 if TYPE_CHECKING:
@@ -22,14 +23,19 @@ def at_work() -> bool:
     return bool(_working)
 
 
-@contextmanager
-def work(listener: "Listener", task: str) -> Iterator[None]:
-    _working.append(None)
-    try:
-        with listener.observer.guard(task):
-            yield
-    finally:
-        _working.pop()
+class _Work(Guard):
+    def __enter__(self) -> None:
+        _working.append(None)
+
+    def __exit__(self, *failure: Any) -> bool:
+        try:
+            return super().__exit__(*failure)
+        finally:
+            _working.pop()
+
+
+def work(listener: "Listener", task: str) -> Guard:
+    return _Work(listener.observer, task)
 
 
 @contextmanager

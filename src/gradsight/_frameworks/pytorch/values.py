@@ -9,6 +9,8 @@ from gradsight._frameworks.pytorch import device, private, sharding
 
 
 def values_of(tensor: Any) -> Values:
+    if _is_ordinary(tensor):
+        return tensor.numpy(force=True)
     tensor = _plain(tensor)
     if device.is_remote(tensor):
         if tensor.is_sparse:
@@ -21,10 +23,17 @@ def values_of(tensor: Any) -> Values:
 
 
 def change_of(before: Any, after: Any) -> Values:
-    before, after = _plain(before), _plain(after)
+    if not _is_ordinary(after):
+        before, after = _plain(before), _plain(after)
     if device.is_remote(after):
         return device.Dense(after, before)
     return Change(_array(before), _array(after))
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    """Most tensors are, and each question that the others need costs them a little."""
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
+    return is_dense and tensor.dtype is torch.float32 and not device.is_remote(tensor)
 
 
 def _plain(tensor: Any) -> Any:

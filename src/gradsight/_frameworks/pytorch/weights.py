@@ -32,8 +32,9 @@ class Weights:
             if parameter in RESTRICTED:
                 self._observer.describe(name, restricted=True)
             is_gate = rows is not ...
-            draft.add(Tensor(name, "weight", values_of(before[rows]), is_gate=is_gate))
-            draft.add(Tensor(name, "update", change_of(before[rows], after[rows]), is_gate=is_gate))
+            old, new = (before[rows], after[rows]) if is_gate else (before, after)
+            draft.add(Tensor(name, "weight", values_of(old), is_gate=is_gate))
+            draft.add(Tensor(name, "update", change_of(old, new), is_gate=is_gate))
         if gradient:
             draft.absorb(gradient)
 

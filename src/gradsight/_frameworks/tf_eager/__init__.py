@@ -49,25 +49,15 @@ def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
         observer.announce(listener.names.shapes())
     models = [target for target in targets if not names.is_variable(target)]
     hooks.add(listener, [type(module) for model in models for module in names.modules_of(model)])
-    return _Attachment(listener)
+
+    def close() -> None:
+        hooks.remove(listener)
+        listener.report_unused_taps()
+
+    return Attachment(close, listener.flush)
 
 
 def count_optimizers() -> int:
     classes = tuple(owner for owner, _ in updates.update_methods() if "keras" in owner.__module__)
     made = (thing for thing in gc.get_objects() if issubclass(type(thing), classes))
     return len({id(inner_optimizer(optimizer)) for optimizer in made})
-
-
-class _Attachment:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-
-    def flush(self) -> None:
-        self._listener.flush()
-
-    def close(self) -> None:
-        try:
-            self._listener.flush()
-        finally:
-            hooks.remove(self._listener)
-        self._listener.report_unused_taps()

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from gradsight._core.observer import Guard
 from gradsight._core.patches import Patches
 from gradsight._core.tensors import Array
 from gradsight._frameworks.tf_eager import private
@@ -52,15 +53,14 @@ def offer(values: Array) -> Any:
 
 def receive(parcel: Parcel) -> None:
     for listener in list(listeners):
-        with listener.observer.guard("reading a training step"), working():
+        with _Work(listener.observer, "reading a training step"):
             listener.receive(parcel)
 
 
 def settle() -> None:
     """Say that no more assignments belong to the step under way."""
     for listener in list(listeners):
-        with working():
-            listener.flush()
+        listener.flush()
 
 
 def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None:
@@ -70,11 +70,18 @@ def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None
             listener.observer.warn(topic, message)
 
 
-@contextmanager
-def guard(task: str) -> Iterator[None]:
+class _Work(Guard):
+    def __enter__(self) -> None:
+        self._earlier, _this_thread.at_work = _this_thread.at_work, True
+
+    def __exit__(self, *failure: Any) -> bool:
+        _this_thread.at_work = self._earlier
+        return super().__exit__(*failure)
+
+
+def guard(task: str) -> AbstractContextManager[None]:
     """`Observer.guard` for work that is done once for all."""
-    with listeners[-1].observer.guard(task) if listeners else nullcontext(), working():
-        yield
+    return _Work(listeners[-1].observer, task) if listeners else working()
 
 
 def at_work() -> bool:

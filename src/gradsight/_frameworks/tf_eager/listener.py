@@ -117,7 +117,7 @@ class Listener:
         """End a step by hand, which has no call that marks its end."""
         if self._assigned and self._by_hand:
             weights, self._assigned = list(self._assigned.values()), {}
-            with self.observer.guard("reading a training step"):
+            with self.observer.guard("reading a training step"), audience.working():
                 self._add_passes(self._by_hand, weights, self._passes.take(weights, None), {})
                 self._finish(self._by_hand, None, {})
 

@@ -7,9 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.observer import Attachment, Observer
-from gradsight._frameworks.tf_graph import private
+from gradsight._frameworks.tf_graph import hook, private
 from gradsight._frameworks.tf_graph.activations import TAPS
-from gradsight._frameworks.tf_graph.hook import SEEN_GRAPHS, SessionAttachment
 from gradsight._frameworks.tf_graph.objectives import find_objectives
 from gradsight._frameworks.tf_graph.paths import gradients, trace
 from gradsight._frameworks.tf_graph.rehearsal import rehearse
@@ -30,7 +29,7 @@ def claims(target: object) -> bool:
 
 def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]) -> Attachment:
     """Every train op that the sessions run is a step, so `optimizers` is not needed."""
-    return SessionAttachment(SessionWatch(observer, targets))
+    return hook.add(SessionWatch(observer, targets))
 
 
 def tap(value: Any, name: str) -> None:
@@ -42,6 +41,6 @@ def tap(value: Any, name: str) -> None:
 
 
 def count_optimizers() -> int:
-    graphs = {tf.compat.v1.get_default_graph(), *SEEN_GRAPHS}
+    graphs = {tf.compat.v1.get_default_graph(), *hook.SEEN_GRAPHS}
     plain = (graph for graph in graphs if not graph.building_function)
     return sum(len(find_objectives(graph.get_operations())) for graph in plain)

@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import tensorflow as tf
 
+from gradsight._core.observer import Attachment
 from gradsight._core.patches import Patches
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.plan import Results, StepPlan
@@ -20,19 +21,16 @@ _hooks: dict[SessionWatch, Patches] = {}
 SEEN_GRAPHS: WeakSet[tf.Graph] = WeakSet()  # those in which a watch has seen something run
 
 
-class SessionAttachment:
-    def __init__(self, watch: SessionWatch) -> None:
-        self._watch = watch
-        _hooks[watch] = next(iter(_hooks.values()), None) or _install()
+def add(watch: SessionWatch) -> Attachment:
+    patches = _hooks[watch] = next(iter(_hooks.values()), None) or _install()
 
-    def flush(self) -> None:
-        """A step ends with its run, so none is ever pending."""
-
-    def close(self) -> None:
-        patches = _hooks.pop(self._watch, None)
-        if patches and not _hooks:
+    def close() -> None:
+        del _hooks[watch]
+        if not _hooks:
             patches.undo()
             SEEN_GRAPHS.clear()
+
+    return Attachment(close)
 
 
 def _install() -> Patches:

@@ -11,8 +11,7 @@ import tensorflow as tf
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.observer import Observer, Rehearsal, StepCall
 from gradsight._core.patches import Patches
-from gradsight._frameworks.tf_graph import private
-from gradsight._frameworks.tf_graph.hook import SessionAttachment
+from gradsight._frameworks.tf_graph import hook, private
 from gradsight._frameworks.tf_graph.objectives import find_objectives
 from gradsight._frameworks.tf_graph.saved import Saved, pulled_tensors
 from gradsight._frameworks.tf_graph.train_ops import ops_named_by
@@ -65,7 +64,7 @@ def _rehearsal(
             with _explained("The step failed"):
                 session.run(roots, feeds)
 
-        with closing(SessionAttachment(SessionWatch(observer, [session]))):
+        with closing(hook.add(SessionWatch(observer, [session]))):
             yield take_step
 
 
