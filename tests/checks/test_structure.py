@@ -7,8 +7,12 @@ import tensorflow as tf
 from keras import layers
 
 import gradsight as gs
-from gradsight._checks.structure import RULES
 from gradsight._core.findings import CODES
+
+STRUCTURAL = {
+    "shape-broadcast", "output-loss-mismatch", "unused-input", "batch-mixing", "unscaled-inputs",
+    "linear-stack",
+}  # fmt: skip
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(8, 5)).astype("float32")
@@ -26,7 +30,7 @@ v1 = tf.compat.v1
 
 
 def check(step, *args, **kwargs):
-    report = gs.check(step, *args, ignore=set(CODES) - set(RULES), **kwargs)
+    report = gs.check(step, *args, ignore=set(CODES) - STRUCTURAL, **kwargs)
     assert not report.unchecked
     return report
 

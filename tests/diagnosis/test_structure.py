@@ -7,12 +7,18 @@ import numpy as np
 import pytest
 
 from gradsight._core.launch import Launch
+from gradsight._diagnosis import _RULES
 from gradsight._diagnosis.history import History
 from gradsight._diagnosis.neurons import _slope
-from gradsight._diagnosis.structure import RULES
 from gradsight._recording.recorder import Recorder
 from gradsight._store.reader import Reader
 from tests.synthetic import Recording
+
+STRUCTURAL = (
+    "shape-broadcast", "output-loss-mismatch", "replica-drift", "identical-neurons", "no-gradient",
+    "not-updated", "unscaled-inputs", "linear-stack", "dead-neurons", "saturated-neurons",
+)  # fmt: skip
+RULES = {code: dict(_RULES)[code] for code in STRUCTURAL}
 
 FUNCTIONS = {
     "linear": lambda x: x,

@@ -56,7 +56,10 @@ def test_each_outcome_has_words_and_a_plot(norms, words):
 def test_gates_are_not_counted_twice_and_a_state_is_no_layer(tmp_path):
     weights = {"lstm/cell/kernel": np.full((2, 4), 3.0), "lstm/cell/bias": np.zeros(1)}
     kernel, bias = (Tensor(name, "weight", values) for name, values in weights.items())
-    tensors = {(t.name, t.kind): t for t in [*kernel.with_gates(["input", "forget"]), bias]}
+    gates = [
+        Tensor(f"{kernel.name}:{x}", "weight", kernel.values[:, :2]) for x in ("input", "forget")
+    ]
+    tensors = {(t.name, t.kind): t for t in [kernel, *gates, bias]}
     with Recording(tmp_path) as recording:
         for name in weights:
             recording.recorder.describe(name, layer="lstm")

@@ -69,6 +69,18 @@ def test_files_merge_in_tiers(tmp_path):
     assert loss_steps(tmp_path) == list(range(73))
 
 
+def test_a_merge_that_fails_loses_nothing_and_is_named(tmp_path, monkeypatch):
+    def refuse(path):
+        raise OSError("no sync here")
+
+    monkeypatch.setattr(layout, "sync", refuse)
+    with pytest.warns(gs.GradsightWarning, match="no sync here"), Recording(tmp_path) as recording:
+        for _ in range(2):
+            recording.step(TENSORS, loss=1.0)
+            recording.recorder.flush()
+    assert loss_steps(tmp_path) == [0, 1]
+
+
 def test_a_crash_in_the_middle_of_a_merge_shows_each_row_once(tmp_path):
     chunks = unmerged(tmp_path, 8)
     kept = chunks[5].path(tmp_path).read_bytes()

@@ -5,10 +5,13 @@ from dataclasses import replace
 
 from gradsight._checks import (
     flow,
+    heads,
+    inputs,
+    linearity,
+    mixing,
     non_finite,
     numerics,
     penalties,
-    structure,
     symmetry,
     updates,
     zeros,
@@ -29,7 +32,12 @@ _RULES: list[tuple[Code, Rule]] = [
     ("not-updated", flow.left_out),
     ("not-updated", updates.never_moving),
     ("penalty-dominates", penalties.penalty_dominates),
-    *structure.RULES.items(),
+    ("shape-broadcast", heads.shape_broadcast),
+    ("output-loss-mismatch", heads.output_loss_mismatch),
+    ("unused-input", inputs.unused_input),
+    ("batch-mixing", mixing.batch_mixing),
+    ("unscaled-inputs", inputs.unscaled_inputs),
+    ("linear-stack", linearity.linear_stack),
 ]
 # What such a rule finds is a symptom, if an error with one of these codes came before it.
 _CAUSES: dict[Rule, tuple[Code, ...]] = {

@@ -18,6 +18,7 @@ class Case:
         assert first.ops
         self.first = first
         self.ops: OpGraph = first.ops.outline or first.ops
+        self.framework: str = first.facts.get("", {}).get("framework", "")
         self.frozen = frozen  # weights that the user means not to train
         self.unchecked: list[str] = []
         self._steps, self._take_next = [first], take_next

@@ -18,12 +18,11 @@ _ELEMENTWISE = ("add", "subtract", "multiply", "divide", "squared_difference")
 
 def output_loss_mismatch(case: Case) -> Iterator[Finding]:
     flow = Dataflow(case.ops)
-    framework = case.first.facts.get("", {}).get("framework", "")
     says_logits = bool(case.first.facts.get(TARGET, {}).get("from_logits"))
     heads = [*_squashes(flow), *(_head(flow, each, says_logits) for each in pairings(flow))]
     found: dict[str, Finding] = {}
     for op, head in heads:
-        verdict, name = judge_head(head, framework), place(op)
+        verdict, name = judge_head(head, case.framework), place(op)
         if verdict and (name not in found or found[name].severity == "note"):
             message, fix, severity = verdict
             found[name] = Finding(

@@ -109,7 +109,7 @@ def unscaled_inputs(case: Case) -> Iterator[Finding]:
             "Bring pixels into 0 to 1, and give other features mean 0 and deviation 1"
             + (
                 ", as a Rescaling or Normalization layer does."
-                if case.first.facts.get("", {}).get("framework") == "keras"
+                if case.framework == "keras"
                 else "."
             ),
             source=meeting.op.source,

@@ -89,8 +89,7 @@ def _harmed(step: Snapshot) -> Iterator[tuple[str, str]]:
     for kind in ("weight_grad", "update"):
         for name in step.names(kind):
             if (name, kind) in unkept:
-                moments = step.summary(name, kind).moments
-                is_finite = moments.finite == moments.size
+                is_finite = step.summary(name, kind).moments.is_finite
             else:
                 is_finite = np.isfinite(step[name, kind]).all()
             if not is_finite:
@@ -163,7 +162,7 @@ def _is_known(ops: OpGraph, name: str) -> bool:
 
 def _is_bad(ops: OpGraph, name: str) -> bool:
     if summary := ops.summaries.get(name):
-        return bool(summary.moments.nans or summary.moments.infs)
+        return not summary.moments.is_finite
     return name in ops.values and not np.isfinite(ops.values[name]).all()
 
 

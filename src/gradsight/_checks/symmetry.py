@@ -19,7 +19,7 @@ _MIXING = ("product", "convolution", "lookup", "call")
 
 
 def identical_neurons(case: Case) -> Iterator[Finding]:
-    axis = 0 if case.first.facts.get("", {}).get("framework") == "torch" else -1
+    axis = 0 if case.framework == "torch" else -1
     kernels = [
         name
         for name in trained(case)

@@ -93,7 +93,6 @@ def stale_gradients(case: Case) -> Iterator[Finding]:
         return
     names = [name for name in trained(case) if _piles_up(case, name)]
     if names:
-        is_torch = case.first.facts.get("", {}).get("framework") == "torch"
         yield Finding(
             "stale-gradients",
             "error",
@@ -101,7 +100,7 @@ def stale_gradients(case: Case) -> Iterator[Finding]:
             f"For {listing(names)} the optimizer is given each step's gradient plus those of all "
             "the steps before.",
             "Call optimizer.zero_grad() before each backward pass."
-            if is_torch
+            if case.framework == "torch"
             else "Set the accumulated gradients to zero after each update.",
         )
 

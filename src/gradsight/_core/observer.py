@@ -10,8 +10,12 @@ from typing import Any, NamedTuple, Protocol, Self
 from gradsight._core.backlog import Backlog
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._core.ops import OpGraph
+from gradsight._core.patterns import unique
 from gradsight._core.source import depth_of_user
 from gradsight._core.tensors import Array, Tensor
+
+BY_HAND = "manual"  # the optimizer's name where there is none
+IDLE_AFTER = 256  # steps of other optimizers, after which one is not expected to step again
 
 
 @dataclass
@@ -207,12 +211,3 @@ class Adapter(Protocol):
 
     def count_optimizers(self) -> int:
         """How many optimizers the program has made so far."""
-
-
-def unique(name: str, taken: Sequence[str] | set[str]) -> str:
-    """`name`, or the first of `name_1`, `name_2`... that is free."""
-    candidate, number = name, 0
-    while candidate in taken:
-        number += 1
-        candidate = f"{name}_{number}"
-    return candidate

@@ -1,4 +1,4 @@
-"""Names with `*` and `?`, and the NumPy index that may follow one."""
+"""Names: making them unique, matching them with `*` and `?`, and the index that may follow."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -59,6 +59,15 @@ def select_one(pattern: str, names: Sequence[str]) -> str:
     if len(found) > 1:
         raise GradsightError(f"{pattern!r} could mean {listing(found, 20)}. Name one of them.")
     return found[0]
+
+
+def unique(name: str, taken: Sequence[str] | set[str]) -> str:
+    """`name`, or the first of `name_1`, `name_2`... that is free."""
+    candidate, number = name, 0
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
 
 
 def no_match(pattern: str, names: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, SupportsFloat, get_args
 
 import numpy as np
@@ -104,10 +104,6 @@ class OnDevice(ABC):
     def padded(self, mask: Array) -> "OnDevice":
         """With zeros outside a mask of the leading axes."""
 
-    @abstractmethod
-    def split(self, parts: int) -> Sequence["OnDevice"]:
-        """Equal parts of the last axis."""
-
     def stored(self) -> "OnDevice":
         """The elements in any order and shape, less some that are known to be zero."""
         return self
@@ -178,18 +174,22 @@ class Tensor:
             whole[~self.mask] = 0
         return whole
 
-    def with_gates(self, gates: Sequence[str]) -> Iterator["Tensor"]:
-        """Itself, then each of the equal parts of its last axis, as `name:gate`."""
-        yield self
-        if not gates:
-            return
-        parts: Sequence[Values] = (
-            self.values.split(len(gates))
-            if isinstance(self.values, OnDevice)
-            else np.split(dense(self.values), len(gates), axis=-1)
-        )
-        for gate, part in zip(gates, parts, strict=True):
-            yield replace(self, name=f"{self.name}:{gate}", values=part, is_gate=True)
+
+def of_weight(
+    name: str, change: Change, gradient: Values | None, scale: float, gates: Sequence[str]
+) -> Iterator[Tensor]:
+    """A weight, its gradient and its update. Gates are equal parts of the last axis."""
+    kinds: list[tuple[Kind, Values | None, float]] = [
+        ("weight", change.before, 1.0),
+        ("weight_grad", gradient, scale),
+        ("update", change, 1.0),
+    ]
+    for kind, values, its_scale in kinds:
+        if values is not None:
+            yield Tensor(name, kind, values, scale=its_scale)
+            parts = np.split(dense(values), len(gates), axis=-1) if gates else []
+            for gate, part in zip(gates, parts, strict=True):
+                yield Tensor(f"{name}:{gate}", kind, part, scale=its_scale, is_gate=True)
 
 
 def joined_batches(first: Array, second: Array) -> Array:

@@ -1,5 +1,6 @@
 """The table of commands, and the view of a stopped step that each of them is given."""
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -108,6 +109,15 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def regex(flag: str, text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise GradsightError(
+            f"{flag} takes a regular expression, such as '.*hidden', not {text!r} ({error})."
+        ) from None
 
 
 def _spellings(typed: str) -> list[str]:

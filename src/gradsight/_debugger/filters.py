@@ -37,7 +37,7 @@ def passing(snapshot: Snapshot, test: Filter) -> Iterator[str]:
         for slot, name in enumerate(op.outputs):
             values = [ops.values[name]] if name in ops.values else ops.iterations.get(name, ())
             if test is has_inf_or_nan and (summary := ops.summaries.get(name)):
-                if summary.moments.nans or summary.moments.infs:
+                if not summary.moments.is_finite:
                     yield name
             elif any(test(Datum(op.name, slot), value) for value in values):
                 yield name

@@ -59,7 +59,7 @@ def why(view: View, name: str) -> None:
     name = view.tensor_name(name)
     if not (found := own_gradient(view, name)):
         view.show(_why_missing(view, name))
-    elif (moments := found.moments).finite < moments.size:
+    elif not (moments := found.moments).is_finite:
         view.show(f"{name!r} gets a gradient, with {moments.nans} NaN and {moments.infs} Inf.")
     elif moments.zeros < moments.size:
         view.show(f"{name!r} gets a gradient, of norm {figure(moments.norm)}.")

@@ -9,7 +9,7 @@ import numpy as np
 from rich.text import Text
 
 from gradsight._core.errors import GradsightError
-from gradsight._debugger.commands import View, columns, command
+from gradsight._debugger.commands import View, columns, command, regex
 from gradsight._debugger.control import named_filter
 from gradsight._debugger.filters import NON_FINITE, Datum
 from gradsight._debugger.values import Found, own_value
@@ -62,7 +62,7 @@ def filtered(view: View, listed: list[Entry], filter_name: str) -> list[Entry]:
 
     def passes(entry: Entry, found: Found) -> bool:
         if found.summary:
-            return filter_name == NON_FINITE and found.moments.finite < found.moments.size
+            return filter_name == NON_FINITE and not found.moments.is_finite
         try:
             return bool(test(entry.datum, found.values))
         except (Exception, SystemExit) as error:
@@ -86,15 +86,6 @@ def table(listed: list[Entry]) -> Iterator[str | Text]:
         yield from lines
 
 
-def _regex(flag: str, text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise GradsightError(
-            f"{flag} takes a regular expression, such as '.*hidden', not {text!r} ({error})."
-        ) from None
-
-
 @command("list_tensors", "lt")
 @click.option("-n", "--node_name_filter", "name", default="", help="Names that start so (a regex).")
 @click.option("-t", "--op_type_filter", "type_", default="", help="Types that start so (a regex).")
@@ -105,7 +96,7 @@ def list_tensors(
     view: View, name: str, type_: str, test: str | None, sort_by: str, reverse: bool
 ) -> None:
     """List the step's tensors, forward and backward."""
-    names, types, every = _regex("-n", name), _regex("-t", type_), entries(view)
+    names, types, every = regex("-n", name), regex("-t", type_), entries(view)
     listed = [entry for entry in every if names.match(entry.name) and types.match(entry.type)]
     if test is not None:
         listed = filtered(view, listed, test)

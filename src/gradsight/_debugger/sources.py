@@ -1,7 +1,6 @@
 """Commands on the lines of the user's code that made a step's ops."""
 
 import linecache
-import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from rich.text import Text
 from gradsight._core.errors import GradsightError, listing, nearest
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.source import Frame
-from gradsight._debugger.commands import View, command
+from gradsight._debugger.commands import View, command, regex
 
 
 def quoted(frame: Frame) -> str:
@@ -25,7 +24,7 @@ def quoted(frame: Frame) -> str:
 @click.option("-n", "--node_name_filter", default="", help="Only ops that match this regex.")
 def list_source(view: View, path_filter: str, node_name_filter: str) -> None:
     """List your files that made the step's ops."""
-    paths, names = _regex(path_filter), _regex(node_name_filter)
+    paths, names = regex("-p", path_filter), regex("-n", node_name_filter)
     table = Table("File", "Ops", "Tensors", "First line", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for file, lines in sorted(_made_at(view.ops).items()):
@@ -88,10 +87,3 @@ def _choose(typed: str, files: list[str]) -> str:
         offer = nearest(path.name, [Path(file).name for file in files])
         raise GradsightError(f"No op was made in {typed!r}. {offer} Type ls for the files.")
     return found[0]
-
-
-def _regex(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise GradsightError(f"{text!r} is not a regular expression: {error}.") from None

@@ -34,7 +34,7 @@ def show_tensor(view: View, found: Found, summary: bool, in_full: bool, path: st
     if summary:
         rows = [(name, figure(value)) for name, value in found.moments._asdict().items()]
         lines += [f"  {line}" for line in columns(rows)]
-        if found.moments.finite < found.moments.size:
+        if not found.moments.is_finite:
             lines.append("  From mean to norm, only finite elements count.")
     if summary and found.kept is None and not path:
         view.show(*lines, "Its values did not fit in memory.")

@@ -5,31 +5,45 @@ from dataclasses import replace
 
 from gradsight._core import rules
 from gradsight._core.findings import SEVERITIES, Code, Finding
-from gradsight._diagnosis import direction, non_finite, outcomes, propagation, rates, structure
+from gradsight._diagnosis import (
+    broadcasts,
+    direction,
+    drift,
+    heads,
+    inputs,
+    linearity,
+    neurons,
+    non_finite,
+    outcomes,
+    propagation,
+    rates,
+    symmetry,
+    untrained,
+)
 from gradsight._diagnosis.history import History, Rule
 from gradsight._diagnosis.progress import FEWEST_STEPS
 
-
-def _structure(*codes: Code) -> list[tuple[Code, Rule]]:
-    return [(code, structure.RULES[code]) for code in codes]
-
-
 # Each may cause those below it.
 _RULES: list[tuple[Code, Rule]] = [
-    *_structure("shape-broadcast", "output-loss-mismatch"),
+    ("shape-broadcast", broadcasts.shape_broadcast),
+    ("output-loss-mismatch", heads.output_loss_mismatch),
     ("wrong-direction", direction.wrong_direction),
-    *_structure("replica-drift", "identical-neurons", "not-updated"),
+    ("replica-drift", drift.replica_drift),
+    ("identical-neurons", symmetry.identical_neurons),
+    ("not-updated", untrained.not_updated),
     ("stale-gradients", direction.stale_gradients),
-    *_structure("no-gradient", "unscaled-inputs"),
+    ("no-gradient", untrained.no_gradient),
+    ("unscaled-inputs", inputs.unscaled_inputs),
     ("penalty-dominates", direction.penalty_dominates),
     ("exploding-gradients", propagation.exploding),
     ("learning-rate-high", rates.too_high),
     ("non-finite", non_finite.non_finite),
     ("overfitting", outcomes.overfitting),
-    *_structure("dead-neurons", "saturated-neurons"),
+    ("dead-neurons", neurons.dead_neurons),
+    ("saturated-neurons", neurons.saturated_neurons),
     ("vanishing-gradients", propagation.vanishing_in_depth),
     ("learning-rate-low", rates.too_low),
-    *_structure("linear-stack"),
+    ("linear-stack", linearity.linear_stack),
     ("vanishing-gradients", propagation.vanishing_in_time),
     ("stalled", outcomes.stalled),
     ("stopped-early", outcomes.stopped_early),

@@ -9,7 +9,7 @@ from gradsight._core.errors import listing
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import TARGET
 from gradsight._diagnosis.history import History
-from gradsight._diagnosis.motion import by_framework, grid, layers, matrices, over, typical
+from gradsight._diagnosis.motion import grid, layers, matrices, over, typical
 from gradsight._diagnosis.progress import FEWEST_STEPS, progress
 
 # The cosine of update and gradient from which a step climbs. An unrelated direction has about 0.
@@ -50,7 +50,7 @@ def wrong_direction(history: History) -> Iterator[Finding]:
             f"The update of {listing(climbing)} goes up the gradient, not down: their cosine is "
             f"{typical(along[is_climbing].ravel()):+.2f}. {went}",
             "Subtract the gradient: look for a flipped sign in the update, in the gradients or in "
-            f"the learning rate{by_framework(history, '', ', and for maximize=True', '')}. To "
+            f"the learning rate{history.by_framework('', ', and for maximize=True', '')}. To "
             "maximise something, minimise its negative.",
             int(history.steps[0]),
         )
@@ -154,8 +154,7 @@ def penalty_dominates(history: History) -> Iterator[Finding]:
         else "The gradient does not point that way, so the optimizer's weight decay does it."
     )
     pulled = [name for name, it_is in zip(names, is_pulled, strict=True) if it_is]
-    knob = by_framework(
-        history,
+    knob = history.by_framework(
         "the regularizers' factors, or the optimizer's weight_decay=,",
         torch="weight_decay=, or the factor of the penalty in the loss,",
         graph="the factor of the penalty in the loss",

@@ -84,6 +84,10 @@ class History:
     def facts(self, name: str) -> Mapping[str, Any]:
         return self.description.facts.get(name, {})
 
+    def by_framework(self, keras: str, torch: str, graph: str) -> str:
+        """The words that fit what trained. Tape loops use Keras's layers and optimizers."""
+        return {"torch": torch, "tf.compat.v1": graph}.get(self.framework, keras)
+
     def names(self, kind: str) -> list[str]:
         """Those that this optimizer's steps have, in forward order. Gates are left out."""
         return self._names[kind]

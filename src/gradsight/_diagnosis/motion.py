@@ -76,8 +76,3 @@ def layers(history: History) -> list[str]:
             chosen[stem] = name
     # A graph's ops belong to no layer.
     return list(chosen.values()) or [name for name in names if not name.startswith(":")]
-
-
-def by_framework(history: History, keras: str, torch: str, graph: str) -> str:
-    """Tape loops use Keras's layers and optimizers."""
-    return {"torch": torch, "tf.compat.v1": graph}.get(history.framework, keras)

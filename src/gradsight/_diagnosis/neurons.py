@@ -171,19 +171,19 @@ def _dead(history: History, steps: Array) -> list[_Layer]:
     earlier = history.steps[history.steps < steps[0]]
     read = np.union1d(earlier[:: len(earlier) // _WINDOW + 1], steps)
     neurons = {
-        kind: by_neuron(history, kind, ["zeros", "finite", "mean"], read, suspects)
+        kind: by_neuron(history, kind, ["rms", "mean"], read, suspects)
         for kind in {"activation", *kinds.values()}
     }
     layers = []
     for name in suspects:
-        counts, series = neurons[kinds[name]].get(name), history.series(name, kinds[name])
-        if counts is None or series is None:
+        sizes, series = neurons[kinds[name]].get(name), history.series(name, kinds[name])
+        if sizes is None or series is None:
             continue
         its_steps = np.intersect1d(read, series.steps)
-        is_late, is_off = its_steps >= steps[0], (counts[0] == counts[1]) & (counts[1] > 0)
+        is_late, is_off = its_steps >= steps[0], sizes[0] == 0
         is_dead = is_off[is_late].all(axis=0) & (is_late.sum() >= _FEWEST_STEPS)
         if kinds[name] != "activation":  # it may get no gradient because of what follows
-            is_dead &= neurons["activation"][name][2, -1] <= 0
+            is_dead &= neurons["activation"][name][1, -1] <= 0
             if not series.norm[-1] and _may_be_on(history, name):
                 continue
         if is_dead.mean() >= _MANY:

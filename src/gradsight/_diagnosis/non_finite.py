@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from gradsight._core.findings import Finding
 from gradsight._core.tensors import INPUT, KINDS, TARGET
 from gradsight._diagnosis.history import History
-from gradsight._diagnosis.motion import by_framework
 
 _SOME = range(1, 2**62)
 # Loss scaling halves its scale at each skip. After this many in a row, no scale would have helped.
@@ -50,7 +49,7 @@ def non_finite(history: History) -> Iterator[Finding]:
     if step is not None and (step > began or _is_inherited(history, row)):
         message += f" That is at step {step}; it arose at a step whose tensors were not recorded."
         fix += " Watch with every=1 to see where it arises."
-    call = by_framework(history, "model, x, y", "train_step, *batch", "train_op, feed_dict=...")
+    call = history.by_framework("model, x, y", "train_step, *batch", "train_op, feed_dict=...")
     fix += f" gs.check({call}) on the failing batch names the op and its line."
     yield Finding("non-finite", "error", name, message + tally, fix, began)
 

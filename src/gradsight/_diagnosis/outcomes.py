@@ -8,7 +8,7 @@ import numpy as np
 
 from gradsight._core.findings import Finding
 from gradsight._diagnosis.history import History
-from gradsight._diagnosis.motion import by_framework, is_warming_up, stride, typical
+from gradsight._diagnosis.motion import is_warming_up, stride, typical
 from gradsight._diagnosis.progress import (
     FEWEST_STEPS,
     Progress,
@@ -79,7 +79,7 @@ def stopped_early(history: History) -> Iterator[Finding]:
         message = f"The run ended after {len(losses)} steps, before it could learn much. {went}"
     else:
         return
-    fix = "Train for longer" + by_framework(history, ", with more epochs.", ".", ".")
+    fix = "Train for longer" + history.by_framework(", with more epochs.", ".", ".")
     yield Finding("stopped-early", "note", None, message, fix, int(steps[-1]))
 
 
@@ -126,9 +126,7 @@ def overfitting(history: History) -> Iterator[Finding]:
                 f"{names[0]} rose from its best, {values[best]:.4g}, to {values[-1]:.4g}, while "
                 f"the training loss fell from {then:.4g} to {now:.4g}.",
                 f"Stop near step {steps[best]}"
-                + by_framework(
-                    history, ", as EarlyStopping(restore_best_weights=True) does", "", ""
-                )
+                + history.by_framework(", as EarlyStopping(restore_best_weights=True) does", "", "")
                 + ". Or add data, dropout or weight decay.",
                 int(steps[best]),
             )

@@ -8,7 +8,7 @@ import numpy as np
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import Array
 from gradsight._diagnosis.history import History
-from gradsight._diagnosis.motion import by_framework, grid, layers, over, stride, typical
+from gradsight._diagnosis.motion import grid, layers, over, stride, typical
 from gradsight._diagnosis.progress import progress
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import FALL, Reach, reach
@@ -52,8 +52,7 @@ def exploding(history: History) -> Iterator[Finding]:
     if not _has_gradients(history, "exploding-gradients"):
         return
     went, slope, first = progress(history), _slope(history, slice(1)), int(history.steps[0])
-    clip = by_framework(
-        history,
+    clip = history.by_framework(
         "give the optimizer global_clipnorm=1.0",
         torch="call torch.nn.utils.clip_grad_norm_(parameters, 1.0) before each step",
         graph="pass the gradients through tf.clip_by_global_norm",
@@ -172,8 +171,7 @@ def _reaches(history: History, steps: Array) -> dict[str, list[tuple[int, Reach,
 
 
 def _initialiser(history: History) -> str:
-    return by_framework(
-        history,
+    return history.by_framework(
         'with kernel_initializer="he_normal"',
         torch="with torch.nn.init.kaiming_normal_",
         graph="with tf.compat.v1.variance_scaling_initializer(2.0)",

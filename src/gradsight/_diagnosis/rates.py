@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.findings import Finding, Severity
+from gradsight._core.observer import BY_HAND
 from gradsight._diagnosis.history import Curve, History
 from gradsight._diagnosis.motion import (
-    by_framework,
     is_warming_up,
     matrices,
     over,
@@ -138,5 +138,5 @@ def _at_rate(history: History) -> str:
 
 
 def _argument(history: History) -> str:
-    name = by_framework(history, "learning_rate=", torch="lr=", graph="learning_rate=")
-    return f"the optimizer's {name}" if history.optimizer != "manual" else "the step size"
+    name = history.by_framework("learning_rate=", torch="lr=", graph="learning_rate=")
+    return f"the optimizer's {name}" if history.optimizer != BY_HAND else "the step size"

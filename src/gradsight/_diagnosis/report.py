@@ -15,7 +15,7 @@ def report_on(reader: Reader, ignore: Set[str] = frozenset()) -> Report:
     findings: dict[tuple[str, str | None], Finding] = {}
     unchecked = [] if optimizers else ["all: the run has no training step yet"]
     for optimizer in optimizers:
-        history = History(Reader(reader.run, optimizer, reader.rank, reader.attempt), description)
+        history = History(reader.of(optimizer), description)
         whose = f"Under {optimizer}: " * (len(optimizers) > 1)
         for finding in judge(history, ignore):
             # Two optimizers may share a forward pass, and so a fault.

@@ -12,7 +12,7 @@ from gradsight._core.patterns import element_labels
 from gradsight._core.tensors import KINDS, STATE_KINDS, WEIGHT_KINDS
 from gradsight._store import layout, parquet, shaping
 from gradsight._store.reader import Reader
-from gradsight._store.rows import NEURON_VALUES, PROFILE, SCALAR, SCHEMA, STATISTICS
+from gradsight._store.rows import NEURON_VALUES, PROFILE, PROFILE_VALUES, SCALAR, SCHEMA, STATISTICS
 
 _SERIES = ["step", "name", "kind"]
 _ROWS_AT_ONCE = 1024  # each may become thousands of lines
@@ -38,8 +38,7 @@ def _neurons(table: pa.Table) -> pa.Table:
 
 
 def _timesteps(table: pa.Table) -> pa.Table:
-    lists = {"time": "time_index", "norm": "time_norm"}
-    return shaping.long(table, _SERIES, "position", lists).drop_columns("position")
+    return shaping.long(table, _SERIES, "position", PROFILE_VALUES).drop_columns("position")
 
 
 def _elements(table: pa.Table) -> pa.Table:

@@ -12,7 +12,7 @@ from gradsight._core.launch import Launch
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import WEIGHT_KINDS
 from gradsight._recording.draft import RecordDraft
-from gradsight._recording.launch import default_folder, remove_if_unused
+from gradsight._recording.folder import default_folder, remove_if_unused
 from gradsight._recording.schedule import Schedule, is_whole
 from gradsight._recording.selection import Selection
 from gradsight._store.description import Description
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # By this many recorded steps every model of a GAN has had its turn, and shown its names.
 _STEPS_TO_SEE_ALL_NAMES = 16
-_NO_GAPS = {"attempt", "non-finite"}  # warnings that do not mean that the run lacks something
+_NO_GAPS = {"attempt", "merge", "non-finite"}  # warnings that do not mean that the run lacks rows
 
 
 class Recorder(Observer):
@@ -177,6 +177,12 @@ class Recorder(Observer):
             if self._events:
                 self._events.close()
         self._report_disk()
+        if self._writer.merge_problem and not self._writer.problem:
+            self.warn(
+                "merge",
+                f"some files in '{self.dir}' could not be merged ({self._writer.merge_problem}). "
+                "No row is lost, but the run is slower to read. See that the disk has room.",
+            )
 
     def _amend(self, change: Callable[[Description], object]) -> None:
         if self._writer:
@@ -210,8 +216,7 @@ class Recorder(Observer):
                 f"the {record.kind} of {record.name!r}"
                 for kind in WEIGHT_KINDS
                 for record in records
-                if record.kind == kind
-                and record.summary.moments.finite < record.summary.moments.size
+                if record.kind == kind and not record.summary.moments.is_finite
             ]
         if harmed:
             self.warn(

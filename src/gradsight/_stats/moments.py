@@ -27,6 +27,10 @@ class Moments(NamedTuple):
     def finite(self) -> int:
         return self.size - self.nans - self.infs
 
+    @property
+    def is_finite(self) -> bool:
+        return not (self.nans or self.infs)
+
     @classmethod
     def of_zeros(cls, size: int) -> "Moments":
         return cls(size, 0.0, 0.0, 0.0, 0.0, 0.0, size, 0, 0) if size else cls.of(np.empty(0))

@@ -85,7 +85,7 @@ def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
         moments = Moments.of(flat).divided(scale)
         if feature_axis is not None:
             neurons = Neurons.of(flat.reshape(outer, width, inner)).divided(scale)
-    if moments.nans or moments.infs:
+    if not moments.is_finite:
         finite = sample_of(flat[np.isfinite(flat)])
         return Summary(moments, Histogram.of_sample(finite, moments, scale), neurons)
     sample = sample_of(flat)

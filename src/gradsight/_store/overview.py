@@ -1,11 +1,13 @@
 """A whole run at the width of a screen, in which a spike of one step stays visible."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 
 from gradsight._store import rollups, sizes
+from gradsight._store.layout import Chunk
 from gradsight._store.parquet import Wanted
 from gradsight._store.reader import NO_END, Reader
 from gradsight._store.rows import STEP
@@ -28,18 +30,20 @@ def extremes(
     wanted = {"kind": kinds} | (
         {} if reader.optimizer is None else {"optimizer": [reader.optimizer]}
     )
-    parts, rolled_up = [sizes.SCHEMA.empty_table()], set()
-    for chunk, end in plain.items():
-        tops = rollups.tops(
-            reader.run, chunk, wanted, range(span.start, min(span.stop, end)), shift
-        )
-        if tops is not None:
-            parts.append(sizes.largest(tops, shift))
-            rolled_up.add(chunk)
+
+    def tops_of(chunk: Chunk) -> pa.Table | None:
+        within = range(span.start, min(span.stop, plain[chunk]))
+        tops = rollups.tops(reader.run, chunk, wanted, within, shift)
+        return None if tops is None else sizes.largest(tops, shift)
+
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        each = zip(plain, pool.map(tops_of, plain), strict=True)
+        rolled_up = {chunk: tops for chunk, tops in each if tops is not None}
+    parts = [sizes.SCHEMA.empty_table(), *rolled_up.values()]
     if len(steps):
         # A merge meanwhile may give some rows again, which changes no maximum.
-        span = range(steps[0], steps[-1] + 1)  # a live run may have grown since
-        rest: Wanted = {"kind": sizes.stored_kinds(kinds), "step": span}
+        known = range(steps[0], steps[-1] + 1)  # a live run may have grown since
+        rest: Wanted = {"kind": sizes.stored_kinds(kinds), "step": known}
         for rows in reader.batches_outside(rolled_up, sizes.COLUMNS, rest):
             parts.append(sizes.largest(sizes.of_rows(rows, kinds), shift))
     found = sizes.largest(pa.concat_tables(parts), shift)

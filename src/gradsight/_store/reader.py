@@ -49,6 +49,12 @@ class Reader:
         _require_among("rank", rank, sorted({source.rank for source in sources}))
         _require_among("optimizer", optimizer, list(self.description().first_steps))
 
+    def of(self, optimizer: str | None) -> "Reader":
+        """The same view, for one optimizer."""
+        reader = Reader(self.run, optimizer, self.rank, self.attempt)
+        reader._footers = dict(self._footers)
+        return reader
+
     def description(self) -> Description:
         """Of the attempts that still have rows in view."""
         parts = self._descriptions()

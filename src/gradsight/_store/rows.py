@@ -26,6 +26,7 @@ HISTOGRAM = ["bin_starts", "bin_counts", "bin_shift"]
 NEURONS = ["neuron_mean", "neuron_rms", "neuron_zeros", "neuron_finite"]
 PROFILE = ["time_index", "time_norm"]
 NEURON_VALUES = {"mean": "neuron_mean", "rms": "neuron_rms", "zeros": "neuron_zeros"}  # as shown
+PROFILE_VALUES = {"time": "time_index", "norm": "time_norm"}
 
 _FLOATS, _INTEGERS = pa.list_(pa.float64()), pa.list_(pa.int64())
 SCHEMA = pa.schema(
@@ -123,12 +124,11 @@ def _rows(entry: Entry) -> Iterator[tuple[Any, ...]]:
     for record in entry.records:
         summary = record.summary
         mean, rms, zeros, finite = summary.neurons or (None,) * 4
-        is_spoiled = summary.moments.nans or summary.moments.infs
         yield (
             *(*step, record.name, record.kind, None),
             *(*summary.moments, record.cosine, record.shape),
             *summary.histogram,
-            *(mean, rms, zeros, finite if is_spoiled else None),
+            *(mean, rms, zeros, None if summary.moments.is_finite else finite),
             *(summary.profile or (None, None)),
             *(record.element_index, record.element_value, record.tensor_file),
         )

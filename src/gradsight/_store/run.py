@@ -23,7 +23,15 @@ from gradsight._core.tensors import (
 from gradsight._stats.histogram import Histogram
 from gradsight._store import layout
 from gradsight._store.reader import Reader
-from gradsight._store.rows import HISTOGRAM, NEURON_VALUES, PROFILE, SCALAR, STATISTICS, STEP
+from gradsight._store.rows import (
+    HISTOGRAM,
+    NEURON_VALUES,
+    PROFILE,
+    PROFILE_VALUES,
+    SCALAR,
+    STATISTICS,
+    STEP,
+)
 from gradsight._store.shaping import in_forward_order, in_step_order, long
 
 
@@ -100,8 +108,7 @@ class Run:
         """
         if kind not in STATE_KINDS:
             raise GradsightError(f"Only {listing(STATE_KINDS)} have time steps, and not {kind!r}.")
-        lists = {"time": "time_index", "norm": "time_norm"}
-        table = long(self._series(name, kind, PROFILE), ["step"], "place", lists)
+        table = long(self._series(name, kind, PROFILE), ["step"], "place", PROFILE_VALUES)
         return table.drop_columns("place").to_pandas()
 
     def elements(self, name: str, kind: str = "weight") -> pd.DataFrame:

@@ -41,6 +41,7 @@ class Writer:
     ) -> None:
         self.run = run
         self.problem: str | None = None
+        self.merge_problem: str | None = None
         self.mirror: Callable[[pa.Table], None] | None = None
         self._description = description
         description.started = datetime.now(UTC).isoformat(timespec="seconds")
@@ -208,14 +209,17 @@ class Writer:
     def _merge_loop(self) -> None:
         written = self._to_merge.get()
         merger = merging.Merger(self.run, self._closing)  # the run is final once it has a file
-        # A merge that fails loses nothing: the small files stay, and read as before.
         while written:
-            with suppress(Exception):
-                merger.add(*written)
+            self._try_merging(merger.add, *written)
             written = self._to_merge.get()
-        with suppress(Exception):
-            merger.finish()
+        self._try_merging(merger.finish)
         self._ended.set()
+
+    def _try_merging(self, merge: Callable[..., None], *args: object) -> None:
+        try:
+            merge(*args)
+        except Exception as error:  # noqa: BLE001  # the small files stay, and read as before
+            self.merge_problem = self.merge_problem or str(error)
 
 
 def _write_description(run: Path, source: Source, description: Description) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 import pyarrow.compute as pc
@@ -22,13 +22,25 @@ class NotFound(GradsightError):
     """A question about something that the run does not have."""
 
 
+class _Latest:
+    """The answer to the latest question. Several that ask at once share the work."""
+
+    def __init__(self) -> None:
+        self._known: tuple[object, Answer] = None, {}
+        self._lock = threading.Lock()
+
+    def get(self, question: object, answer: Callable[[], Answer]) -> Answer:
+        with self._lock:
+            if self._known[0] != question:
+                self._known = question, answer()
+            return self._known[1]
+
+
 class Answers:
     def __init__(self, reader: Reader, name: str) -> None:
         self.name, self._reader = name, reader
         self._readers: dict[str, Reader] = {}  # kept, since each remembers its files' footers
-        self._summary: Answer = {}
-        self._findings: tuple[str, Answer] = ("", {})
-        self._judging = threading.Lock()
+        self._summary, self._overview, self._findings = _Latest(), _Latest(), _Latest()
 
     def version(self) -> str:
         """Changes with new rows or a new description, and not when files are merged."""
@@ -41,34 +53,18 @@ class Answers:
 
     def summary(self) -> Answer:
         version = self.version()
-        if self._summary.get("version") != version:
-            description = self._reader.description()
-            ends = pc.min_max(self._reader.read([], kind=[SCALAR, STEP])["step"]).as_py()
-            self._summary = {
-                "name": self.name,
-                "closed": description.closed,
-                "version": version,
-                "optimizers": self.optimizers(),
-                "first_step": ends["min"],
-                "last_step": ends["max"],
-                "warnings": description.warnings,
-                "gaps": description.gaps,
-                "thinned": None,
-            }
-        return self._summary
+        return self._summary.get(version, lambda: self._summarize(version))
 
     def findings(self) -> Answer:
-        with self._judging:  # several pages that ask at once share the work
-            version = self.version()
-            if self._findings[0] != version:
-                self._findings = version, self._judge()
-            return self._findings[1]
+        return self._findings.get(self.version(), self._judge)
 
     def overview(self, optimizer: str | None, steps: range, detail: Detail) -> Answer:
         if optimizer is None and not self.optimizers():
             heat: Answer = {metric: [] for metric in METRICS}
             return {"first": [], "last": [], "layers": [], "heat": heat, "scalars": {}}
-        return overview(self._reader_of(optimizer), steps, detail)
+        reader = self._reader_of(optimizer)
+        question = self.version(), reader.optimizer, steps, detail
+        return self._overview.get(question, lambda: overview(reader, steps, detail))
 
     def layers(
         self, optimizer: str | None, names: Sequence[str], steps: range, detail: Detail
@@ -79,6 +75,21 @@ class Answers:
                 raise NotFound(f"The run has no layer {name!r}. {nearest(name, list(known))}")
         members = {name: known[name] for name in names}
         return Layers(self._reader_of(optimizer), members, steps, detail)
+
+    def _summarize(self, version: str) -> Answer:
+        description = self._reader.description()
+        ends = pc.min_max(self._reader.read([], kind=[SCALAR, STEP])["step"]).as_py()
+        return {
+            "name": self.name,
+            "closed": description.closed,
+            "version": version,
+            "optimizers": self.optimizers(),
+            "first_step": ends["min"],
+            "last_step": ends["max"],
+            "warnings": description.warnings,
+            "gaps": description.gaps,
+            "thinned": None,
+        }
 
     def _judge(self) -> Answer:
         report = report_on(self._reader)
@@ -99,6 +110,5 @@ class Answers:
             choices = listing(known) if known else "none yet"
             raise NotFound(f"The run has no optimizer {optimizer!r}. It has: {choices}.")
         if optimizer not in self._readers:
-            own = self._reader
-            self._readers[optimizer] = Reader(own.run, optimizer, own.rank, own.attempt)
+            self._readers[optimizer] = self._reader.of(optimizer)
         return self._readers[optimizer]

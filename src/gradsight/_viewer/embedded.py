@@ -31,7 +31,7 @@ def embedded(reader: Reader, room: int) -> Answer:
     optimizers = summary["optimizers"]
     for done, optimizer in enumerate(optimizers):
         left = room - room // 100 - _size(summary) - _size(answers)
-        part = _Part(run, Reader(reader.run, optimizer, reader.rank, reader.attempt), losses)
+        part = _Part(run, reader.of(optimizer), losses)
         answers |= part.answers(faulty, left // (len(optimizers) - done))
     if losses:
         told = "; ".join(list(dict.fromkeys(losses))[:8])

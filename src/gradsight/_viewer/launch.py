@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from gradsight._core.errors import GradsightError
 from gradsight._store.layout import MARKER
 from gradsight._store.reader import Reader
 from gradsight._viewer.answers import Answers
+from gradsight._viewer.points import EVERY_STEP, Detail
 from gradsight._viewer.server import application
 
 USUAL_PORT = 6116
@@ -53,5 +55,6 @@ def address(listener: socket.socket) -> str:
 def serve(runs: Sequence[Answers], host: str, listener: socket.socket) -> None:
     app = application(runs, [host, listener.getsockname()[0]])
     config = uvicorn.Config(app, log_level="warning", ws="none", lifespan="off")
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), ThreadPoolExecutor() as ahead:
+        ahead.submit(runs[0].overview, None, EVERY_STEP, Detail())  # while the page is loading
         uvicorn.Server(config).run([listener])

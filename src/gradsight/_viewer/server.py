@@ -34,6 +34,7 @@ _HEADERS = {
 
 def application(runs: Sequence[Answers], hosts: Sequence[str]) -> Starlette:
     """`hosts` are the name and the address that the server listens on."""
+    files = {x.relative_to(STATIC).as_posix(): x for x in STATIC.rglob("*") if x.suffix in _TYPES}
 
     def api(request: Request) -> Response:
         try:
@@ -47,11 +48,6 @@ def application(runs: Sequence[Answers], hosts: Sequence[str]) -> Starlette:
         name = request.path_params["name"] or "index.html"
         if name == "favicon.ico":
             return Response(status_code=204)  # browsers ask unbidden, and log a refusal
-        files = {
-            path.relative_to(STATIC).as_posix(): path
-            for path in STATIC.rglob("*")
-            if path.suffix in _TYPES
-        }
         if name not in files:
             return PlainTextResponse("There is no such page.", 404)
         return Response(files[name].read_bytes(), media_type=_TYPES[files[name].suffix])

@@ -127,16 +127,14 @@ def test_a_histogram_counts_the_finite_elements_though_the_sample_misses_them(fi
 
 
 @pytest.mark.parametrize("mask", [None, np.arange(5) < np.array([[4], [2], [1]])])
-def test_states_and_their_gates(mask):
+def test_states(mask):
     states = rng(0).normal(size=(3, 5, 4)) * 1e-200
     states[0, 1, 0], states[0, 2, :2], states[2, 3, 3] = math.inf, (math.inf, math.nan), math.nan
-    ours = Tensor("x", "state", Dense(torch.from_numpy(states)), mask=mask).with_gates("ab")
-    for gate, part in zip(ours, [states, *np.split(states, 2, -1)], strict=True):
-        found = on_device(gate.values, "state", mask=mask)
-        expected = summarize(Tensor("x", "state", part, mask=mask)).profile
-        twin.assert_summary(found, part if mask is None else part[mask])
-        np.testing.assert_equal(found.profile.time, expected.time)
-        np.testing.assert_allclose(found.profile.norm, expected.norm, rtol=1e-12)
+    found = on_device(Dense(torch.from_numpy(states)), "state", mask=mask)
+    expected = summarize(Tensor("x", "state", states, mask=mask)).profile
+    twin.assert_summary(found, states if mask is None else states[mask])
+    np.testing.assert_equal(found.profile.time, expected.time)
+    np.testing.assert_allclose(found.profile.norm, expected.norm, rtol=1e-12)
 
 
 @pytest.mark.parametrize("rows", [[], [4, 1, 4], [0, 1, 2, 3, 4, 5, 5, 0]])

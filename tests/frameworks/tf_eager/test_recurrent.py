@@ -134,6 +134,68 @@ def test_profiles_equal_the_cell_unrolled_by_hand(k, kind, options, masked, comp
     assert_profiles(watch.run(), ["rnn", "rnn:c"][: len(expected)], expected)
 
 
+@pytest.mark.parametrize(
+    ("k", "make", "masked"),
+    [
+        (keras, lambda **o: keras.layers.LSTM(2, **STATE, **o), True),
+        (keras, lambda **o: keras.layers.LSTM(2, **STATE, **SEQUENCES, **BACKWARDS, **o), True),
+        (keras, lambda **o: keras.layers.GRU(2, **o), False),
+        (tf_keras, lambda **o: tf_keras.layers.RNN(tf_keras.layers.LSTMCell(2), **o), True),
+    ],
+)
+def test_a_traced_stock_cell_is_read_from_its_own_loop(k, make, masked, watch, monkeypatch):
+    monkeypatch.delattr(replay, "SidePass")
+    layer = make(name="rnn")
+    model = model_of(k, layer, masked)
+    x = PADDED if masked else X
+    expected = by_hand(layer, x, uneven_loss)
+    with watch(model):
+        step_of(model)(tf.constant(x))
+    assert_profiles(watch.run(), ["rnn", "rnn:c"][: len(expected)], expected)
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_reading_a_loop_changes_no_bit_of_training(steps_per_execution, watch):
+    def train(watching):
+        keras.utils.set_random_seed(0)
+        lower = keras.layers.LSTM(5, dropout=0.4, recurrent_dropout=0.4, name="rnn", **SEQUENCES)
+        model = keras.Sequential([keras.Input((6, 3)), lower, keras.layers.GRU(3)])
+        model.compile("adam", "mse", steps_per_execution=steps_per_execution)
+        with watching(model):
+            model.fit(X, X[:, 0], batch_size=1, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    watched = train(lambda model: watch(model, every=2, tensors="rnn"))
+    for ours, theirs in zip(watched, train(nullcontext), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    output, state = (watch.run().tensor("rnn", kind, 2) for kind in ("activation", "state"))
+    np.testing.assert_array_equal(state, output)
+
+
+def test_a_gradient_penalty_and_a_second_gradient_leave_a_loop_sound(watch):
+    def train(watching):
+        keras.utils.set_random_seed(0)
+        model = model_of(keras, keras.layers.SimpleRNN(2, name="rnn"), length=6)
+        optimizer, weights = keras.optimizers.SGD(0.1), model.trainable_variables
+
+        @tf.function
+        def step(x):
+            with tf.GradientTape(persistent=True) as outer:
+                with tf.GradientTape() as inner:
+                    loss = uneven_loss(model(x))
+                loss += tf.linalg.global_norm(inner.gradient(loss, weights))
+            gradients = outer.gradient(loss, weights[:1]) + outer.gradient(loss, weights[1:])
+            optimizer.apply(gradients, weights)
+
+        with watching(model):
+            step(tf.constant(X))
+        return model.get_weights()
+
+    for ours, theirs in zip(train(watch), train(nullcontext), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    assert watch.run().timesteps("rnn").norm.gt(0).tolist() == [True] * 6
+
+
 def untranslatable(x):
     return tf.ensure_shape(tf.py_function(tf.tanh, [x], x.dtype), x.shape)
 

@@ -51,6 +51,18 @@ def test_a_step_with_its_names_and_facts(graph):
     assert seen.facts["w2"] == {"layer": "out"}
 
 
+def test_a_step_by_partial_run_trains_and_is_named(graph, tmp_path):
+    feed, _, loss = network()
+    with tf.control_dependencies([SGD(0.1).minimize(loss)]):
+        trained = tf.identity(loss)
+    with session() as sess:
+        before = sess.run(loss, feed)
+        with pytest.warns(gs.GradsightWarning, match="partial_run"), gs.watch(sess, dir=tmp_path):
+            handle = sess.partial_run_setup([trained], list(feed))
+            assert sess.partial_run(handle, trained, feed) == before
+        assert sess.run(loss, feed) != before
+
+
 def test_every_way_to_run_returns_what_it_would_have(graph):
     feed, hidden, loss = network()
     train = SGD(0.0).minimize(loss, name="train")

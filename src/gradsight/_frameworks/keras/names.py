@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Observer, unique
+from gradsight._core.observer import Observer
+from gradsight._core.patterns import unique
 from gradsight._core.tensors import INPUT, OUTPUT
 from gradsight._frameworks.keras import layers, recurrent
 from gradsight._frameworks.keras.private import sublayers, weights_of
@@ -109,9 +110,7 @@ class Names:
                 name = self._names.get(child) or self._claim(below + label)
                 self._names[child] = name
                 self._walk(child, name, owner if opaque else name, seen)
-        for label, variable in self._variables(
-            module
-        ):  # those of its children have their names by now
+        for label, variable in self._variables(module):  # its children's are named by now
             self._name_weight(variable, below + label, owner)
             if gates := recurrent.gates(module, label):
                 self.gates[below + label] = gates

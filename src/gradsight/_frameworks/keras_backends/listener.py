@@ -1,14 +1,13 @@
 """Puts the notes of `train_step` together into steps, for each observer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Clock, Observer
-from gradsight._core.tensors import Array, Change, Tensor, Values, divided, total
+from gradsight._core.tensors import Array, Change, Values, divided, of_weight, total
+from gradsight._frameworks.keras.metrics import metrics_in
 from gradsight._frameworks.keras.names import Names
 from gradsight._frameworks.keras.private import inner_optimizer, optimizer_name
 from gradsight._frameworks.keras_backends.activations import Activations
@@ -79,10 +78,8 @@ class Listener:
 
     def log_metrics(self, logs: Any) -> None:
         with self.observer.guard("reading Keras's metrics"):
-            for name, value in logs.items() if isinstance(logs, Mapping) else ():
-                # Keras's own `loss` is a running mean, and the run already has each step's.
-                is_new = name not in ("loss", "learning_rate", *self._logged)
-                if is_new and not isinstance(value, dict | str) and np.ndim(value) == 0:
+            for name, value in metrics_in(logs).items():
+                if name not in self._logged:
                     self._logged.add(name)
                     self.observer.log(name, value.item() if hasattr(value, "item") else value)
 
@@ -117,13 +114,9 @@ class Listener:
         for weight in update.weights:
             if (name := self.names.of(weight.variable)) is None or name not in step.before:
                 continue
-            before = step.before[name]
-            tensors = [Tensor(name, "weight", before)]
-            if name in step.gradients:
-                tensors += [Tensor(name, "weight_grad", step.gradients[name], scale=step.recorded)]
-            tensors += [Tensor(name, "update", Change(before, weight.after.array()))]
             gates = self.names.gates.get(name, ())
-            for part in (part for tensor in tensors for part in tensor.with_gates(gates)):
+            change = Change(step.before[name], weight.after.array())
+            for part in of_weight(name, change, step.gradients.get(name), step.recorded, gates):
                 self.observer.describe(part.name, layer=self.names.owner(weight.variable))
                 step.draft.add(part)
 

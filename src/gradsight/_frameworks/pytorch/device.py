@@ -74,11 +74,6 @@ class Dense(OnDevice):
         whole = self._part(lambda x: x)
         return Dense(whole.masked_fill(to_device(outside, whole.device), 0))
 
-    def split(self, parts: int) -> Sequence["Dense"]:
-        afters = self._tensor.tensor_split(parts, -1)
-        befores = [None] * parts if self._before is None else self._before.tensor_split(parts, -1)
-        return list(map(Dense, afters, befores))
-
 
 class Scattered(OnDevice):
     """A sparse tensor, from entries that may repeat a position. `coalesce` would wait."""
@@ -135,9 +130,6 @@ class Scattered(OnDevice):
 
     def padded(self, mask: Array) -> Dense:
         return self._dense().padded(mask)
-
-    def split(self, parts: int) -> Sequence[Dense]:
-        return self._dense().split(parts)
 
 
 def _index(places: Array, shape: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, ...]:

@@ -8,7 +8,7 @@ import torch
 
 from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Clock, Draft, Observer
+from gradsight._core.observer import BY_HAND, IDLE_AFTER, Clock, Draft, Observer
 from gradsight._core.tensors import OUTPUT
 from gradsight._frameworks.pytorch import audience, oplog, private, scalars, targets, updates
 from gradsight._frameworks.pytorch.backward import Backward
@@ -18,9 +18,6 @@ from gradsight._frameworks.pytorch.names import Names, living
 from gradsight._frameworks.pytorch.opgraph import GraphMaker
 from gradsight._frameworks.pytorch.passes import Pass, Passes
 from gradsight._frameworks.pytorch.weights import Weights
-
-_BY_HAND = "manual"  # the optimizer's name where there is none
-_IDLE_AFTER = 256  # steps of other optimizers, after which one is not expected to step again
 
 
 @dataclass
@@ -80,7 +77,7 @@ class Listener:
             self.observer.warn(
                 "compiled step",
                 f"torch.compile has taken in the whole of {type(optimizer).__name__}.step, so this "
-                f"step is not recorded. The later ones are, as steps of {_BY_HAND!r}, if "
+                f"step is not recorded. The later ones are, as steps of {BY_HAND!r}, if "
                 "optimizer= is left out. Call step outside compiled code to have them all.",
             )
 
@@ -169,7 +166,7 @@ class Listener:
     def _end_step_by_hand(self) -> None:
         if (moved := self._by_hand) and moved.has_moved():
             self._by_hand = None
-            self._manual = self._manual or _Trainer(self._heard, self._new_clock(_BY_HAND, None))
+            self._manual = self._manual or _Trainer(self._heard, self._new_clock(BY_HAND, None))
             assert self._manual.clock
             before = moved.before if self.observer.wants_step(self._manual.clock.step) else None
             self._finish(_Update(self._manual, moved.parameters, before, {}), None, skipped=0)
@@ -238,7 +235,7 @@ class Listener:
     def _look_ahead(self) -> None:
         trainers = [t for each, t in self._trainers.items() if t.clock or self._follows(each)]
         trainers += filter(None, [self._manual])
-        active = [each for each in trainers if self._heard - each.last_heard < _IDLE_AFTER]
+        active = [each for each in trainers if self._heard - each.last_heard < IDLE_AFTER]
         due = (not each.clock or self.observer.wants_step(each.clock.step) for each in active)
         self._is_due = not active or any(due)
 

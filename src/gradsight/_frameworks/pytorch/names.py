@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import unique
+from gradsight._core.patterns import unique
 from gradsight._core.source import is_users, live_frames
 from gradsight._core.walk import reach
 from gradsight._frameworks.keras.private import backend_variable, flavours

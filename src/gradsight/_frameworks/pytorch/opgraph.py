@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradsight._core.eager_graph import EagerGraphMaker, was_made_from
+from gradsight._core.eager_graph import EagerGraphMaker, scope_of, was_made_from
 from gradsight._core.identity import IdentityMap
 from gradsight._core.ops import Op, OpGraph, Role, Term, Weight
 from gradsight._core.walk import reach
@@ -130,10 +130,7 @@ class GraphMaker(EagerGraphMaker[Value]):
                 values = [self._log.values.first(given) or self._log.values.copy(given)]
             else:
                 values = [value for value in lifted if was_made_from(value, given)]
-            for value in values:
-                if value not in self._tensors:
-                    self._add_leaf(value, self._claim(label), "Input", "input")
-            self.graph.arguments[label] = [self._tensors[value] for value in values]
+            self._add_argument(label, values)
 
     def _add(self, node: Node) -> None:
         if node.outputs[0] in self._tensors:
@@ -143,10 +140,7 @@ class GraphMaker(EagerGraphMaker[Value]):
         layer = next((x for x in reversed(modules) if self._names.of(x)), None)
         path = self._names.of(layer) if layer is not None else None
         forward = self._op_names.get(node.differentiates) if node.differentiates else None
-        if node.in_pass:
-            scope = f"gradients/{forward}_grad/" if forward else "gradients/"
-        else:
-            scope = f"{path}/" if path else ""
+        scope = scope_of(path, bool(node.in_pass), forward)
         inputs = [self.name(value, scope) for value in node.inputs]
         name = self._op_names[node] = self._claim(scope + node.type.strip("_"))
         self._nodes[name] = node
@@ -155,7 +149,7 @@ class GraphMaker(EagerGraphMaker[Value]):
             node.type,
             node.role,
             inputs,
-            [self._keep(x, f"{name}:{i}" if i else name) for i, x in enumerate(node.outputs)],
+            self._keep_outputs(node.outputs, name),
             node.stack,
             path,
             type(modules[-1]).__name__ if modules else None,
@@ -175,8 +169,8 @@ class GraphMaker(EagerGraphMaker[Value]):
         self._keep_iterations(repeats.values())
 
     def _add_leaf(self, value: Value, name: str, type: str, role: Role) -> None:
-        facts = {"requires_grad": _requires_grad(value)}
-        self.graph.ops[name] = Op(name, type, role, (), [self._keep(value, name)], attributes=facts)
+        super()._add_leaf(value, name, type, role)
+        self.graph.ops[name].attributes = {"requires_grad": _requires_grad(value)}
 
     def _keep(self, value: Value, name: str) -> str:
         self._values[name] = value

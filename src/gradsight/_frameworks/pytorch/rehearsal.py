@@ -83,8 +83,8 @@ def _heard_by(listener: Listener, log: oplog.OpLog, undo: Undo) -> Iterator[None
             oplog.keep(False)
 
 
-def _arrays(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    for label, leaf in leaves(given, path):
+def _arrays(given: Any) -> Iterator[tuple[str, Any]]:
+    for label, leaf in leaves(given):
         is_array = isinstance(leaf, np.ndarray | torch.Tensor)
         if is_array and not isinstance(leaf, torch.nn.Parameter) and len(leaf.shape):
             yield label, leaf

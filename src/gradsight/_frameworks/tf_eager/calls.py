@@ -75,7 +75,7 @@ def _as_tensors(part: Any) -> Any:
     return tf.constant(array.astype(tf.keras.backend.floatx()) if array.dtype == float else array)
 
 
-def _arrays(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    for label, leaf in leaves(given, path):
+def _arrays(given: Any) -> Iterator[tuple[str, Any]]:
+    for label, leaf in leaves(given):
         if isinstance(leaf, np.ndarray | tf.Tensor) and len(leaf.shape):
             yield label, leaf

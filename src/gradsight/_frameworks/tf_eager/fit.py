@@ -5,11 +5,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from gradsight._core.identity import IdentityMap
 from gradsight._core.patches import Patches
 from gradsight._frameworks.keras import private as keras_private
+from gradsight._frameworks.keras.metrics import metrics_in
 from gradsight._frameworks.tf_eager import audience, distribute, functions, private
 from gradsight._frameworks.tf_eager.listener import Listener
 
@@ -117,14 +116,7 @@ def _epoch_end(original: Callable[..., Any], callbacks: Any, epoch: int, logs: A
 
 def _log_metrics(model: Any, logs: dict[str, Any] | None, always: bool) -> None:
     with audience.guard("reading Keras's metrics"):
-        # Keras's own `loss` is a running mean, and the run already has each step's.
-        metrics = {
-            name: value
-            for name, value in (logs or {}).items()
-            if name not in ("loss", "learning_rate")
-            and not isinstance(value, dict | str)
-            and np.ndim(value) == 0
-        }
+        metrics = metrics_in(logs)
         for listener in _listeners(model) if metrics else ():
             if always or listener.recorded_last:
                 listener.log_metrics(metrics)

@@ -7,8 +7,8 @@ from typing import Any
 
 from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Clock, Observer
-from gradsight._core.tensors import Change, Tensor, Values, divided, total
+from gradsight._core.observer import BY_HAND, IDLE_AFTER, Clock, Observer
+from gradsight._core.tensors import Change, Values, divided, of_weight, total
 from gradsight._frameworks.keras.private import inner_optimizer, optimizer_name
 from gradsight._frameworks.tf_eager import audience, calls, oplog
 from gradsight._frameworks.tf_eager.activations import Activations
@@ -17,9 +17,6 @@ from gradsight._frameworks.tf_eager.names import Names
 from gradsight._frameworks.tf_eager.opgraph import GraphMaker
 from gradsight._frameworks.tf_eager.parcels import Backward, Note, Parcel, Update
 from gradsight._frameworks.tf_eager.passes import Pass, Passes, distinct, total_loss
-
-_BY_HAND = "manual"  # the optimizer's name where there is none
-_IDLE_AFTER = 256  # steps of other optimizers, after which one is not expected to step again
 
 
 @dataclass
@@ -74,7 +71,7 @@ class Listener:
 
     def may_record(self) -> bool:
         trainers = [*self._trainers.values(), *filter(None, [self._by_hand])]
-        active = [each for each in trainers if self._heard - each.last_heard < _IDLE_AFTER]
+        active = [each for each in trainers if self._heard - each.last_heard < IDLE_AFTER]
         due = (self.observer.wants_step(trainer.clock.step) for trainer in active)
         return not active or bool(self._expected) or any(due)
 
@@ -174,7 +171,7 @@ class Listener:
         if not self._only and self._is_ours(weight) and self._passes.awaits(weight):
             if self._by_hand is None:
                 self.observer.describe("", framework="tensorflow")
-                self._by_hand = _Trainer(self.observer.new_clock(_BY_HAND, None), self._heard)
+                self._by_hand = _Trainer(self.observer.new_clock(BY_HAND, None), self._heard)
             self._assigned[id(weight)] = weight
             self._add_weights(self._by_hand, parcel, note)
 
@@ -280,13 +277,9 @@ class Listener:
             for part in step.drafts:
                 draft.absorb(part)
             for name, before in step.before.items():
-                tensors = [Tensor(name, "weight", before)]
-                if (gradient := step.gradients.get(name)) is not None:
-                    tensors.append(Tensor(name, "weight_grad", gradient, scale=step.batches))
-                tensors.append(Tensor(name, "update", Change(before, step.after[name])))
-                for tensor in tensors:
-                    for part in tensor.with_gates(self.names.gates.get(name, ())):
-                        draft.add(part)
+                change, gates = Change(before, step.after[name]), self.names.gates.get(name, ())
+                for part in of_weight(name, change, step.gradients.get(name), step.batches, gates):
+                    draft.add(part)
             self._left_out.report()
         if log := oplog.current:
             if draft and self.observer.wants_ops():

@@ -8,7 +8,7 @@ function that does not return them, so a step that is not recorded pays nothing.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,9 +20,15 @@ from gradsight._frameworks.tf_eager import audience, forward, functions, private
 from gradsight._frameworks.tf_eager.parcels import Loop, Through
 
 
+class _Tap(NamedTuple):
+    """One backward pass, by the body of each forward loop."""
+
+    states: dict[Any, list[Any]]  # that it makes
+    lists: dict[Any, list[Any]]  # for those, and then for their gradients
+
+
 class _Thread(threading.local):
-    wanted: dict[Any, list[Any]] | None = None  # the states that each loop's body makes
-    lists: dict[Any, list[Any]]
+    tap: _Tap | None = None
 
 
 _this_thread = _Thread()
@@ -41,15 +47,15 @@ def install_keras(patches: Patches, keras: Any) -> None:
 def tapping(loops: list[Loop], allowed: bool) -> Iterator[None]:
     """Give `stacks` to each of these loops that the block differentiates."""
     wanted = {loop.states[0].graph: loop.states for loop in loops if loop.states and allowed}
-    earlier, lists = dict(vars(_this_thread)), {}
-    _this_thread.wanted, _this_thread.lists = wanted, lists
+    tap = _Tap(wanted, {})
+    outer, _this_thread.tap = _this_thread.tap, tap
     try:
         yield
     finally:
-        vars(_this_thread).update({"wanted": None} | earlier)
+        _this_thread.tap = outer
     for loop in loops:
         loop.stacks = None
-        if loop.states and (filled := lists.get(loop.states[0].graph)):
+        if loop.states and (filled := tap.lists.get(loop.states[0].graph)):
             with audience.guard("reading a recurrent layer's loop"), private.stop_recording():
                 stacks, count = list(map(_stacked, filled, loop.states * 2)), len(loop.states)
                 loop.stacks = {"states": stacks[:count], "gradients": stacks[count:]}
@@ -74,12 +80,13 @@ def _step(original: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any)
 def _body_gradient(
     original: Callable[..., Any], outputs: Any, inputs: Any, arguments: Any, body: Any
 ) -> Any:
-    if not (states := (_this_thread.wanted or {}).get(body)):
+    tap = _this_thread.tap
+    if not (tap and (states := tap.states.get(body))):
         return original(outputs, inputs, arguments, body)
     results = original(outputs, [*inputs, *states], arguments, body)
     own, gradients = results[: -len(states)], results[-len(states) :]
     with audience.guard("reading a recurrent layer's loop"):
-        _this_thread.lists[body] = list(map(private.gather_in_loop, [*states, *gradients]))
+        tap.lists[body] = list(map(private.gather_in_loop, [*states, *gradients]))
     return own
 
 

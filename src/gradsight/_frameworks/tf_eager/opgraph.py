@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._core.eager_graph import EagerGraphMaker, was_made_from
+from gradsight._core.eager_graph import EagerGraphMaker, scope_of, was_made_from
 from gradsight._core.ops import Op, OpGraph, Replica, Role, Spec, Term, Weight
 from gradsight._core.walk import reach
 from gradsight._frameworks.keras import layers
@@ -131,20 +131,14 @@ class GraphMaker(EagerGraphMaker[Value]):
                 values = [self._log.value(given)]
             else:
                 values = [value for value in leaves if was_made_from(value, given)]
-            for value in values:
-                if value not in self._tensors:
-                    self._add_leaf(value, self._claim(label), "Input", "input")
-            self.graph.arguments[label] = [self._tensors[value] for value in values]
+            self._add_argument(label, values)
 
     def _add(self, node: Node) -> None:
         made_by = node.differentiates or node
         layer = next((x for x in reversed(made_by.layers) if self._names.of(x)), None)
         path = self._names.of(layer) if layer is not None else None
         forward = self._op_names.get(node.differentiates) if node.differentiates else None
-        if node.is_backward:
-            scope = f"gradients/{forward}_grad/" if forward else "gradients/"
-        else:
-            scope = f"{path}/" if path else ""
+        scope = scope_of(path, node.is_backward, forward)
         inputs = [self.name(value, scope) for value in node.inputs]
         name = self._op_names[node] = self._claim(scope + node.label)
         role = _OWN_ROLES.get(node.type) or role_of(node.type)
@@ -154,7 +148,7 @@ class GraphMaker(EagerGraphMaker[Value]):
             node.type,
             role,
             inputs,
-            [self._keep(x, f"{name}:{i}" if i else name) for i, x in enumerate(node.outputs)],
+            self._keep_outputs(node.outputs, name),
             node.stack,
             path,
             None if layer is None else type(layer).__name__,
@@ -172,9 +166,6 @@ class GraphMaker(EagerGraphMaker[Value]):
             for place, value in enumerate(node.outputs):
                 repeats[node.site, node.type, layer, place].append(self._tensors[value])
         self._keep_iterations(repeats.values())
-
-    def _add_leaf(self, value: Value, name: str, type: str, role: Role) -> None:
-        self.graph.ops[name] = Op(name, type, role, outputs=[self._keep(value, name)])
 
     def _is_taken(self, name: str) -> bool:
         return super()._is_taken(name) or self._names.is_taken(name)

@@ -1,6 +1,6 @@
 """What to fetch to have a step op by op, and how the results become an `OpGraph`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,19 +9,18 @@ from gradsight._core import ops as neutral
 from gradsight._core.observer import StepCall
 from gradsight._core.tensors import Array
 from gradsight._frameworks.tf_graph.fetching import RunAnatomy
-from gradsight._frameworks.tf_graph.gradients import Term
+from gradsight._frameworks.tf_graph.gradients import Term, edges_of
 from gradsight._frameworks.tf_graph.insides import Insides
 from gradsight._frameworks.tf_graph.listing import Listing, name_of
 from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
-from gradsight._frameworks.tf_graph.plan import Results
 from gradsight._frameworks.tf_graph.saved import Saved, pulled_tensors
 from gradsight._frameworks.tf_graph.variables import RESTRICTING, objects_for, trainable_variables
 from gradsight._frameworks.tf_graph.wiring import (
-    VARIABLES,
     Edge,
+    Results,
     argument,
+    has_value,
     is_call,
-    is_fetched_as_array,
     sources,
 )
 from gradsight._frameworks.tf_nodes.replica import of_graph
@@ -44,12 +43,12 @@ class OpCapture:
         self._losses = [] if any(backward.is_weighted for backward in objective.passes) else losses
         self._gradients = self._find_gradients()
         weights = {variable.op for variable in self._weights}
-        ends = [*losses, *_edges(self._gradients.values())]
+        ends = [*losses, *edges_of(*self._gradients.values())]
         ends += [variable.handle for variable in self._weights]
         needed = [*run.roots, *(edge.op for edge in ends if edge not in run.fed)]
         self._listing = Listing(needed, losses, weights, run.fed)
         outputs = (edge for op in self._listing.order for edge in op.outputs)
-        self._kept = self._trustworthy([edge for edge in outputs if _has_value(edge)])
+        self._kept = self._trustworthy([edge for edge in outputs if has_value(edge)])
         self.fetches = run.schedule(self._kept)
 
     @cached_property
@@ -93,8 +92,10 @@ class OpCapture:
         if objective.passes:
             found |= {v.handle: objective.weight_gradient(v) for v in objective.variables}
         known = {edge: terms for edge, terms in found.items() if terms}
-        usable = {e for e in run.fetchable(_edges(known.values())) if not run.leaves_idle_loop(e)}
-        return {edge: terms for edge, terms in known.items() if usable.issuperset(_edges([terms]))}
+        usable = {
+            e for e in run.fetchable(edges_of(*known.values())) if not run.leaves_idle_loop(e)
+        }
+        return {edge: terms for edge, terms in known.items() if usable.issuperset(edges_of(terms))}
 
     def _trustworthy(self, edges: list[Edge]) -> list[Edge]:
         """A view of a ref variable that cannot be read beforehand might show it updated."""
@@ -146,17 +147,6 @@ class OpCapture:
         choosing -= set(sources(self._objective.losses))
         names = {name_of(edge) for edge in fed if edge not in overridden and edge not in choosing}
         return {name: [name] for name, value in values.items() if name in names and value.ndim}
-
-
-def _has_value(edge: Edge) -> bool:
-    # A fused batch norm's later outputs are scratch space, which may hold anything.
-    is_scratch = edge.op.type.startswith("FusedBatchNorm") and edge.value_index > 2
-    return is_fetched_as_array(edge) and edge.op.type not in VARIABLES and not is_scratch
-
-
-def _edges(gradients: Iterable[Terms]) -> list[Edge]:
-    terms = (term for gradient in gradients for term in gradient)
-    return [edge for term in terms for edge in (term.values, term.rows) if edge is not None]
 
 
 def _named(terms: Terms) -> tuple[neutral.Term, ...]:

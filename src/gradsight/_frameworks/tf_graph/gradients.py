@@ -166,6 +166,11 @@ class GradientMap:
         return None
 
 
+def edges_of(*gradients: Iterable[Term]) -> list[Edge]:
+    terms = (term for gradient in gradients for term in gradient)
+    return [edge for term in terms for edge in (term.values, term.rows) if edge is not None]
+
+
 def summed(gradients: Iterable[Gradient]) -> Gradient:
     terms: list[Term] = []
     for gradient in gradients:

@@ -10,9 +10,9 @@ import tensorflow as tf
 from gradsight._core.observer import Attachment
 from gradsight._core.patches import Patches
 from gradsight._frameworks.tf_graph import private
-from gradsight._frameworks.tf_graph.plan import Results, StepPlan
+from gradsight._frameworks.tf_graph.plan import StepPlan
 from gradsight._frameworks.tf_graph.watch import Request, SessionWatch, Step
-from gradsight._frameworks.tf_graph.wiring import Edge
+from gradsight._frameworks.tf_graph.wiring import Edge, Results
 
 _RUN_ERRORS = (tf.errors.OpError, TypeError, ValueError, RuntimeError)
 
@@ -50,11 +50,17 @@ def _run(
     request = Request(session, fetches, feeds, read)
     plans: list[tuple[SessionWatch, StepPlan]] = []
     for watch in list(_hooks):
-        if handle is None and watch.covers(session):  # a handle means a partial run
+        if watch.covers(session):
             SEEN_GRAPHS.add(session.graph)
             with watch.observer.guard("reading the graph"):
                 plans += [(watch, plan) for plan in watch.plans(request)]
-    if not plans:
+    for watch, _ in plans if handle is not None else ():
+        watch.observer.warn(
+            "partial run",
+            "a step taken by partial_run is not recorded, because no fetch can be added to one. "
+            "Take it with session.run.",
+        )
+    if not plans or handle is not None:
         return run(session, handle, fetches, feeds, *options)
 
     try:

@@ -13,8 +13,8 @@ from gradsight._frameworks.tf_graph.wiring import (
     CARRIERS,
     Op,
     enclosed,
+    has_value,
     is_call,
-    is_fetched_as_array,
     origin,
 )
 from gradsight._frameworks.tf_nodes.roles import role_of
@@ -88,8 +88,7 @@ class Insides:
 
     def _expect(self, op: Op, node: str, described: neutral.Op) -> None:
         for edge, name in zip(op.outputs, described.outputs, strict=True):
-            is_scratch = op.type.startswith("FusedBatchNorm") and edge.value_index > 2
-            if is_fetched_as_array(edge) and not is_scratch:
+            if has_value(edge):
                 self._tensors[node, edge.value_index] = name
 
     def _open(self, call: Op, node: str, outer: neutral.Op) -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
+from gradsight._core.observer import BY_HAND
 from gradsight._core.walk import reach
 from gradsight._frameworks.tf_graph.backward import BackwardPass, backward_passes, is_sum
 from gradsight._frameworks.tf_graph.gradients import Gradient, GradientMap, Term, summed
@@ -112,7 +113,7 @@ class GraphObjective:
     def optimizer(self) -> str:
         if rule := next((write.rule for write in self.updates if write.rule), None):
             return rule
-        return re.sub(r"^.*/|_\d+$", "", self._scope) if self._scope else "manual"
+        return re.sub(r"^.*/|_\d+$", "", self._scope) if self._scope else BY_HAND
 
     @cached_property
     def counter(self) -> Variable | None:

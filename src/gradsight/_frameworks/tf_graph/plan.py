@@ -1,6 +1,6 @@
 """What to fetch for one objective's step, and how the results become named tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -8,15 +8,13 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.observer import Observer
-from gradsight._core.tensors import INPUT, TARGET, Array, Change, Sparse, Tensor, Values, total
+from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, of_weight, total
 from gradsight._frameworks.tf_graph.activations import Activations
 from gradsight._frameworks.tf_graph.fetching import Fetches, RunAnatomy
-from gradsight._frameworks.tf_graph.gradients import Gradient, Term
+from gradsight._frameworks.tf_graph.gradients import Gradient, Term, edges_of
 from gradsight._frameworks.tf_graph.objectives import GraphObjective
 from gradsight._frameworks.tf_graph.recurrent import Recurrence
-from gradsight._frameworks.tf_graph.wiring import Edge, constant, enclosed
-
-Results = Mapping[Edge, Array]
+from gradsight._frameworks.tf_graph.wiring import Edge, Results, constant, enclosed
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class _Probe:
     feature_axis: int = -1
 
     def edges(self) -> list[Edge]:
-        return [self.value, *_edges(self.gradient)]
+        return [self.value, *edges_of(self.gradient)]
 
 
 class StepPlan:
@@ -45,7 +43,7 @@ class StepPlan:
         self._weights = self._find_weights()
         self._activations = self._find_activations()
         scalars = [edge for edges in self._scalars.values() for edge in edges]
-        gradients = [edge for probe in self._weights for edge in _edges(probe.gradient)]
+        gradients = [edge for probe in self._weights for edge in edges_of(probe.gradient)]
         activations = [edge for probe in self._activations for edge in probe.edges()]
         states = [edge for profile in self._recurrence.profiles for edge in profile.edges()]
         self.full = run.schedule([*scalars, *self._scale, *gradients, *activations, *states])
@@ -77,18 +75,11 @@ class StepPlan:
                 yield Tensor(probe.name, "activation_grad", gradient, probe.feature_axis, scale)
         for profile in self._recurrence.profiles:
             yield from profile.tensors(results, scale)
-        for tensor in self._weight_tensors(results, before, after, scale):
-            yield from tensor.with_gates(self._recurrence.gates.get(tensor.name, ()))
-
-    def _weight_tensors(
-        self, results: Results, before: Results, after: Results, scale: float
-    ) -> Iterator[Tensor]:
         for probe in self._weights:
-            value = np.asarray(before[probe.value])
-            yield Tensor(probe.name, "weight", value)
-            if (gradient := self._gradient(probe, value.shape, results)) is not None:
-                yield Tensor(probe.name, "weight_grad", gradient, scale=scale)
-            yield Tensor(probe.name, "update", Change(value, np.asarray(after[probe.value])))
+            change = Change(np.asarray(before[probe.value]), np.asarray(after[probe.value]))
+            gradient = self._gradient(probe, change.shape, results)
+            gates = self._recurrence.gates.get(probe.name, ())
+            yield from of_weight(probe.name, change, gradient, scale, gates)
 
     def _gradient(self, probe: _Probe, shape: tuple[int, ...], results: Results) -> Values | None:
         parts: list[Values] = []
@@ -164,11 +155,11 @@ class StepPlan:
         ]
 
     def _usable(self, gradients: Mapping[str, Gradient]) -> dict[str, tuple[Term, ...]]:
-        fetchable = self.run.fetchable(e for g in gradients.values() for e in _edges(g or ()))
+        fetchable = self.run.fetchable(e for g in gradients.values() for e in edges_of(g or ()))
         fetchable = {edge for edge in fetchable if not self.run.leaves_idle_loop(edge)}
         usable = {}
         for name, gradient in gradients.items():
-            if gradient is not None and fetchable.issuperset(_edges(gradient)):
+            if gradient is not None and fetchable.issuperset(edges_of(gradient)):
                 usable[name] = gradient
             else:
                 self._miss(_UNTRACED, name)
@@ -176,10 +167,6 @@ class StepPlan:
 
     def _miss(self, text: str, name: str) -> None:
         self._missed.setdefault(text, []).append(name)
-
-
-def _edges(gradient: Iterable[Term]) -> list[Edge]:
-    return [edge for term in gradient for edge in (term.values, term.rows) if edge is not None]
 
 
 _ENCLOSED = (

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from gradsight._core.observer import Observer
-from gradsight._core.tensors import Array, Tensor
+from gradsight._core.tensors import Tensor
 from gradsight._frameworks.tf_graph import loops, private
 from gradsight._frameworks.tf_graph.cells import CellCall, cell_calls
 from gradsight._frameworks.tf_graph.fetching import RunAnatomy
 from gradsight._frameworks.tf_graph.objectives import GraphObjective
 from gradsight._frameworks.tf_graph.variables import variable_behind
-from gradsight._frameworks.tf_graph.wiring import Edge, Op, enclosed, sources
+from gradsight._frameworks.tf_graph.wiring import Edge, Op, Results, enclosed, sources
 
-Results = Mapping[Edge, Array]
 _BACKWARDS = re.compile(r"(^|/)bw/bw(_\d+)?/")  # the scope that bidirectional networks make
 
 

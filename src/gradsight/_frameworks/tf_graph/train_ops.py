@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import unique
+from gradsight._core.patterns import unique
 from gradsight._core.snapshot import Objective
 from gradsight._frameworks.tf_graph import private
 from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
@@ -20,9 +20,7 @@ def ops_named_by(step: Any) -> list[Op]:
     """The ops that running this would run. None unless it is all made of a graph's elements."""
     parts = tf.nest.flatten(step) if isinstance(step, list | tuple | dict) else [step]
     elements = [p for p in parts if isinstance(p, tf.Operation | tf.Tensor | tf.Variable)]
-    graphs: set[Any] = {
-        getattr(element, "graph", None) for element in elements
-    }  # eager values have none
+    graphs: set[Any] = {getattr(each, "graph", None) for each in elements}  # None if it is eager
     if not elements or len(elements) < len(parts) or None in graphs:
         return []
     graph = graphs.pop()

@@ -16,10 +16,10 @@ from gradsight._frameworks.tf_graph.capture import OpCapture
 from gradsight._frameworks.tf_graph.dumps import Dumped
 from gradsight._frameworks.tf_graph.fetching import Fetches, RunAnatomy
 from gradsight._frameworks.tf_graph.objectives import GraphObjective, find_objectives
-from gradsight._frameworks.tf_graph.plan import Results, StepPlan
+from gradsight._frameworks.tf_graph.plan import StepPlan
 from gradsight._frameworks.tf_graph.saved import Saved
 from gradsight._frameworks.tf_graph.variables import Variable
-from gradsight._frameworks.tf_graph.wiring import Edge, op_of
+from gradsight._frameworks.tf_graph.wiring import Edge, Results, op_of
 
 _MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
 
@@ -177,6 +177,6 @@ def _leaves(structure: Any) -> list[Any]:
 
 
 def _fed_parts(feed: Any) -> list[Any]:
-    return (
-        [feed] if isinstance(feed, tf.Variable) else tf.nest.flatten(feed, expand_composites=True)
-    )
+    if isinstance(feed, tf.Variable):
+        return [feed]
+    return tf.nest.flatten(feed, expand_composites=True)

@@ -1,14 +1,16 @@
 """Walks over a graph. They only read it."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from gradsight._core.tensors import Array
 from gradsight._core.walk import reach
 
 Op = Any  # tf.Operation
 Edge = Any  # a symbolic tf.Tensor
+Results = Mapping[Edge, Array]
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 IDENTITIES = frozenset({"Identity", "RefIdentity", "Snapshot", "ReadVariableOp"})
@@ -43,6 +45,12 @@ def carries_gradient(edge: Edge) -> bool:
 
 def is_fetched_as_array(edge: Edge) -> bool:
     return edge.dtype.base_dtype not in (tf.resource, tf.variant)
+
+
+def has_value(edge: Edge) -> bool:
+    """Whether it is a result worth showing. A fused batch norm's later ones are scratch space."""
+    is_scratch = edge.op.type.startswith("FusedBatchNorm") and edge.value_index > 2
+    return is_fetched_as_array(edge) and edge.op.type not in VARIABLES and not is_scratch
 
 
 def origin(edge: Edge, through: Container[str] = CARRIERS) -> Edge:

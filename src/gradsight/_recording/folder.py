@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
-from gradsight._core.observer import unique
+from gradsight._core.patterns import unique
 from gradsight._store import attempts, layout
 from gradsight._store.layout import Source
 
