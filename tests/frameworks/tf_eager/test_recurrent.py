@@ -196,6 +196,16 @@ def test_a_gradient_penalty_and_a_second_gradient_leave_a_loop_sound(watch):
     assert watch.run().timesteps("rnn").norm.gt(0).tolist() == [True] * 6
 
 
+def test_a_trace_whose_loop_is_read_still_compiles_under_xla(watch):
+    layer = keras.layers.LSTM(2, name="rnn")
+    model = model_of(keras, layer, batch=4, length=6)
+    expected = by_hand(layer, X, uneven_loss)
+    with watch(model):
+        traced = step_of(model).get_concrete_function(tf.constant(X))
+        XLA(lambda x: traced(x))(tf.constant(X))
+    assert_profiles(watch.run(), ["rnn", "rnn:c"], expected)
+
+
 def untranslatable(x):
     return tf.ensure_shape(tf.py_function(tf.tanh, [x], x.dtype), x.shape)
 

@@ -21,6 +21,7 @@ try:
     from tensorflow.python.ops import (
         control_flow_util,
         custom_gradient,
+        list_ops,
         resource_variable_ops,
         script_ops,
         while_v2,
@@ -120,11 +121,10 @@ def gather_in_loop(tensor: Any) -> Any:
     """In a gradient loop's body: add a list that gets the tensor at each turn. Gives it empty."""
     body = tf.compat.v1.get_default_graph()
     with body.outer_graph.as_default():
-        empty = tf.raw_ops.EmptyTensorList(
-            element_shape=-1, max_num_elements=-1, element_dtype=tensor.dtype
-        )
+        # XLA needs both sizes, should the trace be called from a function that it compiles.
+        empty = list_ops.empty_tensor_list(tensor.shape, tensor.dtype, body._maximum_iterations)
     so_far = body.capture(empty)
-    longer = tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=tensor)
+    longer = list_ops.tensor_list_push_back(so_far, tensor)
     body.internal_capture_to_output[ops.tensor_id(so_far)] = longer
     return empty
 
