@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Packages are installed uncompiled, so each of the tests' processes would compile them anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick lint
 
 demo: .venv/demo.installed

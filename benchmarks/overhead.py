@@ -5,8 +5,8 @@
 Bare and recorded blocks alternate in one process. Each figure is the median of their ratios by the
 wall clock, with its 90% confidence interval. The bare blocks train a twin that is never watched.
 
-The settled default records one step in 128. Its blocks are whole strides where a stride fits into
-`--seconds`. For a slower model it is worked out from one recorded step and 127 unrecorded ones.
+The settled default records one step in 128. Its blocks are whole strides where one takes under
+four seconds. For a slower model it is worked out from one recorded step and 127 unrecorded ones.
 """
 
 import argparse
@@ -28,6 +28,8 @@ import gradsight as gs
 WARM_UP = 8  # steps, by which all is traced and compiled
 STRIDE = 128
 SETTLED = 64 * STRIDE  # a recorded step, from which on the default stride no longer grows
+LONGEST_STRIDE = 4.0  # seconds
+FEWEST_STEPS = 8  # with tensors, in a block: it ends by waiting for a write that training would not
 PEER_ROUNDS = 3  # they are slow, and far enough from us for few rounds to tell
 
 Flush = Callable[[], object]
@@ -88,12 +90,14 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     every_step, default = partial(ours, every=1), partial(ours, start_step=SETTLED)
     block(training, every_step, WARM_UP)
     block(training, default, WARM_UP)
-    step_seconds = min(block(twin, bare, WARM_UP) for _ in range(2))
-    steps = math.ceil(options.seconds / step_seconds)
+    steps = math.ceil(options.seconds / block(twin, bare, WARM_UP))
+    step_seconds = min(block(twin, bare, steps) for _ in range(3))
+    steps = min(math.ceil(options.seconds / step_seconds), STRIDE - 2)
     print(f"{name}: {1e3 * step_seconds:.1f} ms a bare step, load {os.getloadavg()[0]:.1f}")
 
-    report("every=1", recorded := against_twin(every_step, steps, options.rounds))
-    if steps >= STRIDE - 2:
+    recorded = against_twin(every_step, max(steps, FEWEST_STEPS), options.rounds)
+    report("every=1", recorded)
+    if STRIDE * step_seconds < LONGEST_STRIDE:
         report("default", against_twin(default, STRIDE, options.rounds))
     else:
         unrecorded = against_twin(default, steps, options.rounds)
@@ -108,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--peers", action="store_true", help="also time other tools")
-    parser.add_argument("--rounds", type=int, default=15, help="recorded blocks for each figure")
+    parser.add_argument("--rounds", type=int, default=11, help="recorded blocks for each figure")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of a bare block")
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in MODELS]:
