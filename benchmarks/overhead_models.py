@@ -1,6 +1,7 @@
 """The models that overhead.py trains, and the other tools that can watch each."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -107,7 +108,8 @@ class TapeLoop(_Keras):
         @contextmanager
         def tfdbg2(step: Any) -> Iterator[Any]:
             debugging = tf.debugging.experimental
-            dump = debugging.enable_dump_debug_info(str(folder / "tfdbg2"), "FULL_HEALTH", -1)
+            fresh = tempfile.mkdtemp(dir=folder)  # it cannot write twice into one folder
+            dump = debugging.enable_dump_debug_info(fresh, "FULL_HEALTH", -1)
             with stepping(step, dump.FlushExecutionFiles) as flush:
                 yield flush
             debugging.disable_dump_debug_info()
