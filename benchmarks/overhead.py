@@ -48,13 +48,16 @@ def watching(training: Training, folder: Path, **options: Any) -> Iterator[Flush
 
 def block(training: Training, tool: Tool, steps: int) -> float:
     """Seconds a step. Two steps before it bear the cost of starting the tool."""
-    starts = []
+    marks = []
     with tool() as flush:
-        training.run(2, lambda: None)
-        flush()
-        training.run(steps, lambda: starts.append(time.perf_counter()))
-        flush()
-        return (time.perf_counter() - starts[0]) / steps
+
+        def mark() -> None:
+            flush()
+            marks.append(time.perf_counter())
+
+        for length in (2, steps):
+            training.run(length, mark, mark)
+    return (marks[-1] - marks[-2]) / steps
 
 
 def compare(twin: Training, training: Training, tool: Tool, steps: int, rounds: int) -> Any:
@@ -78,8 +81,7 @@ def megabytes_an_hour(training: Training, folder: Path, step_seconds: float) -> 
     sizes = []
     with gs.watch(training.model, dir=folder, start_step=SETTLED) as watcher:
         for steps in (1, STRIDE):
-            training.run(steps, lambda: None)
-            watcher.flush()
+            training.run(steps, lambda: None, watcher.flush)
             sizes.append(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()))
     return (sizes[1] - sizes[0]) / 1e6 * 3600 / (STRIDE * step_seconds)
 

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 
+Mark = Callable[[], object]
+
+
 class Training(Protocol):
     model: Any
 
-    def run(self, steps: int, on_start: Callable[[], None]) -> None:
-        """Call `on_start` just before the first step."""
+    def run(self, steps: int, on_start: Mark, on_end: Mark) -> None:
+        """Call these just before the first step and just after the last."""
 
     def peers(self, folder: Path) -> dict[str, Any]:
         """For each tool, what opens a context that yields its flush."""
@@ -47,16 +50,17 @@ class _Keras:
 
 
 class Fit(_Keras):
-    def run(self, steps: int, on_start: Callable[[], None]) -> None:
+    def run(self, steps: int, on_start: Mark, on_end: Mark) -> None:
         import keras
         import tensorflow as tf
 
         if not self.model.compiled:
             self.model.compile(self.optimizer, self.loss)
-        start = keras.callbacks.Callback()
-        start.on_train_batch_begin = lambda batch, logs=None: None if batch else on_start()
+        marks = keras.callbacks.Callback()
+        marks.on_train_batch_begin = lambda batch, logs=None: batch == 0 and on_start()
+        marks.on_train_batch_end = lambda batch, logs=None: batch == steps - 1 and on_end()
         batches = tf.data.Dataset.from_tensors(self.batch).repeat(steps)
-        self.model.fit(batches, verbose=0, shuffle=False, callbacks=[start])
+        self.model.fit(batches, verbose=0, shuffle=False, callbacks=[marks])
 
     def peers(self, folder: Path) -> dict[str, Any]:
         return {}  # they are timed on the tape loop, where they can reach every tensor
@@ -65,11 +69,12 @@ class Fit(_Keras):
 class TapeLoop(_Keras):
     _step: Any = None
 
-    def run(self, steps: int, on_start: Callable[[], None]) -> None:
+    def run(self, steps: int, on_start: Mark, on_end: Mark) -> None:
         self._step = self._step or self._new_step()
         on_start()
         for _ in range(steps):
             self._step(*self.batch)
+        on_end()
 
     def _new_step(self, read: Callable[[list[Any]], Any] | None = None) -> Any:
         """`read` is given the weights, the activations, and the gradients of both."""
@@ -135,7 +140,7 @@ class Transformer:
         self.tokens, self.targets = torch.randint(1000, (2, 8, 128))
         self._after_backward: Callable[[], object] = lambda: None
 
-    def run(self, steps: int, on_start: Callable[[], None]) -> None:
+    def run(self, steps: int, on_start: Mark, on_end: Mark) -> None:
         from torch.nn.functional import cross_entropy
 
         on_start()
@@ -144,6 +149,7 @@ class Transformer:
             cross_entropy(self.model(self.tokens).flatten(0, 1), self.targets.flatten()).backward()
             self._after_backward()
             self.optimizer.step()
+        on_end()
 
     @contextmanager
     def _reading(self, read: Callable[[str, Any], object], flush: Any) -> Iterator[Any]:
