@@ -110,6 +110,23 @@ def test_no_gradient(judge, gradient, is_fault):
     assert judge(*network(change=change)) == [("error", "no-gradient", "l0/kernel")] * is_fault
 
 
+@pytest.mark.parametrize(
+    ("weight", "hint"),
+    [
+        ("l0/kernel", "The next weight that gets one is 'l1/kernel'."),
+        ("spare/kernel", "No output of 'spare' was recorded, so check that it is called."),
+    ],
+)
+def test_no_gradient_says_where_to_look(tmp_path, weight, hint):
+    def change(step, _, found):
+        return {(weight, "weight"): found["l0/kernel", "weight"], (weight, "weight_grad"): None}
+
+    tensors, facts = network(change=change)
+    facts[weight] = {"layer": weight.partition("/")[0]}
+    [finding] = RULES["no-gradient"](history_of(tmp_path, tensors, facts))
+    assert finding.message.endswith(hint)
+
+
 def test_a_variable_that_a_graph_cuts_off_has_no_gradient(judge):
     tensors, facts = network()
     facts["early"] = {"held": False, "cut_off": True}

@@ -1,7 +1,7 @@
 """no-gradient and not-updated: trainable weights that the data never changes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -63,10 +63,7 @@ def no_gradient(history: History) -> Iterator[Finding]:
     message = f"{listing(alike)} got {lacks[first]} at every recorded step."
     if others := [name for name in lacks if name not in alike]:
         message += f" The data gives none to {listing(others)} either."
-    names = history.names("weight")
-    names = names[names.index(first) :] if first in names else names
-    if later := [name for name in names if name not in lacks and _is_fed(history, name)]:
-        message += f" The next weight that gets one is {later[0]!r}."
+    message += _where_to_look(history, first, lacks)
     fix = (
         "Between these weights and the loss, look for "
         f"{_BREAKS.get(history.framework, 'an op with no gradient')}, a factor of 0, or a layer "
@@ -77,6 +74,18 @@ def no_gradient(history: History) -> Iterator[Finding]:
         fix = "A sequence of one step leaves them nothing to do. Look at the order of the axes."
     step = int((history.series(first, "weight") or history).steps[0])
     yield Finding("no-gradient", "note" if is_idle else "error", first, message, fix, step)
+
+
+def _where_to_look(history: History, first: str, lacking: Collection[str]) -> str:
+    layer = history.facts(first).get("layer")
+    outputs = history.names("activation")
+    called = {*outputs, *(name.partition(":")[0] for name in outputs)}
+    if layer and called and layer not in called:  # so it has no place in the forward order
+        return f" No output of {layer!r} was recorded, so check that it is called."
+    names = history.names("weight")
+    names = names[names.index(first) :] if first in names else names
+    later = [name for name in names if name not in lacking and _is_fed(history, name)]
+    return f" The next weight that gets one is {later[0]!r}." if later else ""
 
 
 def _trained(history: History) -> list[str]:
