@@ -115,11 +115,13 @@ def test_no_gradient(judge, gradient, is_fault):
     [
         ("l0/kernel", "The next weight that gets one is 'l1/kernel'."),
         ("spare/kernel", "No output of 'spare' was recorded, so check that it is called."),
+        ("cell/kernel", "got no gradient at every recorded step."),  # it has only states
     ],
 )
 def test_no_gradient_says_where_to_look(tmp_path, weight, hint):
     def change(step, _, found):
-        return {(weight, "weight"): found["l0/kernel", "weight"], (weight, "weight_grad"): None}
+        own = {(weight, "weight"): found["l0/kernel", "weight"], (weight, "weight_grad"): None}
+        return own | {("cell", "state"): np.ones((2, 3, 4))}
 
     tensors, facts = network(change=change)
     facts[weight] = {"layer": weight.partition("/")[0]}

@@ -78,7 +78,7 @@ def no_gradient(history: History) -> Iterator[Finding]:
 
 def _where_to_look(history: History, first: str, lacking: Collection[str]) -> str:
     layer = history.facts(first).get("layer")
-    outputs = history.names("activation")
+    outputs = [*history.names("activation"), *history.names("state")]
     called = {*outputs, *(name.partition(":")[0] for name in outputs)}
     if layer and called and layer not in called:  # so it has no place in the forward order
         return f" No output of {layer!r} was recorded, so check that it is called."
