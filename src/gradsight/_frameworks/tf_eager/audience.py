@@ -53,7 +53,7 @@ def offer(values: Array) -> Any:
 
 def receive(parcel: Parcel) -> None:
     for listener in list(listeners):
-        with _Work(listener.observer, "reading a training step"):
+        with work(listener, "reading a training step"):
             listener.receive(parcel)
 
 
@@ -79,9 +79,13 @@ class _Work(Guard):
         return super().__exit__(*failure)
 
 
+def work(listener: "Listener", task: str) -> Guard:
+    return _Work(listener.observer, task)
+
+
 def guard(task: str) -> AbstractContextManager[None]:
     """`Observer.guard` for work that is done once for all."""
-    return _Work(listeners[-1].observer, task) if listeners else working()
+    return work(listeners[-1], task) if listeners else working()
 
 
 def at_work() -> bool:

@@ -114,7 +114,7 @@ class Listener:
         """End a step by hand, which has no call that marks its end."""
         if self._assigned and self._by_hand:
             weights, self._assigned = list(self._assigned.values()), {}
-            with self.observer.guard("reading a training step"), audience.working():
+            with audience.work(self, "reading a training step"):
                 self._add_passes(self._by_hand, weights, self._passes.take(weights, None), {})
                 self._finish(self._by_hand, None, {})
 

@@ -54,13 +54,13 @@ def _run(
             SEEN_GRAPHS.add(session.graph)
             with watch.observer.guard("reading the graph"):
                 plans += [(watch, plan) for plan in watch.plans(request)]
-    for watch, _ in plans if handle is not None else ():
-        watch.observer.warn(
-            "partial run",
-            "a step taken by partial_run is not recorded, because no fetch can be added to one. "
-            "Take it with session.run.",
-        )
-    if not plans or handle is not None:
+    if not plans or handle is not None:  # a handle means a partial run
+        for watch, _ in plans:
+            watch.observer.warn(
+                "partial run",
+                "a step taken by partial_run is not recorded, because no fetch can be added to "
+                "one. Take it with session.run.",
+            )
         return run(session, handle, fetches, feeds, *options)
 
     try:
