@@ -5,7 +5,7 @@ import tensorflow.compat.v1 as tf
 
 import gradsight as gs
 
-tf.disable_eager_execution()
+tf.disable_v2_behavior()
 tf.set_random_seed(0)
 
 x = tf.placeholder(tf.float32, [None, 2])

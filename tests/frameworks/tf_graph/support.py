@@ -15,17 +15,20 @@ Y = np.random.default_rng(1).normal(size=(5, 3)).astype("float32")
 
 @contextmanager
 def dialect_graph(dialect):
-    """Resource variables with functional control flow, or ref variables with Switch and Merge."""
-    modern = dialect == "resource"
-    if not modern:
-        v1.disable_control_flow_v2()
+    """TensorFlow 2's defaults, or the line that the manual begins a graph program with.
+
+    That line brings ref variables, Switch and Merge, and shapes made of `Dimension` objects.
+    """
+    if dialect == "ref":
+        v1.disable_v2_behavior()
     try:
         with tf.Graph().as_default() as graph:
-            v1.get_variable_scope().set_use_resource(modern)
             v1.set_random_seed(1)
             yield graph
     finally:
-        v1.enable_control_flow_v2()
+        if dialect == "ref":
+            v1.reset_default_graph()  # or eager execution refuses to come back
+            v1.enable_v2_behavior()
 
 
 def session(graph=None, kind=v1.Session):

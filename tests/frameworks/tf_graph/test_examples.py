@@ -35,3 +35,20 @@ def test_an_unedited_dynamic_rnn_is_followed_through_time(pytestconfig, tmp_path
     last = gs.load(tmp_path / "run").timesteps(CELL).query("step == step.max()")
     assert list(last.time) == list(range(12))
     assert np.all(last.norm > 0)
+
+
+def test_single_weights_of_an_unedited_graph_script_become_curves(tmp_path):
+    script = tmp_path / "old.py"
+    script.write_text(
+        "import tensorflow.compat.v1 as tf\n"
+        "tf.disable_v2_behavior()\n"
+        "w = tf.Variable(tf.ones([5, 1]), name='w')\n"
+        "train = tf.train.GradientDescentOptimizer(0.25).minimize(tf.reduce_sum(w * w))\n"
+        "with tf.Session() as session:\n"
+        "    session.run(w.initializer)\n"
+        "    for _ in range(3):\n"
+        "        session.run(train)\n"
+    )
+    options = ["--dir", tmp_path / "run", "--elements", "w[2, 0]"]
+    subprocess.run([sys.executable, "-m", "gradsight", "run", *options, script], check=True)
+    assert list(gs.load(tmp_path / "run").elements("w").value) == [1, 0.5, 0.25]

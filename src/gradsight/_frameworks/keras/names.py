@@ -79,7 +79,7 @@ class Names:
         self._adopt([weight for weight in weights if self.of(weight) is None])
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {self._names[weight] or "": tuple(weight.shape) for weight in self._owners}
+        return {self._names[w] or "": tuple(map(int, w.shape)) for w in self._owners}
 
     def _adopt(self, targets: Sequence[Any]) -> None:
         if not targets:

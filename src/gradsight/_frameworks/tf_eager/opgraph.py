@@ -16,6 +16,7 @@ from gradsight._frameworks.tf_eager.names import Names, modules_of
 from gradsight._frameworks.tf_eager.oplog import OpLog
 from gradsight._frameworks.tf_nodes import probe
 from gradsight._frameworks.tf_nodes.roles import role_of
+from gradsight._frameworks.tf_nodes.shapes import full_shape
 
 _OWN_ROLES: dict[str, Role] = {CUSTOM: "custom", CALL: "call"}
 
@@ -110,7 +111,7 @@ class GraphMaker(EagerGraphMaker[Value]):
             weight.is_restricted = handle in log.restricted
             self.graph.weights[name] = weight
             self._add_leaf(handle, name, "VarHandleOp", "weight")
-            self.graph.specs[name] = Spec(tuple(variable.shape), variable.dtype.name)
+            self.graph.specs[name] = Spec(full_shape(variable), variable.dtype.name)
             self.graph.values[name] = variable.numpy()
 
     def _models(self, nodes: list[Node]) -> Iterator[tuple[Any, str | None]]:

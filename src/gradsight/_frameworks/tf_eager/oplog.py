@@ -30,6 +30,7 @@ from gradsight._frameworks.tf_eager.logged import (
     on_arrays,
 )
 from gradsight._frameworks.tf_nodes.roles import role_of
+from gradsight._frameworks.tf_nodes.shapes import full_shape
 
 _SEEDS = ("seed", "seed2")
 
@@ -78,7 +79,7 @@ class OpLog:
             return known
         opaque = tensor.dtype in (tf.resource, tf.variant)
         array = None if opaque else np.asarray(private.host_memory(tensor))
-        spec = Spec(tuple(tensor.shape), tensor.dtype.name)
+        spec = Spec(full_shape(tensor), tensor.dtype.name)
         value = self._values[tensor] = Value(spec, array, private.tensor_id(tensor))
         if array is not None and (kept := audience.offer(array)) is not array:
             value.array, value.summary = None, kept

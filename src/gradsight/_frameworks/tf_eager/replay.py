@@ -23,6 +23,7 @@ from gradsight._frameworks.tf_eager.side_pass import (
     keeps_masks,
     outputs_and_states,
 )
+from gradsight._frameworks.tf_nodes.shapes import full_shape
 
 # How far the replayed last output may lie from the real one, by the size of a number in bytes.
 _ROUNDING = {2: 5e-2, 4: 1e-3, 8: 1e-6}
@@ -47,7 +48,7 @@ class _Traces:
 
     def run(self, layer: Any, structure: Structure, training: bool, copies: dict[int, Any]) -> Any:
         flat = tf.nest.flatten(structure)
-        shapes = tuple(tuple(x.shape) for x in flat)
+        shapes = tuple(map(full_shape, flat))
         has_room = shapes in self._compiled or len(self._compiled) < _MOST_SHAPES
         due = self._work[shapes] >= _WORK_BEFORE_COMPILING and has_room
         # A stock cell draws no random numbers here, which XLA would draw differently.

@@ -19,6 +19,7 @@ from gradsight._frameworks.keras.private import backend_variable
 from gradsight._frameworks.tf_eager import audience, names, oplog
 from gradsight._frameworks.tf_eager.views import Masked, OnesElsewhere, View
 from gradsight._frameworks.tf_nodes.block import Block, classify
+from gradsight._frameworks.tf_nodes.shapes import full_shape
 
 EVER_RESTRICTED: IdentityMap[None] = IdentityMap()  # a trace keeps to it after the block
 
@@ -67,7 +68,7 @@ class _Restriction:
             return classify(backend_variable(item))
 
         return [
-            (variable, Part.of(_name(variable), tuple(variable.shape), index, as_index))
+            (variable, Part.of(_name(variable), full_shape(variable), index, as_index))
             for variable, index in self._given
         ]
 

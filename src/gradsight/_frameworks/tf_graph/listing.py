@@ -12,6 +12,7 @@ from gradsight._frameworks.tf_graph.variables import Variable
 from gradsight._frameworks.tf_graph.wiring import CARRIERS, VARIABLES, Edge, Op, called_functions
 from gradsight._frameworks.tf_nodes import probe
 from gradsight._frameworks.tf_nodes.roles import role_of
+from gradsight._frameworks.tf_nodes.shapes import static_shape
 
 _COPIES = CARRIERS | {"NextIteration", "RefNextIteration", "RefExit"}
 
@@ -144,5 +145,4 @@ class Attributes(Mapping[str, Any]):
 def spec_of(edge: Edge) -> neutral.Spec:
     """A variable's handle stands for its value."""
     typed = Variable(edge.op) if edge.op.type in VARIABLES else edge
-    shape = None if typed.shape.rank is None else tuple(typed.shape.as_list())
-    return neutral.Spec(shape, typed.dtype.base_dtype.name)
+    return neutral.Spec(static_shape(typed), typed.dtype.base_dtype.name)

@@ -20,6 +20,7 @@ from gradsight._frameworks.tf_graph.own_state import state_of
 from gradsight._frameworks.tf_graph.variables import RESTRICTING, SCRATCH
 from gradsight._frameworks.tf_graph.wiring import Op
 from gradsight._frameworks.tf_nodes.block import Block, classify
+from gradsight._frameworks.tf_nodes.shapes import full_shape, static_shape
 
 v1 = tf.compat.v1
 Pairs = list[tuple[Any, Any]]  # gradients and their variables
@@ -39,7 +40,7 @@ def restrict(
                 "A tf.compat.v1 optimizer can be restricted in a graph only. For eager code and "
                 "tf.function, use a Keras optimizer."
             )
-    chosen = [(v, Part.of(v.op.name, tuple(v.shape), index, classify)) for v, index in parts]
+    chosen = [(v, Part.of(v.op.name, full_shape(v), index, classify)) for v, index in parts]
     return _hooked(optimizer, partial(_apply, optimizer, chosen, on_update))
 
 
@@ -113,7 +114,7 @@ def _scratch(variable: Any, block: Block) -> tuple[Any, Any]:
     values, is_resource = block.read(variable), variable.op.type == "VarHandleOp"
     with variable.graph.name_scope(None):
         scratch = v1.Variable(
-            lambda: tf.zeros([size or 0 for size in values.shape], values.dtype),
+            lambda: tf.zeros([size or 0 for size in static_shape(values) or ()], values.dtype),
             trainable=False,
             collections=[],
             name=f"{variable.op.name}/{SCRATCH}",

@@ -20,6 +20,7 @@ from gradsight._frameworks.tf_graph.plan import StepPlan
 from gradsight._frameworks.tf_graph.saved import Saved
 from gradsight._frameworks.tf_graph.variables import Variable
 from gradsight._frameworks.tf_graph.wiring import Edge, Results, op_of
+from gradsight._frameworks.tf_nodes.shapes import full_shape
 
 _MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
 
@@ -152,8 +153,8 @@ class SessionWatch:
 
     def _announce(self, graph: tf.Graph, trained: Iterable[Variable]) -> None:
         listed = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
-        shapes = {v.name.removesuffix(":0"): v.shape for v in (*listed, *trained)}
-        known = {name: tuple(shape) for name, shape in shapes.items() if shape.is_fully_defined()}
+        sized = (v for v in (*listed, *trained) if v.shape.is_fully_defined())
+        known = {v.name.removesuffix(":0"): full_shape(v) for v in sized}
         if known and graph not in self._announced:
             self._announced.add(graph)
             self.observer.announce(known)

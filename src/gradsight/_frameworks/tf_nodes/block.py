@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from gradsight._core.parts import Late, Part, Pick
 from gradsight._frameworks.tf_nodes import private
+from gradsight._frameworks.tf_nodes.shapes import static_shape
 
 
 def classify(item: Any) -> Any:
@@ -21,8 +22,7 @@ def classify(item: Any) -> Any:
     if tf.executing_eagerly() or (isinstance(item, tf.Tensor) and not tf.is_symbolic_tensor(item)):
         return item.numpy()
     tensor = tf.convert_to_tensor(item)
-    shape = None if tensor.shape.rank is None else tuple(tensor.shape)
-    return Late(tensor, tensor.dtype.name, shape)
+    return Late(tensor, tensor.dtype.name, static_shape(tensor))
 
 
 class Block:
@@ -83,7 +83,7 @@ class Block:
     @cached_property
     def mask(self) -> Any:
         """True at the chosen elements, in the variable's shape."""
-        shape, depth = self._part.shape, self.coordinates.shape[-1]
+        shape, depth = self._part.shape, int(self.coordinates.shape[-1])
         ones = tf.ones(tf.shape(self.coordinates)[:-1], tf.int32)
         leading = tf.scatter_nd(self.coordinates, ones, tf.constant(shape[:depth], tf.int64))
         return tf.broadcast_to(leading[(..., *[None] * (len(shape) - depth))] > 0, shape)
