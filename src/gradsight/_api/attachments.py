@@ -24,12 +24,21 @@ class Attachments:
         adapters = {_frameworks.for_target(each) for each in targets or [target]}
         if len(adapters) > 1:
             raise GradsightError("These targets are trained in different ways. Watch each alone.")
-        self._attachments.append(adapters.pop().attach(self._observer, targets, _listed(optimizer)))
+        self._report_failures()
+        if adapter := adapters.pop():
+            self._attachments.append(adapter.attach(self._observer, targets, _listed(optimizer)))
 
-    def _attach_to_all(self, adapter: Adapter) -> None:
-        if not self._closed:
+    def _attach_to_all(self, adapter: Adapter | None) -> None:
+        if self._closed:
+            return
+        self._report_failures()
+        if adapter:
             with self._observer.guard("hooking into the framework"):
                 self._attachments.append(adapter.attach(self._observer, [], []))
+
+    def _report_failures(self) -> None:
+        for framework, why in _frameworks.failures.items():
+            self._observer.warn(f"failure: {framework}", why)
 
     def flush(self) -> None:
         for attachment in self._attachments:

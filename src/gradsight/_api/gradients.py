@@ -18,7 +18,7 @@ def why_none(loss: Any, x: Any) -> Finding | None:
     for adapter in _frameworks.in_play():
         if traced := adapter.trace(loss, x):
             return why_no_gradient(*traced, in_function=callable(loss))
-    raise GradsightError(
+    raise _frameworks.refusal(
         "why_none takes a graph's tensor or a function that computes the loss, and then a variable "
         f"or a tensor. It got a {type(loss).__name__} and a {type(x).__name__}. For eager code, "
         "write gs.why_none(lambda: loss_of(batch), x)."

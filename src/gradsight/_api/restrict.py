@@ -42,7 +42,7 @@ class _Restriction:
         for adapter in _frameworks.in_play():
             if hooks := adapter.restrict(self._optimizer, self._parts, self._count_update):
                 return self._hooks.enter_context(hooks)
-        raise GradsightError(
+        raise _frameworks.refusal(
             f"Cannot restrict a {type(self._optimizer).__name__}. Pass a torch optimizer, a "
             "Keras 3 optimizer or compiled model on TensorFlow, or a tf.compat.v1 optimizer while "
             "a graph is built."

@@ -1,5 +1,6 @@
 """`gs.snapshot`, `gs.objective`, `gs.objectives` and `gs.check`: one step, taken and undone."""
 
+import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -133,14 +134,19 @@ class Steps:
         name = optimizer if isinstance(optimizer, str) else None
         if optimizer is not None and name is None:
             call = replace(call, optimizers=[optimizer])
+        adapters = _frameworks.in_play()
+        if _frameworks.failures and inspect.isroutine(call.step):
+            raise _frameworks.refusal(
+                "The function is not called, as its step might not be undone."
+            )
         with ExitStack() as undo:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
-            for adapter in _frameworks.in_play():  # a function may be any framework's
+            for adapter in adapters:  # a function may be any framework's
                 if rehearsal := adapter.rehearse(collector, call):
                     call = replace(call, within=undo.enter_context(rehearsal))
             if call.within is None:
-                raise GradsightError(
+                raise _frameworks.refusal(
                     f"A {type(call.step).__name__} is no training step. Pass a train op, a "
                     "compiled Keras model and a batch, or a function that takes one step."
                 )

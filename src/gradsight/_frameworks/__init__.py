@@ -1,8 +1,9 @@
 """One adapter a framework. An adapter is imported only once the user has imported its framework."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from importlib.metadata import version
 from typing import Any, cast
 
 from gradsight._core.errors import GradsightError
@@ -18,35 +19,64 @@ _FRAMEWORKS = {
     "tf_eager": "tensorflow",
     "pytorch": "torch",
 }
+_SUPPORTED = {"keras": "3.16", "tensorflow": "2.18 to 2.22", "torch": "2.6 to 2.13"}
+
+failures: dict[str, str] = {}  # why a framework cannot be watched, by its module
 
 
-def _load(folder: str) -> Adapter:
-    return cast(Adapter, import_module(f"{__name__}.{folder}"))
+def _load(folder: str) -> Adapter | None:
+    """None if the adapter cannot be imported, with the reason in `failures`."""
+    framework = _FRAMEWORKS[folder]
+    if framework in failures:
+        return None
+    try:
+        return cast(Adapter, import_module(f"{__name__}.{folder}"))
+    except Exception as error:  # noqa: BLE001  # another version may lack or break anything
+        found = getattr(sys.modules.get(framework), "__version__", "of an unknown version")
+        failures[framework] = (
+            f"version {version('gradsight')} cannot work with {framework} {found} "
+            f"({type(error).__name__}: {error}), so nothing that {framework} trains is seen. "
+            f"Install {framework} {_SUPPORTED[framework]}, or a later gradsight."
+        )
+        return None
 
 
-def in_play() -> Iterator[Adapter]:
-    return (_load(folder) for folder, module in _FRAMEWORKS.items() if module in sys.modules)
+def in_play() -> list[Adapter]:
+    imported = (folder for folder, module in _FRAMEWORKS.items() if sys.modules.get(module))
+    return list(filter(None, map(_load, imported)))
+
+
+def refusal(message: str) -> GradsightError:
+    """For what no adapter has taken, which may be because the right one did not load."""
+    return GradsightError(" ".join([message, *(f"gradsight {why}" for why in failures.values())]))
 
 
 def tap(value: Any, name: str) -> None:
-    if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
-        # torch.compile follows an import statement, and would break its graph at `in_play`.
-        from gradsight._frameworks.pytorch.forward import note_compiled_tap
-
-        note_compiled_tap(name)
+    if sys.modules.get("torch") and sys.modules["torch"].compiler.is_compiling():
+        _note_compiled_tap(name)
         return
     for adapter in in_play():
         adapter.tap(value, name)
 
 
-def for_target(target: object) -> Adapter:
-    for adapter in in_play():
-        if adapter.claims(target):
-            return adapter
-    raise GradsightError(
-        f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, an nn.Module, "
-        "variables, a list of these, or a tf.compat.v1 session."
-    )
+def _note_compiled_tap(name: str) -> None:
+    if pytorch := sys.modules.get(f"{__name__}.pytorch"):
+        pytorch.note_compiled_tap(name)
+
+
+# torch.compile calls a function with this mark while it traces, and does not look inside.
+vars(_note_compiled_tap)["_dynamo_marked_constant"] = True
+
+
+def for_target(target: object) -> Adapter | None:
+    """None if it may belong to an adapter that did not load."""
+    adapter = next((adapter for adapter in in_play() if adapter.claims(target)), None)
+    if adapter is None and not failures:
+        raise GradsightError(
+            f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, an "
+            "nn.Module, variables, a list of these, or a tf.compat.v1 session."
+        )
+    return adapter
 
 
 def launch() -> Launch:
@@ -57,18 +87,18 @@ def launch() -> Launch:
 
 def objectives_in_graph(graph_or_op: Any) -> list[Objective] | None:
     """Read without running anything. None for what is not a graph or a part of one."""
-    if "tensorflow" not in sys.modules:
+    if "tensorflow" not in sys.modules or not _load("tf_graph"):
         return None
     return import_module(f"{__name__}.tf_graph").objectives(graph_or_op)
 
 
 def gradients_in_graph(loss: Any, tensors: Sequence[Any]) -> list[Any | None]:
-    if "tensorflow" not in sys.modules:
-        raise GradsightError("gs.gradients is for a TensorFlow graph. Use gs.snapshot elsewhere.")
+    if "tensorflow" not in sys.modules or not _load("tf_graph"):
+        raise refusal("gs.gradients is for a TensorFlow graph. Use gs.snapshot elsewhere.")
     return import_module(f"{__name__}.tf_graph").gradients(loss, tensors)
 
 
-def when_in_play(callback: Callable[[Adapter], None]) -> None:
+def when_in_play(callback: Callable[[Adapter | None], None]) -> None:
     """Call back with each adapter as soon as the program has imported its framework.
 
     Importing it ourselves would come before the environment variables that a script sets for it.

@@ -126,5 +126,5 @@ class QuietCollector(Collector):
         return False
 
     def warn(self, topic: str, message: str) -> None:
-        if topic == "failure":
+        if topic.startswith("failure"):
             super().warn(topic, message)

@@ -5,8 +5,6 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-SUPPORTED = "Keras 3.16 and tf_keras 2.22"
-
 
 def flavours() -> list[ModuleType]:
     """Keras 3 and tf_keras, as far as the user has imported them."""

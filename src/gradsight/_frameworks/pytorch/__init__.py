@@ -13,7 +13,7 @@ import torch
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Attachment, Observer
 from gradsight._frameworks.pytorch import hooks, names
-from gradsight._frameworks.pytorch.forward import tap
+from gradsight._frameworks.pytorch.forward import note_compiled_tap, tap
 from gradsight._frameworks.pytorch.listener import Listener
 from gradsight._frameworks.pytorch.rehearsal import rehearse, trace
 from gradsight._frameworks.pytorch.restriction import restrict
@@ -23,6 +23,7 @@ __all__ = [
     "attach",
     "claims",
     "count_optimizers",
+    "note_compiled_tap",
     "rank_and_world_size",
     "rehearse",
     "restrict",

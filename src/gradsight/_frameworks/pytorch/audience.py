@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 listeners: list["Listener"] = []
 _working: list[None] = []  # not by thread: autograd runs an accelerator's hooks on its own
 
-os.register_at_fork(after_in_child=listeners.clear)  # a DataLoader's worker records nothing
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=listeners.clear)  # a DataLoader's worker records nothing
 
 
 @private.uncompiled

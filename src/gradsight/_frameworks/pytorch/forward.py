@@ -34,7 +34,6 @@ def tap(value: Any, name: str) -> None:
         audience.tell(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
 
 
-@private.run_by_compiler
 def note_compiled_tap(name: str) -> None:
     audience.tell(f"tapping {name!r}", lambda listener: listener.calls.expect_tap(name))
 

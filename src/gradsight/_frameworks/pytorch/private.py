@@ -2,26 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.utils import _python_dispatch, _pytree
 
-from gradsight._core.errors import GradsightError
+from gradsight._core.source import live_frames
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-try:
-    from torch._C._dynamo import eval_frame
-
-    _SKIP = eval_frame._FrameAction.SKIP
-    _NOT_COMPILED = eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-    torch.nn.Module._compiled_call_impl, eval_frame.get_eval_frame_callback  # noqa: B018
-except (ImportError, AttributeError) as error:
-    raise GradsightError(
-        f"PyTorch {torch.__version__} lacks something that gradsight needs ({error}). "
-        "It is tested with PyTorch 2.13."
-    ) from error
+_FrameAction = getattr(eval_frame, "_FrameAction", None)  # from 2.7
+# All optimizers share this function, which runs their hooks around the step.
+STEP_WITH_HOOKS = torch.optim.Optimizer.profile_hook_step(lambda: None)
+torch.nn.Module._compiled_call_impl  # noqa: B018  # without it, no module would be seen
 
 # What a module calls in place of its usual way, if not None. Unlike a hook it is neither saved with
 # the module nor seen by the compiler, and it leaves the fast paths open.
@@ -38,16 +32,39 @@ def is_calling(frame: Any) -> bool:
     return frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
 
 
+def step_frame() -> Any:
+    """The frame of the innermost `optimizer.step` under way."""
+    return next(frame for frame in live_frames() if frame.f_code is STEP_WITH_HOOKS.__code__)
+
+
 def uncompiled(function: F) -> F:
     """Keep the compiler out of our own code, when compiled code calls it after a graph break."""
-    eval_frame.set_code_exec_strategy(function.__code__, _NOT_COMPILED)
-    return function
+    if _FrameAction:
+        strategy = eval_frame._FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    @functools.wraps(function)
+    def with_compiler_off(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        callback = eval_frame.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            eval_frame.set_eval_frame(callback)
+
+    skip_frame(with_compiler_off)
+    return cast(F, with_compiler_off)
 
 
 def skip_frame(function: F) -> F:
     """The same for this function alone: what it calls is compiled as it would be without us."""
-    strategy = eval_frame._FrameExecStrategy(_SKIP, eval_frame._FrameAction.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    if _FrameAction:
+        strategy = eval_frame._FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        eval_frame.skip_code(function.__code__)
     return function
 
 
@@ -68,8 +85,12 @@ def wrapped_module(module: Any) -> Any | None:
 
 
 def _shard_groups(module: Any) -> list[Any]:
-    is_sharded = hasattr(type(module), "_get_fsdp_state")
-    return module._get_fsdp_state()._fsdp_param_groups if is_sharded else []
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):  # from 2.12
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def stand_ins(module: Any) -> list[tuple[Any, Any]]:
@@ -176,7 +197,10 @@ def version_of(tensor: Any) -> int | None:
 
 
 def set_version(tensor: Any, version: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+    if torch.__version__ < "2.7":
+        torch._C._autograd._unsafe_set_version_counter(tensor, version)
+    else:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def buffers_of(module: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.ASGD, optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
     *(optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
 )
-_BY_MATRIX = (optim.Adafactor, optim.Muon)
+_BY_MATRIX = tuple(getattr(optim, name) for name in ("Adafactor", "Muon") if hasattr(optim, name))
 
 
 def is_plain(optimizer: Any) -> bool:

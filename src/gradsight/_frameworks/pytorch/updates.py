@@ -1,6 +1,5 @@
 """Tells the listeners when an optimizer begins and ends a step."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -28,9 +27,7 @@ def install(patches: Patches, cleanup: ExitStack) -> None:
     cleanup.enter_context(register_optimizer_step_post_hook(_after))
     patches.wrap(torch.optim.Optimizer, "add_param_group", _add_param_group)
     private.skip_frame(patches.wrap(torch.amp.GradScaler, "step", _scaled_step))
-    # All optimizers share the function that runs these hooks. It has no op to compile, and the
-    # step inside it is still compiled.
-    private.skip_frame(torch.optim.Optimizer.profile_hook_step(lambda: None))
+    private.skip_frame(private.STEP_WITH_HOOKS)  # the step inside it is still compiled
 
 
 def is_stepping() -> bool:
@@ -41,7 +38,7 @@ def is_stepping() -> bool:
 def _before(optimizer: Any, *_: Any) -> None:
     if torch.compiler.is_compiling() or audience.at_work() or is_stepping():
         return
-    _State.frame = sys._getframe(1)
+    _State.frame = private.step_frame()
     _State.begun += 1
     audience.tell("reading the weights before a step", lambda each: each.begin_update(optimizer))
 
@@ -50,7 +47,7 @@ def _before(optimizer: Any, *_: Any) -> None:
 def _after(optimizer: Any, *_: Any) -> None:
     if torch.compiler.is_compiling():
         _note_compiled(optimizer)
-    elif _State.frame is sys._getframe(1):
+    elif _State.frame is private.step_frame():
         _State.frame = None
         # A fused optimizer is called for an overflowing step too, and told to skip it.
         _end(optimizer, skipped=getattr(optimizer, "found_inf", 0))

@@ -7,46 +7,37 @@ from typing import Any
 
 import tensorflow as tf
 import wrapt
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.distribute import mirrored_run, mirrored_strategy, values
+from tensorflow.python.eager import backprop, context, core, execute, record
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.framework import auto_control_deps_utils, ops
+from tensorflow.python.ops import (
+    control_flow_util,
+    custom_gradient,
+    list_ops,
+    resource_variable_ops,
+    script_ops,
+    while_v2,
+)
+from tensorflow.python.saved_model import save_context
 
-from gradsight._core.errors import GradsightError
 from gradsight._core.patches import Patches
-from gradsight._frameworks.keras.private import SUPPORTED as SUPPORTED_KERAS
 
-try:
-    from tensorflow.python import pywrap_tfe
-    from tensorflow.python.distribute import mirrored_run, mirrored_strategy, values
-    from tensorflow.python.eager import backprop, context, core, execute, record
-    from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-    from tensorflow.python.framework import auto_control_deps_utils, ops
-    from tensorflow.python.ops import (
-        control_flow_util,
-        custom_gradient,
-        list_ops,
-        resource_variable_ops,
-        script_ops,
-        while_v2,
-    )
-    from tensorflow.python.saved_model import save_context
-
-    ConcreteFunction = concrete_function.ConcreteFunction
-    Function = polymorphic_function.Function
-    ResourceVariable = resource_variable_ops.ResourceVariable
-    BaseVariable = resource_variable_ops.BaseResourceVariable
-    DistributedVariable = values.DistributedVariable
-    MirroredExtended = mirrored_strategy.MirroredExtended
-    RUN_REPLICAS = mirrored_run, "_call_for_each_replica"
-    LOOP_GRADIENT = while_v2, while_v2._grad_fn.__name__
-    stop_recording = record.stop_recording
-    in_save_context = save_context.in_save_context
-    EagerTensorBase = ops._EagerTensorBase
-    next_tensor_id = ops.uid
-    _call_flat = ConcreteFunction._call_flat
-    _gradient_function = backprop._gradient_function
-except (ImportError, AttributeError) as error:
-    raise GradsightError(
-        f"TensorFlow {tf.__version__} lacks something that gradsight needs ({error}). "
-        f"It is tested with TensorFlow 2.22, {SUPPORTED_KERAS}."
-    ) from error
+ConcreteFunction = concrete_function.ConcreteFunction
+Function = polymorphic_function.Function
+ResourceVariable = resource_variable_ops.ResourceVariable
+BaseVariable = resource_variable_ops.BaseResourceVariable
+DistributedVariable = values.DistributedVariable
+MirroredExtended = mirrored_strategy.MirroredExtended
+RUN_REPLICAS = mirrored_run, "_call_for_each_replica"
+LOOP_GRADIENT = while_v2, while_v2._grad_fn.__name__
+stop_recording = record.stop_recording
+in_save_context = save_context.in_save_context
+EagerTensorBase = ops._EagerTensorBase
+next_tensor_id = ops.uid
+_call_flat = ConcreteFunction._call_flat
+_gradient_function = backprop._gradient_function
 
 CALL, TAPE_ON, TAPE_OFF = "_call_flat", "_push_tape", "_pop_tape"
 

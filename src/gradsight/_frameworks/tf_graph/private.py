@@ -5,26 +5,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.variable_pb2 import VariableDef
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.client.session import BaseSession, _FetchMapper
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+from tensorflow.python.ops import control_flow_ops, control_flow_util
+from tensorflow.python.training.monitored_session import _MonitoredSession
+from tensorflow.python.training.optimizer import _var_key
 
-from gradsight._core.errors import GradsightError
 from gradsight._core.patches import Patches
 
-try:
-    from tensorflow.core.framework.variable_pb2 import VariableDef
-    from tensorflow.core.protobuf.config_pb2 import CallableOptions
-    from tensorflow.python.client import pywrap_tf_session
-    from tensorflow.python.client.session import BaseSession, _FetchMapper
-    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
-    from tensorflow.python.ops import control_flow_ops, control_flow_util
-    from tensorflow.python.training.monitored_session import _MonitoredSession
-    from tensorflow.python.training.optimizer import _var_key
-
-    BaseSession._run, tf.Graph._get_function, control_flow_ops._Enter  # noqa: B018
-except (ImportError, AttributeError) as error:
-    raise GradsightError(
-        f"Sessions of TensorFlow {tf.__version__} cannot be watched ({error}). "
-        "Install a version from 2.18 to 2.22."
-    ) from error
+BaseSession._run, tf.Graph._get_function, control_flow_ops._Enter  # noqa: B018
 
 Session: Any = BaseSession
 MonitoredSession: Any = _MonitoredSession

@@ -4,23 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.python.framework import kernels, op_def_library, op_def_registry
+from tensorflow.python.ops import control_flow_util
 
-from gradsight._core.errors import GradsightError
-
-try:
-    from tensorflow.core.protobuf.config_pb2 import CallableOptions
-    from tensorflow.python.framework import kernels, op_def_library, op_def_registry
-    from tensorflow.python.ops import control_flow_util
-
-    op_definition = op_def_registry.get
-    registered_kernels = kernels.get_registered_kernels_for_op
-    _make_callable = tf.compat.v1.Session._make_callable_from_options
-    _attr_value = op_def_library.value_to_attr_value
-except (ImportError, AttributeError) as error:
-    raise GradsightError(
-        f"TensorFlow {tf.__version__} lacks something that gradsight needs ({error}). "
-        "It is tested with TensorFlow 2.22."
-    ) from error
+op_definition = op_def_registry.get
+registered_kernels = kernels.get_registered_kernels_for_op
+_make_callable = tf.compat.v1.Session._make_callable_from_options
+_attr_value = op_def_library.value_to_attr_value
 
 
 def attr_values(op_type: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
