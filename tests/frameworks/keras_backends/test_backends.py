@@ -13,7 +13,8 @@ HERE = Path(__file__).parent
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_conformance_and_cases(backend):
-    files = ["tests/conformance/test_conformance.py", HERE / "cases.py"]
+    files = [f"tests/conformance/test_{name}.py" for name in ("conformance", "branched")]
+    files.append(HERE / "cases.py")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-rp", "-p", "no:cacheprovider", *files],
         cwd=HERE.parents[2],
