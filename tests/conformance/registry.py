@@ -34,7 +34,7 @@ def mode(name, **traits):
 
 def all_modes():
     for file in sorted((Path(__file__).parent / "modes").glob("*.py")):
-        # Keras has one backend a process. See tests/frameworks/keras_backends for the others.
+        # Keras has one backend a process. See tests/adapters/keras for the others.
         if (file.stem == "keras_backends") == (os.environ["KERAS_BACKEND"] != "tensorflow"):
             import_module(f"tests.conformance.modes.{file.stem}")
     return MODES

@@ -11,7 +11,7 @@ import tensorflow as tf
 import torch
 
 import gradsight as gs
-from tests.frameworks.tf_graph.support import dialect_graph, session, v1
+from tests.adapters.tensorflow.session.support import dialect_graph, session, v1
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(32, 4)).astype(np.float32)

@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 
 import gradsight as gs
+from gradsight._adapters.tensorflow.tape import compat
 from gradsight._checks.non_finite import first_non_finite
 from gradsight._cli.debug import size
-from gradsight._frameworks.tf_eager import private
 
 v1 = tf.compat.v1
 X = np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)
@@ -101,7 +101,7 @@ def test_the_loss_scale_is_divided_out_of_a_gradients_statistics():
 
 
 def test_eager_values_are_let_go_while_the_step_runs(monkeypatch):
-    arrays, alive, usual = [], [], private.host_memory
+    arrays, alive, usual = [], [], compat.host_memory
 
     def spy(tensor):
         array = usual(tensor)
@@ -110,7 +110,7 @@ def test_eager_values_are_let_go_while_the_step_runs(monkeypatch):
             alive.append(sum(each() is not None for each in arrays))
         return array
 
-    monkeypatch.setattr(private, "host_memory", spy)
+    monkeypatch.setattr(compat, "host_memory", spy)
     eagerly()
     unlimited = max(alive)
     arrays.clear()

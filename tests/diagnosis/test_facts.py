@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import gradsight as gs
 from gradsight._store.reader import Reader
-from tests.frameworks.tf_graph.support import dialect_graph, session, v1, weight
+from tests.adapters.tensorflow.session.support import dialect_graph, session, v1, weight
 
 X, LABELS = np.float32(np.random.default_rng(0).normal(size=(4, 3))), np.array([0, 1, 1, 0])
 

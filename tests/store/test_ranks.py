@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import gradsight as gs
+from gradsight._adapters import launchers
 from gradsight._core.launch import Launch
 from gradsight._export import csv
 from gradsight._export.layer_table import layer_table
 from gradsight._export.tensorboard import EventWriter
-from gradsight._frameworks import launchers
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Schedule
 from gradsight._recording.selection import Selection

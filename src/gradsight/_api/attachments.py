@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from gradsight import _frameworks
+from gradsight import _adapters
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Adapter, Attachment, Observer
 
@@ -18,10 +18,10 @@ class Attachments:
 
     def attach(self, target: Any, optimizer: Any = None) -> None:
         if target is WHATEVER_TRAINS:
-            _frameworks.when_in_play(self._attach_to_all)
+            _adapters.when_in_play(self._attach_to_all)
             return
         targets = _listed(target)
-        adapters = {_frameworks.for_target(each) for each in targets or [target]}
+        adapters = {_adapters.for_target(each) for each in targets or [target]}
         if len(adapters) > 1:
             raise GradsightError("These targets are trained in different ways. Watch each alone.")
         self._report_failures()
@@ -37,7 +37,7 @@ class Attachments:
                 self._attachments.append(adapter.attach(self._observer, [], []))
 
     def _report_failures(self) -> None:
-        for framework, why in _frameworks.failures.items():
+        for framework, why in _adapters.failures.items():
             self._observer.warn(f"failure: {framework}", why)
 
     def flush(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
-from gradsight import _frameworks
+from gradsight import _adapters
 from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
 from gradsight._api.steps import Steps, judge_all, note_other_optimizers
 from gradsight._checks.case import Case
@@ -41,7 +41,7 @@ class _FirstSteps(QuietCollector):
         self._steps += 1
         if snapshot.ops and snapshot.optimizer not in self._done():
             self.firsts[snapshot.optimizer] = snapshot, self._again()
-            self.optimizers = sum(each.count_optimizers() for each in _frameworks.in_play())
+            self.optimizers = sum(each.count_optimizers() for each in _adapters.in_play())
         if len(self._done()) >= max(self.optimizers, 1) or self._steps >= _MOST_STEPS:
             raise _Enough
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradsight import _frameworks
+from gradsight import _adapters
 from gradsight._checks.why import why_no_gradient
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Finding
@@ -15,10 +15,10 @@ def why_none(loss: Any, x: Any) -> Finding | None:
         loss: A graph's tensor, or a function that computes the loss and takes no arguments.
         x: A variable or a tensor.
     """
-    for adapter in _frameworks.in_play():
+    for adapter in _adapters.in_play():
         if traced := adapter.trace(loss, x):
             return why_no_gradient(*traced, in_function=callable(loss))
-    raise _frameworks.refusal(
+    raise _adapters.refusal(
         "why_none takes a graph's tensor or a function that computes the loss, and then a variable "
         f"or a tensor. It got a {type(loss).__name__} and a {type(x).__name__}. For eager code, "
         "write gs.why_none(lambda: loss_of(batch), x)."
@@ -31,7 +31,7 @@ def gradients(loss: Any, tensors: Any) -> list[Any]:
     A tensor with no path to the loss raises, with the cause.
     """
     tensors = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
-    found = _frameworks.gradients_in_graph(loss, tensors)
+    found = _adapters.gradients_in_graph(loss, tensors)
     for tensor, gradient in zip(tensors, found, strict=True):
         if gradient is None:
             cause = why_none(loss, tensor)

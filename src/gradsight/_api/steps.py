@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsight import _checks, _frameworks
+from gradsight import _adapters, _checks
 from gradsight._checks.case import Case
 from gradsight._core import patterns
 from gradsight._core.errors import GradsightError, listing
@@ -134,19 +134,17 @@ class Steps:
         name = optimizer if isinstance(optimizer, str) else None
         if optimizer is not None and name is None:
             call = replace(call, optimizers=[optimizer])
-        adapters = _frameworks.in_play()
-        if _frameworks.failures and inspect.isroutine(call.step):
-            raise _frameworks.refusal(
-                "The function is not called, as its step might not be undone."
-            )
+        adapters = _adapters.in_play()
+        if _adapters.failures and inspect.isroutine(call.step):
+            raise _adapters.refusal("The function is not called, as its step might not be undone.")
         with ExitStack() as undo:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
             for adapter in adapters:  # a function may be any framework's
-                if rehearsal := adapter.rehearse(collector, call):
+                if rehearsal := adapter.dry_run(collector, call):
                     call = replace(call, within=undo.enter_context(rehearsal))
             if call.within is None:
-                raise _frameworks.refusal(
+                raise _adapters.refusal(
                     f"A {type(call.step).__name__} is no training step. Pass a train op, a "
                     "compiled Keras model and a batch, or a function that takes one step."
                 )
@@ -199,7 +197,7 @@ class Steps:
 
 
 def _objectives(call: StepCall, optimizer: Any) -> list[Objective]:
-    found = _frameworks.objectives_in_graph(call.step)
+    found = _adapters.objectives_in_graph(call.step)
     if found is not None:
         return [each for each in found if optimizer in (None, each.optimizer)]
     with Steps.of(call, optimizer, QuietCollector()) as steps:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from gradsight._core.findings import Finding
-from gradsight._core.ops import OpGraph, Replica
+from gradsight._core.ops import Float64Step, OpGraph
 from gradsight._core.snapshot import Snapshot
 
 
@@ -34,9 +34,9 @@ class Case:
         return self._steps[later] if later < len(self._steps) else None
 
     @cached_property
-    def replica(self) -> Replica:
+    def float64(self) -> Float64Step:
         """Of the first step. If this raises a GradsightError, the rule is listed as unchecked."""
-        return self._cleanup.enter_context(self.ops.replicate(self.ops))
+        return self._cleanup.enter_context(self.ops.in_float64(self.ops))
 
     def skip(self, code: str, reason: str) -> None:
         """Say what a rule could not check, and why."""

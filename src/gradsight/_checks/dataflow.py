@@ -9,10 +9,10 @@ from gradsight._checks import routes
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 
-class Meeting(NamedTuple):
+class WeightedOp(NamedTuple):
     """An op that applies a parameter to something computed from the data."""
 
     op: Op
@@ -69,7 +69,7 @@ class Dataflow:
         return tensor in self.weighted and tensor not in self.data
 
     @cached_property
-    def meetings(self) -> list[Meeting]:
+    def weighted_ops(self) -> list[WeightedOp]:
         """In forward order. Biases and gains are left out."""
         found = []
         for op in self.forward:
@@ -77,13 +77,13 @@ class Dataflow:
                 operands = [each for each in op.inputs if each in self.data]
                 parameters = [each for each in op.inputs if self.is_parameter(each)]
                 if operands and parameters:
-                    found.append(Meeting(op, max(operands, key=self.size), parameters[0]))
+                    found.append(WeightedOp(op, max(operands, key=self.size), parameters[0]))
         return found
 
     @cached_property
     def inner(self) -> set[str]:
         """The tensors that a weight is yet to be applied to."""
-        return set(self.ops.upstream(each.operand for each in self.meetings))
+        return set(self.ops.upstream(each.operand for each in self.weighted_ops))
 
     def users(self, tensor: str) -> list[Op]:
         """The ops that carry its values on towards the loss."""
@@ -105,7 +105,7 @@ class Dataflow:
             op = self.ops.producers[tensor]
             return op.inputs if op.role in roles else ()
 
-        return reach(tensors, sources)
+        return reachable(tensors, sources)
 
     def value(self, tensor: str) -> Array | None:
         """Its values, if they were kept, and are numbers."""

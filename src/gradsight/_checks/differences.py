@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradsight._core.errors import GradsightError
-from gradsight._core.ops import OpGraph, Replica, tensors_of
+from gradsight._core.ops import Float64Step, OpGraph, tensors_of
 from gradsight._core.tensors import Array
 
 
@@ -59,12 +59,12 @@ class Point:
     def __init__(
         self,
         ops: OpGraph,
-        replica: Replica,
+        float64: Float64Step,
         weights: Mapping[str, Array],
         held: Sequence[str],
         precisions: Mapping[str, Precision],
     ) -> None:
-        self._ops, self._replica, self._precisions = ops, replica, precisions
+        self._ops, self._replica, self._precisions = ops, float64, precisions
         self._random = np.random.default_rng(0)
         self._values: dict[str, Array] = {}
         self._gradients: dict[str, Array] = {}

@@ -1,4 +1,4 @@
-"""An experiment in the replica: change half of the examples, and see what moves."""
+"""An experiment on the float64 step: change half of the examples, and see what moves."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ class Trial:
     def __init__(
         self, case: Case, flow: Dataflow, inputs: Sequence[str], axis: int, count: int
     ) -> None:
-        self._replica, self._flow, self._count = case.replica, flow, count
+        self._replica, self._flow, self._count = case.float64, flow, count
         self._half = np.random.default_rng(0).permutation(count) < count // 2
         self._halves = self._half, ~self._half
         self._inputs = [each for each in inputs if flow.shape(each)[axis : axis + 1] == (count,)]

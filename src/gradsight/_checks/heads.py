@@ -173,7 +173,7 @@ def _is_crossed(flow: Dataflow, prediction: str, target: str, pairs: int) -> boo
         return False
     if len(flow.shape(low)) == len(flow.shape(high)):
         return False
-    if prediction not in flow.data and flow.meetings:
+    if prediction not in flow.data and flow.weighted_ops:
         return False
     if flow.shape(high)[-1] == 1:
         return True

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gradsight._checks.case import Case
-from gradsight._checks.dataflow import Dataflow, Meeting, is_batch_norm, place
+from gradsight._checks.dataflow import Dataflow, WeightedOp, is_batch_norm, place
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.ops import Op
 from gradsight._core.tensors import Array
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 # Initialisers and learning rates assume inputs of about 1, and the loss's curvature grows with
 # their square. Digits from 0 to 16 have a root mean square of 8 and train well; pixels from 0 to
@@ -27,9 +27,9 @@ LONGEST_SHAPE = 5
 
 def unused_input(case: Case) -> Iterator[Finding]:
     flow, arguments = Dataflow(case.ops), case.ops.arguments
-    live = set(reach(case.ops.losses, lambda tensor: _carriers(flow, tensor)))
+    live = set(reachable(case.ops.losses, lambda tensor: _carriers(flow, tensor)))
     is_blind = bool(flow.ops.weights) and not any(
-        tensor in live and (tensor in flow.inner or not flow.meetings) for tensor in flow.inputs
+        tensor in live and (tensor in flow.inner or not flow.weighted_ops) for tensor in flow.inputs
     )
     for name, tensors in arguments.items():
         if not live.isdisjoint(tensors) or (tensors and all(flow.size(t) == 1 for t in tensors)):
@@ -135,23 +135,25 @@ def _size(values: Array) -> float:
     return float(np.sqrt(np.square(values, dtype=float).mean()))
 
 
-def _first_meetings(flow: Dataflow) -> Iterator[tuple[Meeting, str]]:
+def _first_meetings(flow: Dataflow) -> Iterator[tuple[WeightedOp, str]]:
     """Each op that multiplies plain data by a weight, with that data."""
-    meetings = [each for each in flow.meetings if each.op.role in ("product", "convolution")]
-    if not flow.meetings:  # w * x + b
+    weighted_ops = [
+        each for each in flow.weighted_ops if each.op.role in ("product", "convolution")
+    ]
+    if not flow.weighted_ops:  # w * x + b
         products = (op for op in flow.forward if op.role == "multiply" and len(op.inputs) == 2)
         for op in products:
             for operand, parameter in (op.inputs, op.inputs[::-1]):
                 if operand in flow.data and flow.is_parameter(parameter):
-                    meetings.append(Meeting(op, operand, parameter))
+                    weighted_ops.append(WeightedOp(op, operand, parameter))
 
     def parts(tensor: str) -> Sequence[str]:
         """Features may be joined with an embedding first."""
         op = flow.ops.producers[tensor]
         return op.inputs if tensor in flow.weighted and op.role in ("copy", "move") else ()
 
-    for meeting in meetings:
-        for tensor in reach([meeting.operand], parts):
+    for meeting in weighted_ops:
+        for tensor in reachable([meeting.operand], parts):
             is_plain = tensor in flow.data and tensor not in flow.weighted
             if is_plain and flow.ops.specs[tensor].is_float:
                 yield meeting, tensor
@@ -161,5 +163,5 @@ def _is_normalised_next(flow: Dataflow, tensor: str) -> bool:
     def onward(each: str) -> list[str]:
         return [op.outputs[0] for op in flow.users(each) if op.role in ("copy", "add", "relu")]
 
-    users = (op for each in reach([tensor], onward) for op in flow.users(each))
+    users = (op for each in reachable([tensor], onward) for op in flow.users(each))
     return any(map(is_batch_norm, users))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 
 class Moment(NamedTuple):
@@ -56,7 +56,7 @@ def _hidden_behind(ops: OpGraph, outer: Op) -> list[str]:
         names = [*op.inputs, *held[op.name]]
         return [x for x in names if x not in outline.values and x not in outline.summaries]
 
-    return reach(hidden(ops.ops[outer.name]), lambda name: hidden(ops.producers[name]))
+    return reachable(hidden(ops.ops[outer.name]), lambda name: hidden(ops.producers[name]))
 
 
 def _bad_inputs(ops: OpGraph, op: Op, time: int) -> Iterator[tuple[int, str]]:

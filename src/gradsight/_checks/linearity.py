@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from gradsight._checks.case import Case
-from gradsight._checks.dataflow import Dataflow, Meeting, is_batch_norm, place
+from gradsight._checks.dataflow import Dataflow, WeightedOp, is_batch_norm, place
 from gradsight._core.errors import listing
 from gradsight._core.findings import Finding
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 # One idle junction is often a projection that was meant. This many in a row are not.
 JUNCTIONS = 2
@@ -17,12 +17,12 @@ _FACTORS = ("Depthwise", "Separable", "Attention", "LSTM", "GRU", "RNN")
 
 def linear_stack(case: Case) -> Iterator[Finding]:
     flow = Dataflow(case.ops)
-    layers = {each.result: each for each in flow.meetings if _is_plain(each)}
-    chains: dict[Meeting, list[Meeting]] = {}  # by their last layer
+    layers = {each.result: each for each in flow.weighted_ops if _is_plain(each)}
+    chains: dict[WeightedOp, list[WeightedOp]] = {}  # by their last layer
     for layer in layers.values():
         before = _feeder(flow, layer, layers)
         chains[layer] = [*(chains.pop(before, [before]) if before else []), layer]
-    every_weight = {flow.original(each.parameter) for each in flow.meetings}
+    every_weight = {flow.original(each.parameter) for each in flow.weighted_ops}
     reported = set()
     for chain in chains.values():
         idle = sum(not _is_bottleneck(flow, *pair) for pair in pairwise(chain))
@@ -43,14 +43,14 @@ def linear_stack(case: Case) -> Iterator[Finding]:
         )
 
 
-def _is_plain(layer: Meeting) -> bool:
+def _is_plain(layer: WeightedOp) -> bool:
     is_factor = any(word in (layer.op.layer_type or "") for word in _FACTORS)
     return layer.op.role in ("product", "convolution") and not is_factor
 
 
-def _feeder(flow: Dataflow, layer: Meeting, layers: dict[str, Meeting]) -> Meeting | None:
+def _feeder(flow: Dataflow, layer: WeightedOp, layers: dict[str, WeightedOp]) -> WeightedOp | None:
     """The layer whose output this one takes through linear ops only, and has to itself."""
-    path = reach([layer.operand], lambda tensor: _linear_sources(flow, tensor))
+    path = reachable([layer.operand], lambda tensor: _linear_sources(flow, tensor))
     starts = [tensor for tensor in path if not _linear_sources(flow, tensor)]
     before = layers.get(starts[0]) if len(starts) == 1 else None
     if before is None or flow.original(before.parameter) == flow.original(layer.parameter):
@@ -78,6 +78,6 @@ def _is_first(flow: Dataflow, operand: str) -> bool:
     return roles.isdisjoint(("product", "convolution", "call"))
 
 
-def _is_bottleneck(flow: Dataflow, first: Meeting, second: Meeting) -> bool:
+def _is_bottleneck(flow: Dataflow, first: WeightedOp, second: WeightedOp) -> bool:
     """A narrow middle limits the rank, which one layer would not do."""
     return flow.size(first.result) < min(flow.size(first.operand), flow.size(second.result))

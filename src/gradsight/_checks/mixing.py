@@ -56,7 +56,7 @@ def batch_mixing(case: Case) -> Iterator[Finding]:
 
 
 def _entries(flow: Dataflow) -> list[str]:
-    """Where data can be changed. A replica holds what comes of constants and noise as it was."""
+    """Where data can be changed. In float64, what comes of constants and noise stays as it was."""
     fed = flow.leaves("input")
     fixed = flow.data - flow.ops.downstream(fed) - flow.weighted
     taken = (each for op in flow.forward if op.outputs[0] in flow.weighted for each in op.inputs)
@@ -80,7 +80,7 @@ def _finding(flow: Dataflow, op: Op, evidence: str) -> Finding:
 
 def _predictions(flow: Dataflow, count: int) -> list[str]:
     """What meets a target, and both sides of the last layers: one may start out as zeros."""
-    lasts = [each for each in flow.meetings if each.result not in flow.inner]
+    lasts = [each for each in flow.weighted_ops if each.result not in flow.inner]
     found = [each.result for each in lasts] + [each.operand for each in lasts]
     for pairing in pairings(flow):
         target = pairing.target
@@ -93,7 +93,7 @@ def _predictions(flow: Dataflow, count: int) -> list[str]:
 
 
 def _bypassed_over_batch(flow: Dataflow, predictions: Sequence[str], count: int) -> Op | None:
-    """Keras's losses reach behind a last softmax, so a wrong axis never shows in the replica."""
+    """Keras's losses reach behind a last softmax, so a wrong axis never shows in a trial."""
     logits = {flow.original(each) for each in predictions}
     for op in flow.ops.ops.values():
         if op.role != "softmax" or not op.layer or op.outputs[0] in flow.tensors:
@@ -109,7 +109,7 @@ def _bypassed_over_batch(flow: Dataflow, predictions: Sequence[str], count: int)
 
 def _has_adjacency(flow: Dataflow, count: int) -> bool:
     """Whether the rows are the nodes of one graph."""
-    operands = {each.operand for each in flow.meetings}
+    operands = {each.operand for each in flow.weighted_ops}
     for op in flow.forward:
         for tensor in op.inputs:
             values = flow.value(tensor)
@@ -127,7 +127,7 @@ def _is_meant(flow: Dataflow, op: Op, prediction: str) -> bool:
     indices = (each for each in op.inputs[1:] if not flow.ops.specs[each].is_float)
     if op.role in ("lookup", "other") and any(each in flow.data for each in indices):
         return True  # a graph's edges, or the routing to experts
-    if op.outputs[0] in flow.inner or any(op is each.op for each in flow.meetings):
+    if op.outputs[0] in flow.inner or any(op is each.op for each in flow.weighted_ops):
         return False
     # Differences between neighbours and tables of pairs are the loss's own business.
     is_in_place = op.role == "other" and flow.shape(op.inputs[0]) == flow.shape(op.outputs[0])

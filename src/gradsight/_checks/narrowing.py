@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradsight._checks.differences import Point, Verdict
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 
 class Culprit(NamedTuple):
@@ -52,7 +52,7 @@ class Paths:
             users = (op for op in self._ops.consumers[source] if op.role != "shape")
             return [t for op in users for t in op.outputs if t in self._members and t not in ends]
 
-        return set(reach([tensor], results))
+        return set(reachable([tensor], results))
 
     def before(self, tensors: Iterable[str]) -> set[str]:
         """The tensors, and all that move them."""
@@ -63,7 +63,7 @@ class Paths:
             is_cut = tensor in held or op.role == "shape"
             return [] if is_cut else [each for each in op.inputs if each in self._members]
 
-        return set(reach(tensors, sources))
+        return set(reachable(tensors, sources))
 
     def results(self, op: Op) -> list[str]:
         return [tensor for tensor in op.outputs if tensor in self._members]

@@ -12,7 +12,7 @@ from gradsight._checks.routes import in_order, mention, users
 from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph, Role, tensors_of
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 from gradsight._stats.moments import Moments
 
 # An update can push a weight out of a function's domain, which only a later step shows.
@@ -115,7 +115,7 @@ def _origin(ops: OpGraph, harmed: str) -> Op | None:
     if harmed == "update":
         ends += [x for op in ops.ops.values() if op.role == "write" for x in op.inputs]
         ends += ops.weights
-    trail = reach((name for end in ends for name in suspects([end])), sources)
+    trail = reachable((name for end in ends for name in suspects([end])), sources)
     made = in_order(ops, (ops.producers[x] for x in trail if _is_bad(ops, x)))
     # An infinite constant is written on purpose, so the fault lies with the op that trips on it.
     if made and made[0].role == "constant" and not _makes_nan(ops, made[0]):

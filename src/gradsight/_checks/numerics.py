@@ -1,4 +1,4 @@
-"""Backpropagation against finite differences, on a float64 replica of the step."""
+"""Backpropagation against finite differences, on a float64 copy of the step."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -46,18 +46,18 @@ def _measure(case: Case, paths: Paths, weights: list[str]) -> tuple[Point, dict[
     The first leaves exact kinks behind, as at a ReLU of 0. The second clears a backward pass that
     took values through NumPy, which are only right where they were taken.
     """
-    ops, replica = case.ops, case.replica
+    ops, float64 = case.ops, case.float64
     precisions = _precisions(case, paths, weights)
-    real = replica.evaluate(weights, {})
+    real = float64.evaluate(weights, {})
     random = np.random.default_rng(1)
     nearby = {
         name: w + precisions[name].jitter * scale_of(w) * random.standard_normal(np.shape(w))
         for name, w in real.items()
     }
-    point = Point(ops, replica, nearby, paths.held, precisions)
+    point = Point(ops, float64, nearby, paths.held, precisions)
     verdicts = point.sift(weights) if point.is_finite else dict.fromkeys(weights, Verdict("rough"))
     doubted = [name for name in weights if verdicts[name].kind in ("wrong", "rough")]
-    if doubted and (exact := Point(ops, replica, real, paths.held, precisions)).is_finite:
+    if doubted and (exact := Point(ops, float64, real, paths.held, precisions)).is_finite:
         second = exact.sift(doubted)
         verdicts |= {name: each for name, each in second.items() if each.kind == "right"}
         wrong = [name for name in doubted if verdicts[name].kind == "wrong"]
@@ -67,7 +67,7 @@ def _measure(case: Case, paths: Paths, weights: list[str]) -> tuple[Point, dict[
 
 
 def _precisions(case: Case, paths: Paths, weights: Sequence[str]) -> dict[str, Precision]:
-    ops, coarse = case.ops, [case.ops.ops[name] for name in case.replica.coarse]
+    ops, coarse = case.ops, [case.ops.ops[name] for name in case.float64.coarse]
     dtypes = {ops.specs[tensor].dtype for tensor in paths.tensors}
     least = max(_TOLERANCES.get(dtype, 0) for dtype in {*dtypes, ""})
     double, single = (p._replace(tolerance=max(p.tolerance, least)) for p in (DOUBLE, SINGLE))
@@ -115,7 +115,7 @@ def _explain(
         if unclear := [name for name, each in verdicts.items() if each.kind == kind]:
             case.skip(_CODE, f"{listing(unclear)}: {reason}")
     unheld = set(paths.stops).difference(paths.held)
-    unheld.update(t for name in case.replica.stopping for t in ops.ops[name].outputs)
+    unheld.update(t for name in case.float64.stopping for t in ops.ops[name].outputs)
     waiting = [name for name, each in verdicts.items() if each.kind == "wrong"]
     while waiting:
         weight = waiting[-1]  # the nearest to the loss, as a rule, so it has the least to search

@@ -10,7 +10,7 @@ from gradsight._checks.routes import in_order
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 # The least ratio of penalty to data term, and the data term's greatest share of the gradient. Both
 # must hold: weight decay on a large network is often the greater value, yet hardly steers a step.
@@ -44,7 +44,7 @@ def split_loss(ops: OpGraph) -> Terms:
         return is_square or op.role not in _NO_NORM
 
     terms = Terms([], [])
-    for name in reach(ops.losses, summands):
+    for name in reachable(ops.losses, summands):
         if name in of_weights and not summands(name):
             is_penalty = name not in of_data and _size(ops, name) == 1
             made = (ops.producers[each] for each in ops.upstream([name]) if each in of_weights)
@@ -57,11 +57,11 @@ def penalty_dominates(case: Case) -> Iterator[Finding]:
     terms = split_loss(ops)
     if not (terms.data and terms.penalties):
         return
-    values = case.replica.evaluate(terms.penalties, {})
+    values = case.float64.evaluate(terms.penalties, {})
     without = {name: np.zeros_like(values[name]) for name in terms.penalties}
 
     def loss(given: dict[str, Array]) -> float:
-        found = case.replica.evaluate(ops.losses, given)
+        found = case.float64.evaluate(ops.losses, given)
         return sum(float(found[name].sum()) for name in ops.losses) / ops.loss_scale
 
     data = loss(without)

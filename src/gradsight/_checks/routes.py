@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 
 from gradsight._core.ops import Op, OpGraph
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 
 def receivers(ops: OpGraph, losses: Iterable[str]) -> set[str]:
@@ -13,7 +13,7 @@ def receivers(ops: OpGraph, losses: Iterable[str]) -> set[str]:
         op = ops.producers[tensor]
         return (name for position, name in enumerate(op.inputs) if ops.passes(op, position))
 
-    return set(reach(losses, sources))
+    return set(reachable(losses, sources))
 
 
 def onward(ops: OpGraph, tensor: str, roles: Container[str]) -> list[str]:
@@ -23,7 +23,7 @@ def onward(ops: OpGraph, tensor: str, roles: Container[str]) -> list[str]:
         users = (op for op in ops.consumers[name] if op.role in roles and not op.is_backward)
         return (output for op in users for output in op.outputs)
 
-    return reach([tensor], results)
+    return reachable([tensor], results)
 
 
 def users(ops: OpGraph, tensor: str, through: Container[str] = ("copy",)) -> list[Op]:
@@ -43,7 +43,7 @@ def original(ops: OpGraph, tensor: str, through: Container[str] = ("copy",)) -> 
         op = ops.producers[name]
         return op.inputs[:1] if op.role in through else ()
 
-    return reach([tensor], source)[0]
+    return reachable([tensor], source)[0]
 
 
 def in_order(ops: OpGraph, chosen: Iterable[Op]) -> list[Op]:

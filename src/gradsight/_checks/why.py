@@ -7,7 +7,7 @@ from gradsight._checks.routes import in_order, mention, onward, original, receiv
 from gradsight._core.errors import listing
 from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 _STRAIGHT_THROUGH = (
     "Use a smooth stand-in, such as softmax for argmax or sigmoid for a threshold, or pass the "
@@ -74,7 +74,7 @@ def _cut(ops: OpGraph, tensor: str, needed: set[str], losses: Sequence[str]) -> 
             else:
                 blockers.append(op)
 
-    reach([tensor], results)
+    reachable([tensor], results)
     # A mask or a maximum is often cut off on purpose, and ahead of the cut that matters.
     blockers = in_order(ops, blockers)
     arrived = receivers(ops, losses)

@@ -14,7 +14,7 @@ from gradsight._core.patterns import unique
 from gradsight._core.source import depth_of_user
 from gradsight._core.tensors import Array, Tensor
 
-BY_HAND = "manual"  # the optimizer's name where there is none
+MANUAL = "manual"  # the optimizer's name where there is none
 IDLE_AFTER = 256  # steps of other optimizers, after which one is not expected to step again
 
 
@@ -41,7 +41,7 @@ class StepCall:
 
 
 # Gives a function that takes the step. On leaving, all that those steps changed is put back.
-Rehearsal = AbstractContextManager[Callable[[], object]]
+DryRun = AbstractContextManager[Callable[[], object]]
 
 
 class Draft(Protocol):
@@ -198,7 +198,7 @@ class Adapter(Protocol):
     def tap(self, value: object, name: str) -> None:
         """Note a tensor to be recorded. Does nothing with another framework's value."""
 
-    def rehearse(self, observer: Observer, call: StepCall) -> Rehearsal | None:
+    def dry_run(self, observer: Observer, call: StepCall) -> DryRun | None:
         """Report this step to this observer alone. None if it cannot be this framework's."""
 
     def trace(self, loss: Any, x: Any) -> tuple[OpGraph, str] | None:

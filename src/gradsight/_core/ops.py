@@ -11,7 +11,7 @@ import numpy as np
 
 from gradsight._core.source import Frame, Stack
 from gradsight._core.tensors import Array
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 
 # What an op does, as far as a rule cares.
 Role = Literal[
@@ -113,7 +113,7 @@ class Weight:
     applied: tuple[Term, ...] = ()  # the gradient that the optimizer was given
 
 
-class Replica(Protocol):
+class Float64Step(Protocol):
     """The forward and backward pass as a pure function, in float64, with random draws frozen."""
 
     coarse: Sequence[str]  # ops between the weights and the loss that still run in float32
@@ -133,8 +133,8 @@ class OpGraph:
     weights: dict[str, Weight]
     # Whether the framework carries a gradient from the op's outputs to the input at this place.
     passes: Callable[[Op, int], bool] = field(repr=False)
-    # Raises GradsightError, with the reason, where there can be no replica.
-    replicate: Callable[["OpGraph"], AbstractContextManager[Replica]] = field(repr=False)
+    # Raises GradsightError, with the reason, where there can be no float64 step.
+    in_float64: Callable[["OpGraph"], AbstractContextManager[Float64Step]] = field(repr=False)
     values: dict[str, Array] = field(default_factory=dict, repr=False)  # those that could be had
     gradients: dict[str, tuple[Term, ...]] = field(default_factory=dict, repr=False)
     loss_scale: float = 1.0
@@ -175,7 +175,7 @@ class OpGraph:
             op = self.producers[tensor]
             return () if op.role == "shape" else op.inputs
 
-        return reach(tensors, sources)
+        return reachable(tensors, sources)
 
     def downstream(self, tensors: Iterable[str]) -> set[str]:
         """These tensors, and all that depend on their values."""
@@ -184,7 +184,7 @@ class OpGraph:
             users = (op for op in self.consumers[tensor] if op.role != "shape")
             return (output for op in users for output in op.outputs)
 
-        return set(reach(tensors, results))
+        return set(reachable(tensors, results))
 
     def gradient(self, tensor: str) -> Array | None:
         """dLoss/dTensor, dense and with the loss scale divided out, if it is known."""
@@ -194,7 +194,7 @@ class OpGraph:
     def add_up(
         self, terms: Sequence[Term], tensor: str, values: Mapping[str, Array]
     ) -> Array | None:
-        """The dense sum of a gradient's terms, whose values may also be a replica's."""
+        """The dense sum of a gradient's terms, whose values may also be the float64 step's."""
         shape = self.specs[tensor].shape
         if not terms or not all(name in values for name in tensors_of(terms)):
             return None

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 Node = TypeVar("Node", bound=Hashable)
 
 
-def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """The starts and all that they lead to, each after its neighbours (cycles aside)."""
     order: list[Node] = []
     seen: set[Node] = set()

@@ -10,7 +10,7 @@ import numpy as np
 from gradsight._checks.mismatch import Head, Loss, Span, Verdict, judge_head
 from gradsight._core.findings import Finding
 from gradsight._core.tensors import OUTPUT, TARGET
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 from gradsight._diagnosis.history import History, Series
 from gradsight._diagnosis.wiring import Wiring, role_of
 
@@ -135,7 +135,7 @@ def _in_graph(history: History, wiring: Wiring) -> Iterator[tuple[str, Head]]:
         elif target and kind == "Mul" and "logistic_loss" in name:
             yield _head(history, wiring, "binary", True, prediction, target)
         elif target and kind == "Mul" and wiring.type(prediction) == "Log":
-            path = reach(
+            path = reachable(
                 wiring.sources(prediction)[:1],
                 lambda each: wiring.sources(each)[:1] if _is_guard(wiring, each) else (),
             )

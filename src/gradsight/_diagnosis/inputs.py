@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradsight._checks.inputs import LARGE, LARGE_COLUMN, SUITED, TINY
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import INPUT
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 from gradsight._diagnosis.history import History
 from gradsight._diagnosis.progress import progress
 from gradsight._diagnosis.wiring import Wiring, by_neuron, role_of
@@ -39,7 +39,7 @@ def _first_meetings(wiring: Wiring, name: str) -> Iterator[tuple[str, str]]:
         return [] if wiring.weights[each] else [u for u in wiring.users[each] if not role_of(u)]
 
     later = [each for each in wiring.names[wiring.names.index(name) :] if not role_of(each)]
-    layers = [each for each in reach([name], onward) if wiring.weights[each]]
+    layers = [each for each in reachable([name], onward) if wiring.weights[each]]
     # An op outside any layer, such as a reshape, hides where the input goes.
     layers = layers or [each for each in later if wiring.weights[each]][:1]
     for layer in layers:
@@ -62,7 +62,7 @@ def _judge(history: History, wiring: Wiring, name: str, layer: str, operand: str
         return None
     else:  # an op that the run does not show may have scaled it
         severity = went.symptom_severity
-    onward = reach([layer], lambda n: [u for u in wiring.users[n] if not wiring.kernels(u)])
+    onward = reachable([layer], lambda n: [u for u in wiring.users[n] if not wiring.kernels(u)])
     is_softened = any("BatchNorm" in wiring.type(each) for each in onward)
     return Finding(
         "unscaled-inputs",

@@ -9,7 +9,7 @@ from gradsight._checks.linearity import JUNCTIONS
 from gradsight._core.errors import listing
 from gradsight._core.findings import Finding
 from gradsight._core.tensors import INPUT, OUTPUT
-from gradsight._core.walk import reach
+from gradsight._core.walk import reachable
 from gradsight._diagnosis.history import History
 from gradsight._diagnosis.progress import progress
 from gradsight._diagnosis.wiring import Wiring, role_of
@@ -79,7 +79,7 @@ def _feeder(history: History, wiring: Wiring, layer: str) -> str | None:
 
 def _is_first(wiring: Wiring, layer: str) -> bool:
     """Whether no layer comes before, not even a frozen one."""
-    earlier = reach(wiring.sources(layer), wiring.sources)
+    earlier = reachable(wiring.sources(layer), wiring.sources)
     return all(
         role_of(name) == INPUT
         or wiring.is_reshape(name)

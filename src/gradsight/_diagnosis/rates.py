@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.findings import Finding, Severity
-from gradsight._core.observer import BY_HAND
+from gradsight._core.observer import MANUAL
 from gradsight._diagnosis.history import Curve, History
 from gradsight._diagnosis.motion import (
     is_warming_up,
@@ -139,4 +139,4 @@ def _at_rate(history: History) -> str:
 
 def _argument(history: History) -> str:
     name = history.by_framework("learning_rate=", torch="lr=", graph="learning_rate=")
-    return f"the optimizer's {name}" if history.optimizer != BY_HAND else "the step size"
+    return f"the optimizer's {name}" if history.optimizer != MANUAL else "the step size"

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from tests.adapters.tensorflow.session.support import dialect_graph, session, v1
 from tests.conformance.branched.reference import (
     BATCHES,
     CLIP,
@@ -10,7 +11,6 @@ from tests.conformance.branched.reference import (
     INPUTS,
     LEARNING_RATE,
 )
-from tests.frameworks.tf_graph.support import dialect_graph, session, v1
 
 NAMES = {layer: layer.replace("#", "") + "_out" for layer in INPUTS}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
-from gradsight._frameworks.pytorch import device
+from gradsight._adapters.torch.tensors import device
 from gradsight._stats import tallies
 from tests.conformance.modes import pytorch  # noqa: F401  # registers the modes to reuse
 from tests.conformance.registry import MODES

@@ -4,9 +4,9 @@ from functools import partial
 
 import tensorflow as tf
 
+from tests.adapters.tensorflow.session.support import dialect_graph, session, v1
 from tests.conformance.reference import INITIAL, LAYERS, LEARNING_RATE, X, Y
 from tests.conformance.registry import mode
-from tests.frameworks.tf_graph.support import dialect_graph, session, v1
 
 ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu}
 

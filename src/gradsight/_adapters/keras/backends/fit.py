@@ -1,0 +1,85 @@
+"""Puts a dispatcher in the `train_function` of each watched model, and takes it out again."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from gradsight._adapters.keras.backends import compat
+from gradsight._adapters.keras.backends.listener import Audience, Listener
+from gradsight._adapters.keras.backends.refusals import refusal
+from gradsight._capture.patches import Patches
+from gradsight._core.identity import IdentityMap
+from gradsight._core.observer import Attachment
+
+_listeners: list[Listener] = []
+_patches: list[Patches] = []
+_models: IdentityMap[None] = IdentityMap()  # those that were given a dispatcher
+
+
+def add(listener: Listener, targets: Sequence[Any]) -> Attachment:
+    if not compat.backend():  # on TensorFlow there is nothing to hook here
+        return Attachment(lambda: None)
+    if not _listeners:
+        _patches.append(patches := Patches())
+        patches.wrap(compat.keras().Model, "make_train_function", _make_train_function)
+        patches.wrap(compat.keras().callbacks.CallbackList, "on_epoch_end", _epoch_end)
+    _listeners.append(listener)
+    for model in [*_models, *targets]:  # a fit may be under way
+        _dispatch(model)
+    return Attachment(lambda: _remove(listener))
+
+
+def _remove(listener: Listener) -> None:
+    _listeners.remove(listener)
+    for model in _models:
+        _dispatch(model)
+    if not _listeners:
+        _patches.pop().undo()
+        _models.clear()
+
+
+class _Dispatcher:
+    def __init__(self, original: Any, function: Callable[..., Any], audience: Audience) -> None:
+        self.original, self.audience, self._function = original, audience, function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+
+def _make_train_function(original: Callable[..., Any], model: Any, force: bool = False) -> Any:
+    result = original(model, force)
+    if not isinstance(model.train_function, _Dispatcher):
+        _dispatch(model)
+    return result
+
+
+def _dispatch(model: Any) -> None:
+    """Give the model the `train_function` that its listeners need: with none, its own."""
+    original = getattr(model, "train_function", None)
+    if isinstance(original, _Dispatcher):
+        original = model.train_function = original.original
+    if original is None:
+        return
+    _models[model] = None
+    listeners = []
+    for listener in _listeners:
+        with listener.observer.guard("naming a model's layers"):
+            listener.names.discover([model])
+            if not listener.names.concern(model.weights):
+                continue
+            if listener.observer.wants_ops():
+                raise refusal("check or debug")
+            listeners.append(listener)
+    if listeners:
+        audience = Audience(listeners)
+        with audience.observer.guard("preparing Keras's training step"):
+            backend = import_module(f"{__package__}.on_{compat.backend()}")
+            function = backend.train_function(model, original, audience)
+            model.train_function = _Dispatcher(original, function, audience)
+
+
+def _epoch_end(original: Callable[..., Any], callbacks: Any, epoch: int, logs: Any = None) -> Any:
+    if isinstance(dispatcher := getattr(callbacks.model, "train_function", None), _Dispatcher):
+        for listener in dispatcher.audience.listeners:
+            listener.log_metrics(logs)
+    return original(callbacks, epoch, logs)

@@ -1,0 +1,190 @@
+"""Takes a step on JAX, where whatever we want to see must be a result of the traced function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import keras
+from jax.extend.core import get_opaque_trace_state
+
+from gradsight._adapters.keras.backends import compat
+from gradsight._adapters.keras.backends.capture import Capture
+from gradsight._adapters.keras.backends.listener import Audience
+from gradsight._adapters.keras.backends.notes import Box
+from gradsight._adapters.keras.compat import built_on
+from gradsight._core.errors import GradsightError, GradsightWarning
+
+
+def train_function(model: Any, original: Any, audience: Audience) -> Callable[..., Any]:
+    """Keras's own function tells only a running mean of the loss, so every step runs in ours."""
+    if keras.config.is_nnx_enabled() or keras.distribution.distribution() is not None:
+        raise GradsightError(
+            f"{model.name!r} is not recorded, because it trains with NNX or keras.distribution. "
+            "Train it without them to record it."
+        )
+    if not original.__module__.startswith("keras."):
+        raise GradsightError(
+            f"{model.name!r} is not recorded, because it has a train_function of its own. "
+            "Override train_step instead."
+        )
+    return compat.step_by_step(_Step(model, audience), model)
+
+
+@jax.tree_util.register_static
+@dataclass(eq=False)
+class _Traced:
+    """Passes through `jit`, which so tells us which of its traces has run."""
+
+    capture: Capture
+
+
+class _Step:
+    def __init__(self, model: Any, audience: Audience) -> None:
+        self._model, self._audience = model, audience
+        self._follows_layers = True
+        self._run: Callable[..., Any] = self._noted
+        if model.jit_compile and not model.run_eagerly:
+            self._run = jax.jit(self._noted, donate_argnums=0, static_argnums=(2, 3))
+
+    def __call__(self, state: Any, batch: Any) -> Any:
+        recording = self._audience.wants_step()
+        try:
+            result = self._run(state, batch, recording, recording and self._follows_layers)
+        except GradsightWarning:
+            raise
+        except Exception as error:
+            if not (recording and self._follows_layers):
+                raise
+            # The step is pure, so it can be taken again. An error of the user's comes again too.
+            result = self._run(state, batch, recording, False)
+            self._follows_layers = False
+            self._audience.warn(
+                "layers",
+                f"the activations of {self._model.name!r} are not recorded, because JAX cannot "
+                f"differentiate up to every layer ({error}). Leave the layers that come before "
+                "that operation out with exclude=.",
+            )
+        logs, state, traced, tensors = result
+        _fill(traced.capture.boxes, tensors)
+        self._audience.receive(traced.capture.updates, logs)
+        _empty(traced.capture.boxes)
+        return logs, state
+
+    def _noted(self, state: Any, batch: Any, recording: bool, with_layers: bool) -> Any:
+        capture = _Capture(self._audience.observer, recording, self._audience.wants)
+        with capture.hooked(with_layers):
+            logs, state = self._model.train_step(state, batch)
+        return logs, state, _Traced(capture), _empty(capture.boxes)
+
+
+class _Capture(Capture):
+    _step: Any  # the trace of `train_step`
+    _inside: Any = None  # the trace of the function that is being differentiated
+    _anchor: Any = None  # an argument of that function, on which all that we follow depends
+
+    def hook_backend(self) -> None:
+        self._step = get_opaque_trace_state()
+        self.hook(jax, "value_and_grad", self._differentiate)
+        self.hook(jax, "grad", self._grad)
+        for method in compat.optimizer_methods("stateless_apply"):
+            self.hook(*method, self._apply)
+
+    def kept(self, tensor: Any) -> Any:
+        return keras.ops.convert_to_tensor(tensor, sparse=False)
+
+    def is_differentiating(self) -> bool:
+        # Nothing may leave a scan, cond, remat or inner jit, each of which has a trace of its own.
+        return self._inside is not None and bool(self._inside == get_opaque_trace_state())
+
+    def follow(self, tensor: Any, gradient: Box) -> Any:
+        if not isinstance(tensor, jax.Array) or "float" not in tensor.dtype.name:
+            return tensor
+        onward = _identity(gradient, tensor, self._anchor)
+        compat.copy_mask(tensor, onward)
+        return onward
+
+    def _grad(self, _: Any, fun: Any, argnums: Any = 0, has_aux: bool = False, **kw: Any) -> Any:
+        both = jax.value_and_grad(fun, argnums, has_aux, **kw)
+
+        def gradient(*args: Any, **kwargs: Any) -> Any:
+            value, gradients = both(*args, **kwargs)
+            return (gradients, value[1]) if has_aux else gradients
+
+        return gradient
+
+    def _differentiate(
+        self, original: Any, fun: Any, argnums: Any = 0, has_aux: bool = False, **options: Any
+    ) -> Any:
+        def value_and_grad(*args: Any, **kwargs: Any) -> Any:
+            if self._step != get_opaque_trace_state():
+                return original(fun, argnums, has_aux, **options)(*args, **kwargs)
+            first = len(self.boxes)
+            places = [n % len(args) for n in jax.tree.leaves(argnums)]
+
+            def anchored(anchor: Any, *args: Any) -> Any:
+                self._anchor, self._inside = anchor, get_opaque_trace_state()
+                try:
+                    result = fun(*args, **kwargs)
+                finally:
+                    self._anchor = self._inside = None
+                loss, aux = result if has_aux else (result, None)
+                return loss, (aux, _empty(self.boxes[first:]))
+
+            shifted = (0, *(place + 1 for place in places))
+            both = original(anchored, shifted, True, **options)
+            (loss, (aux, values)), (_, *gradients) = both(0.0, *args)
+            with self.observer.guard("noting a backward pass"):
+                _fill(self.boxes[first:], values)
+                sources = jax.tree.leaves([args[place] for place in places])
+                pairs = zip(map(id, sources), jax.tree.leaves(gradients), strict=True)
+                self.note_pass(loss, dict(pairs))
+            value = (loss, aux) if has_aux else loss
+            return value, gradients[0] if isinstance(argnums, int) else tuple(gradients)
+
+        return value_and_grad
+
+    def _apply(
+        self,
+        original: Any,
+        optimizer: Any,
+        optimizer_variables: Any,
+        grads: Any,
+        trainable_variables: Any,
+    ) -> Any:
+        def holding(values: Any) -> Any:
+            return keras.StatelessScope(list(zip(optimizer.variables, values, strict=True)))
+
+        with self.aside():
+            result = original(optimizer, optimizer_variables, grads, trainable_variables)
+            if self._step == get_opaque_trace_state():
+                with self.observer.guard("noting an update"):
+                    variables = built_on(optimizer)
+                    with holding(optimizer_variables):
+                        update = self.begin_update(optimizer, variables, trainable_variables, grads)
+                    with holding(result[1]):
+                        self.end_update(update, result[0])
+        return result
+
+
+def _leave_gradient(box: Box, _: None, gradient: Any) -> tuple[Any, None]:
+    box.tensor = gradient
+    return gradient, None
+
+
+# The anchor gives a gradient also to a layer that has nothing trainable before it.
+_identity = jax.custom_vjp(lambda box, x, anchor: x, nondiff_argnums=(0,))
+_identity.defvjp(lambda box, x, anchor: (x, None), _leave_gradient)
+
+
+def _empty(boxes: list[Box]) -> list[Any]:
+    tensors = [box.tensor for box in boxes]
+    for box in boxes:
+        box.tensor = None
+    return tensors
+
+
+def _fill(boxes: list[Box], tensors: list[Any]) -> None:
+    for box, tensor in zip(boxes, tensors, strict=True):
+        if tensor is not None:
+            box.tensor = tensor

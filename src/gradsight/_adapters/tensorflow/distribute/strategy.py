@@ -1,0 +1,210 @@
+"""Makes one step of the replicas' steps, under MirroredStrategy and its multi-worker form.
+
+Each replica's step outputs wait until `strategy.run` ends, and are then sent as one. No collective
+is added: local gradients are summed on the host, and those of other workers are read from the
+all-reduce that training makes anyway.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from gradsight._adapters.tensorflow.distribute.replicas import Reduction, Round, this_thread
+from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
+from gradsight._adapters.tensorflow.tape.step_outputs import (
+    Backward,
+    Place,
+    SparsePlace,
+    StepOutput,
+    Update,
+)
+from gradsight._capture.patches import Patches
+from gradsight._core.errors import GradsightError
+
+ONE_REPLICA = (
+    "snapshot, check and debug cannot look inside the replicas of a tf.distribute strategy. Build "
+    "the model and take its step without the strategy, or record the run with watch."
+)
+
+
+def install(patches: Patches) -> None:
+    hook_set.hook(patches, *compat.RUN_REPLICAS, _run)
+    hook_set.hook(patches, tf.distribute.StrategyExtended, "batch_reduce_to", _reduce)
+
+
+def refuse(patches: Patches) -> None:
+    """Raise before several replicas take a step."""
+
+    def run(original: Callable[..., Any], strategy: Any, *args: Any) -> Any:
+        require_one_replica(strategy)
+        return original(strategy, *args)
+
+    hook_set.hook(patches, *compat.RUN_REPLICAS, run)
+
+
+def require_one_replica(strategy: Any) -> None:
+    if strategy.num_replicas_in_sync > 1:
+        raise GradsightError(ONE_REPLICA)
+
+
+def spans_workers(strategy: Any) -> bool:
+    in_sync = strategy.num_replicas_in_sync
+    return in_sync > 1 and in_sync > len(strategy.extended.worker_devices)
+
+
+def _run(
+    original: Callable[..., Any], strategy: Any, step: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    if hook_set.out_of_reach() or not isinstance(strategy.extended, compat.MirroredExtended):
+        return original(strategy, step, args, kwargs)
+    if hook_set.wants_ops():
+        raise GradsightError(ONE_REPLICA)
+    outer = this_thread.round
+    this = Round(
+        functions.current_graph(),
+        [[] for _ in strategy.extended.worker_devices],
+        strategy.num_replicas_in_sync,
+        is_part_of_update=bool(outer and (outer.updating or outer.is_part_of_update)),
+    )
+
+    def replica(*args: Any, **kwargs: Any) -> Any:
+        this_thread.round, this_thread.replica = this, compat.local_replica()
+        return step(*args, **kwargs)
+
+    this_thread.round = this
+    try:
+        result = original(strategy, compat.unconverted(replica), args, kwargs)
+    finally:
+        this_thread.round = outer
+    with hook_set.guard("putting the replicas' steps together"), compat.stop_recording():
+        for step_output in _joined(this):
+            functions.send(step_output)
+    return result
+
+
+def _reduce(
+    original: Callable[..., Any],
+    extended: Any,
+    reduce_op: Any,
+    value_destination_pairs: Any,
+    options: Any = None,
+) -> Any:
+    pairs = list(value_destination_pairs)
+    results = original(extended, reduce_op, pairs, options)
+    this = this_thread.round
+    if this and functions.current_graph() is this.graph:
+        with hook_set.guard("reading an all-reduce"):
+            is_mean = getattr(reduce_op, "value", reduce_op).upper() == "MEAN"
+            local = tf.distribute.get_strategy().experimental_local_results
+            for (values, _), result in zip(pairs, results, strict=True):
+                given = local(values)[0]
+                given = given.values if isinstance(given, tf.IndexedSlices) else given
+                this.reductions.setdefault(id(given), Reduction(given, local(result)[0], is_mean))
+    return results
+
+
+def _joined(this: Round) -> list[StepOutput]:
+    """The first replica's step outputs, each with its like from the others."""
+    if len({tuple(map(_subject, step_outputs)) for step_outputs in this.step_outputs}) > 1:
+        hook_set.warn(
+            "replicas: unlike",
+            "the replicas of one strategy.run take different gradients, so they cannot be matched "
+            "up and that step is not recorded. Let every replica train the same weights.",
+        )
+        return []
+    applied = {
+        id(w) for x in this.step_outputs[0] if isinstance(x.note, Update) for w in x.note.weights
+    }
+    joined = []
+    totalled: set[int] = set()  # the weights whose whole gradient is known from the tapes
+    for alike in zip(*this.step_outputs, strict=True):
+        # A note may belong to a trace, and so to later rounds too.
+        first, *others = (
+            replace(step_output, note=replace(step_output.note)) for step_output in alike
+        )
+        first.others = others
+        if isinstance(note := first.note, Backward):
+            _total_backward(this, first, note, applied)
+            totalled |= _with_gradients(note)
+        else:
+            _total_update(this, first, note, totalled)
+        joined.append(first)
+    return joined
+
+
+def _subject(step_output: StepOutput) -> tuple[object, ...]:
+    return type(step_output.note), *map(id, step_output.note.weights)
+
+
+def _with_gradients(note: Backward | Update) -> set[int]:
+    pairs = zip(note.weights, note.gradients, strict=False)
+    return {id(weight) for weight, place in pairs if place is not None}
+
+
+def _total_backward(
+    this: Round, step_output: StepOutput, note: Backward, applied: set[int]
+) -> None:
+    note.over_replicas = "sum"
+    for index, place in enumerate(note.gradients):
+        if reduction := _reduction_of(this, step_output, place):
+            _set_total(step_output, index, step_output.put(reduction.result))
+            note.over_replicas = "mean" if reduction.is_mean else note.over_replicas
+        elif this.spans_workers or id(note.weights[index]) not in applied:
+            _set_total(step_output, index, None)  # what the optimizer is handed will have to tell
+
+
+def _total_update(this: Round, step_output: StepOutput, note: Update, totalled: set[int]) -> None:
+    handed = _with_gradients(note) - totalled
+    for index, place in enumerate(note.gradients):
+        if not note.sums_replicas:
+            _set_total(step_output, index, place)
+        elif reduction := _reduction_of(this, step_output, place):
+            _set_total(step_output, index, step_output.put(reduction.result))
+        elif this.spans_workers:
+            _set_total(step_output, index, None)
+    if this.spans_workers:
+        known = _with_gradients(note)
+        _report_unknown([weight for weight in note.weights if id(weight) in handed - known])
+        if (
+            "loss_scale" not in step_output.scalars
+        ):  # unscaling changes them, but not what they mean
+            _report_changed([weight for weight in note.weights if id(weight) in handed & known])
+
+
+def _reduction_of(this: Round, step_output: StepOutput, place: Place | None) -> Reduction | None:
+    if place is None:
+        return None
+    given = step_output.tensors[place.values if isinstance(place, SparsePlace) else place]
+    return this.reductions.get(id(given))
+
+
+def _set_total(step_output: StepOutput, index: int, total: Place | None) -> None:
+    """Let this stand for one weight's gradient, in place of the sum of the replicas' own."""
+    for part in step_output.replicas():
+        if gradients := list(part.note.gradients):
+            gradients[index] = total if part is step_output else None
+            part.note.gradients = gradients
+
+
+def _report_unknown(weights: Sequence[Any]) -> None:
+    if weights:
+        hook_set.warn(
+            "workers: no total",
+            "weight_grad is not recorded, because the optimizer changes each worker's gradients "
+            "before they are summed, so that no worker has their true total. Keras 3 does so to "
+            "clip, to scale the loss and to accumulate. Record on one worker to see it.",
+            weights,
+        )
+
+
+def _report_changed(weights: Sequence[Any]) -> None:
+    if weights:
+        hook_set.warn(
+            "workers: changed",
+            "the gradients are changed between the tape and their sum over the workers, so "
+            "weight_grad is the total that the optimizer is handed, after any clipping of yours. "
+            "To see it unclipped, all-reduce the tape's gradients first.",
+            weights,
+        )

@@ -1,0 +1,93 @@
+"""Takes a step that leaves no trace, for `snapshot`, `check` and `why_none`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from gradsight._adapters.keras import layers
+from gradsight._adapters.keras.compat import backend_variable
+from gradsight._adapters.tensorflow.distribute import strategy
+from gradsight._adapters.tensorflow.ops.eager import op_log, step_calls
+from gradsight._adapters.tensorflow.ops.eager.op_graph import GraphMaker, as_lookup
+from gradsight._adapters.tensorflow.ops.eager.undo import Undo
+from gradsight._adapters.tensorflow.tape import compat, install, names
+from gradsight._adapters.tensorflow.tape.listener import Listener
+from gradsight._capture.patches import Patches
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import DryRun, Observer, StepCall
+from gradsight._core.ops import OpGraph
+from gradsight._core.walk import reachable
+from gradsight._recording.collector import Collector
+
+
+def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
+    if not (callable(call.step) and tf.executing_eagerly()):
+        return None
+    if names.is_module(call.step) and not layers.is_model(call.step) and not call.args:
+        raise GradsightError("Pass a function that takes one training step with this module.")
+    if layers.is_model(call.step):
+        strategy.require_one_replica(call.step.distribute_strategy)
+    return _dry_run(observer, call)
+
+
+@contextmanager
+def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object]]:
+    step, arguments = step_calls.prepared(call)
+    is_model = layers.is_model(call.step)
+    listener = Listener(observer, [call.step] if is_model else [], call.optimizers)
+    listener.fits = is_model
+
+    def take() -> None:
+        with _recorded_by(listener, undo):
+            if op_log.current:
+                op_log.current.arguments = arguments
+            step()
+
+    with Undo() as undo:
+        yield take
+
+
+def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+    is_variable = names.is_variable(x)
+    if not (callable(loss) and (is_variable or isinstance(x, tf.Tensor))):
+        return None
+    listener = Listener(Collector(ops=True), [], [])
+    with Undo() as undo, _recorded_by(listener, undo):
+        log = op_log.current
+        assert log
+        with tf.GradientTape() as tape:
+            if not is_variable and x.dtype.is_floating:
+                tape.watch(x)
+            value = loss()
+        if value is None:
+            raise GradsightError("The function must return the loss, and it returned None.")
+        losses = [tf.convert_to_tensor(term) for term in tf.nest.flatten(value)]
+        with compat.forgiving_missing_gradients([]):
+            tape.gradient(losses, [backend_variable(x)])
+        op_log.keep(False)
+        maker = GraphMaker(log, listener.names, ())
+        graph, name = maker.make(), maker.name(log.handle(x) if is_variable else log.value(x))
+    if not is_variable:
+        as_lookup(graph, name)
+    return graph, name
+
+
+@contextmanager
+def _recorded_by(listener: Listener, undo: Undo) -> Iterator[None]:
+    # The step's modules were made before we came, so every class of them is followed.
+    classes = reachable([tf.Module], lambda module: module.__subclasses__())
+    modules = [module for module in classes if not module.__module__.startswith("tensorflow.")]
+    patches = Patches()
+    with install.alone(listener, modules):
+        op_log.keep(False)  # it must wrap the hooks that follow, to be undone before them
+        undo.install(patches)
+        strategy.refuse(patches)
+        try:
+            op_log.keep(listener.observer.wants_ops(), op_log.OpLog(is_dry_run=True))
+            yield
+            listener.flush()
+        finally:
+            op_log.keep(False)
+            patches.undo()

@@ -1,0 +1,327 @@
+"""Notes every op that runs, while an observer wants a step op by op.
+
+A `tf.function` hides its ops, so for that long it is run as the Python function that it wraps.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradsight._adapters.keras.compat import backend_variable
+from gradsight._adapters.tensorflow.ops.eager import step_calls
+from gradsight._adapters.tensorflow.ops.eager.logged import (
+    CALL,
+    CUSTOM,
+    Gradient,
+    Node,
+    TapePass,
+    Value,
+    came_from_numpy,
+    on_arrays,
+)
+from gradsight._adapters.tensorflow.ops.roles import role_of
+from gradsight._adapters.tensorflow.shapes import full_shape
+from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
+from gradsight._capture.patches import Patches
+from gradsight._core.identity import IdentityMap
+from gradsight._core.observer import StepCall
+from gradsight._core.ops import Spec
+from gradsight._core.source import call_site, stack_now
+
+_SEEDS = ("seed", "seed2")
+
+
+class OpLog:
+    def __init__(self, is_dry_run: bool = False) -> None:
+        self.nodes: list[Node] = []  # from a step's first tape to its end
+        self.passes: list[TapePass] = []
+        self.updates: dict[int, list[tuple[Gradient | None, Any]]] = {}  # by the optimizer's id
+        self.variables: dict[Value, Any] = {}  # by their handles
+        self.restricted: set[Value] = set()
+        self.is_dry_run = is_dry_run
+        self.arguments: dict[str, Any] = {}
+        self.first_tensor_id = 0  # tensors made earlier came from outside the step
+        self._values: IdentityMap[Value] = IdentityMap()
+        self._by_attributes: dict[int, Node] = {}
+        self._in_step = False
+        self._finished = 0  # how many of the nodes belong to steps that have ended
+        self._pass: TapePass | None = None
+        self._differentiating: Node | None = None
+        self._customs: list[tuple[Any, ...]] = []
+        self._functions: list[Any] = []
+        self._escapes = 0
+        self._thread = threading.get_ident()
+
+    def install(self, patches: Patches) -> None:
+        compat.hook_ops(patches, self._if_ours(self._execute))
+        compat.hook_backward_steps(patches, self._if_ours(self._differentiate))
+        compat.hook_variable_reads(patches, self._if_ours(self._read))
+        compat.hook_numpy_functions(patches, self._if_ours(self._call_numpy))
+        compat.hook_custom_gradients(
+            patches, self._if_ours(self._call_custom), self._if_ours(self._record_custom)
+        )
+        methods: list[tuple[type, str, Callable[..., Any]]] = [
+            (tf.GradientTape, compat.TAPE_ON, self._tape_on),
+            (tf.GradientTape, "gradient", self._gradient),
+            (compat.Function, "__call__", self._run_function),
+            (compat.ConcreteFunction, compat.CALL, self._call),
+            *((compat.EagerTensorBase, m, self._escape) for m in ("numpy", "__array__")),
+        ]
+        for owner, method, around in methods:
+            hook_set.hook(patches, owner, method, self._if_ours(around))
+
+    def value(self, tensor: Any) -> Value:
+        if (known := self._values.get(tensor)) is not None:
+            return known
+        opaque = tensor.dtype in (tf.resource, tf.variant)
+        array = None if opaque else np.asarray(compat.host_memory(tensor))
+        spec = Spec(full_shape(tensor), tensor.dtype.name)
+        value = self._values[tensor] = Value(spec, array, compat.tensor_id(tensor))
+        if array is not None and (kept := hook_set.offer(array)) is not array:
+            value.array, value.summary = None, kept
+        return value
+
+    def handle(self, variable: Any) -> Value:
+        inner = backend_variable(variable)
+        self.variables[handle := self.value(inner.handle)] = inner
+        return handle
+
+    def begin_update(self, optimizer: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+        self._in_step = True
+        given = [(self._as_gradient(gradient), variable) for gradient, variable in pairs]
+        self.updates.setdefault(id(optimizer), []).extend(given)
+
+    def end_step(self, optimizer: Any) -> None:
+        self.updates.pop(id(optimizer), None)
+        self._in_step, self._finished = False, len(self.nodes)
+
+    def _if_ours(self, around: Callable[..., Any]) -> Callable[..., Any]:
+        def filtered(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            ours = threading.get_ident() == self._thread and not hook_set.at_work()
+            if ours and tf.executing_eagerly():
+                return around(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return filtered
+
+    def _add(
+        self, type: str, label: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Any
+    ) -> Node:
+        reads = bool(inputs) and inputs[0].dtype == tf.resource and type != CALL
+        node = Node(
+            type,
+            label,
+            [self.value(tensor) for tensor in inputs],
+            attributes or (),
+            stack_now(),
+            [frame.subject for frame in forward.this_thread.frames],
+            compat.on_a_tape(inputs[:1]) if reads else compat.tapes_are_recording(),
+            self._pass is not None,
+            self._differentiating,
+            hash((call_site(), self._differentiating and self._differentiating.site)),
+        )
+        for tensor in outputs:
+            self._values.pop(tensor, None)
+            node.outputs.append(self.value(tensor))
+            node.outputs[-1].node = node
+        if self._in_step:
+            self.nodes.append(node)
+            self._by_attributes[id(attributes)] = node
+        return node
+
+    def _execute(
+        self,
+        original: Callable[..., Any],
+        op_type: bytes | str,
+        num_outputs: int,
+        inputs: Any,
+        attrs: Any,
+        ctx: Any,
+        name: str | None = None,
+    ) -> Any:
+        results = original(op_type, num_outputs, inputs, attrs, ctx, name)
+        with hook_set.guard("noting an op"):
+            kind = tf.compat.as_str(op_type)
+            label = (name or "").rstrip("/").rpartition("/")[2] or kind
+            if role_of(kind) == "random" and not self.is_dry_run:
+                self._report_other_draws(attrs)
+            if kind != "VarHandleOp":  # a variable is a leaf, also if this step made it
+                tensors = list(map(tf.convert_to_tensor, inputs))
+                self._add(kind, label, tensors, results or (), attrs)
+        return results
+
+    def _run_function(
+        self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not (self._functions or self.is_dry_run or forward.this_thread.tapes):
+            with suppress(TypeError):  # the call is about to raise it
+                self.arguments = step_calls.arrays_given(StepCall(function, args, kwargs))
+        self._functions.append(function)
+        try:
+            result = functions.run_as_python(original, function, *args, **kwargs)
+        finally:
+            self._functions.pop()
+        if not self._functions:
+            hook_set.settle()
+            self.arguments = self.arguments if self.is_dry_run else {}
+        return result
+
+    def _report_other_draws(self, attrs: Any) -> None:
+        """A traced function has random kernels of its own, and XLA another algorithm."""
+        is_seeded = any(value for key, value in pairwise(attrs or ()) if str(key) in _SEEDS)
+        if self._functions and (is_seeded or any(map(compat.asks_for_xla, self._functions))):
+            hook_set.warn(
+                "draws",
+                "a captured step runs its tf.function eagerly, where this one draws other random "
+                "numbers than it would have. To keep the same, draw through Keras 3's seed "
+                "generators or tf.random.Generator, without XLA.",
+            )
+
+    def _call(
+        self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
+    ) -> Any:
+        result = original(concrete, tensor_inputs, captured_inputs)
+        with hook_set.guard("noting a function's call"):
+            flat = tf.nest.flatten(result, expand_composites=True)
+            outputs = [each for each in flat if isinstance(each, tf.Tensor)]
+            self._add(CALL, concrete.graph.name, [*tensor_inputs, *captured_inputs], outputs, None)
+        return result
+
+    def _read(self, original: Callable[[Any], None], variable: Any) -> None:
+        self.handle(variable)
+        original(variable)
+
+    def _escape(self, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        self._note_escape(tensor)
+        return original(tensor, *args, **kwargs)
+
+    def _call_numpy(
+        self, original: Callable[..., Any], function: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        for given in inputs:
+            self._note_escape(given)
+        return original(function, inputs, *args, **kwargs)
+
+    def _note_escape(self, tensor: Any) -> None:
+        if isinstance(tensor, tf.Tensor) and tensor.dtype.is_floating:
+            self._escapes += 1
+            self.value(tensor).escapes.append(next(reversed(stack_now()), None))
+
+    def _tape_on(self, original: Callable[[Any], None], tape: Any) -> None:
+        begins = compat.is_fresh(tape) and not forward.this_thread.tapes and self._pass is None
+        original(tape)
+        if begins:
+            self.first_tensor_id = compat.next_tensor_id()
+            self._forget_finished_steps()
+        self._in_step = True
+
+    def _forget_finished_steps(self) -> None:
+        if self._finished:
+            for node in self.nodes[: self._finished]:
+                for value in node.outputs:
+                    value.node = None
+            self.nodes, self._finished = self.nodes[self._finished :], 0
+            self.passes, self._by_attributes = [], {}
+
+    def _gradient(
+        self,
+        original: Callable[..., Any],
+        tape: Any,
+        target: Any,
+        sources: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self._pass is not None:  # recomputation takes gradients inside a backward pass
+            return original(tape, target, sources, *args, **kwargs)
+        losses = [self.value(x) for x in tf.nest.flatten(target) if isinstance(x, tf.Tensor)]
+        scales = forward.logs[tape].scales if tape in forward.logs else []
+        taken = TapePass(losses, tf.nest.flatten(sources), scales[-1][1] if scales else 1)
+        self._pass, self._in_step = taken, True
+        try:
+            result = original(tape, target, sources, *args, **kwargs)
+        finally:
+            self._pass = None
+        with hook_set.guard("noting a backward pass"):
+            for source, given in zip(taken.sources, tf.nest.flatten(result), strict=True):
+                if gradient := self._as_gradient(given):
+                    is_tensor = isinstance(source, tf.Tensor)
+                    taken.gradients[(self.value if is_tensor else self.handle)(source)] = gradient
+            self.passes.append(taken)
+        return result
+
+    def _as_gradient(self, given: Any) -> Gradient | None:
+        if isinstance(given, tf.IndexedSlices):
+            return self.value(given.values), self.value(given.indices)
+        return (self.value(given), None) if isinstance(given, tf.Tensor) else None
+
+    def _differentiate(self, function: Callable[..., Any], op: Any, *arriving: Any) -> Any:
+        with self._backward_step(self._by_attributes.get(id(op.attrs)), arriving):
+            return function(op, *arriving)
+
+    @contextmanager
+    def _backward_step(self, node: Node | None, arriving: Sequence[Any]) -> Iterator[None]:
+        if node and self._pass:
+            for output, given in zip(node.outputs, arriving, strict=False):
+                if output.spec.is_float and (gradient := self._as_gradient(given)):
+                    self._pass.gradients[output] = gradient
+        outer, self._differentiating = self._differentiating, node or self._differentiating
+        try:
+            yield
+        finally:
+            self._differentiating = outer
+
+    def _call_custom(self, original: Callable[..., Any], f: Any, args: Any, kwargs: Any) -> Any:
+        self._customs.append((f, args, kwargs, self._escapes, compat.next_tensor_id()))
+        try:
+            return original(f, args, kwargs)
+        finally:
+            self._customs.pop()
+
+    def _record_custom(
+        self,
+        original: Callable[..., None],
+        name: str,
+        outputs: Any,
+        inputs: Any,
+        backward_function: Any,
+        *rest: Any,
+        **options: Any,
+    ) -> None:
+        if not self._customs or name != self._customs[-1][0].__name__:
+            return original(name, outputs, inputs, backward_function, *rest, **options)
+        f, args, kwargs, escapes, first_id = self._customs[-1]
+        attributes: tuple[Any, ...] = ("name", name)
+        node = self._add(CUSTOM, name, [*outputs, *inputs], outputs, None)
+        results = node.inputs[: len(outputs)]
+        if escapes != self._escapes or any(came_from_numpy(x, first_id) for x in results):
+            attributes += ("forward", on_arrays(f, args, kwargs))
+        node.attributes, node.blocked = attributes, set(range(len(outputs)))
+
+        def backward(*arriving: Any) -> Any:
+            with self._backward_step(node, arriving):
+                given = backward_function(*arriving)
+            node.blocked |= {len(outputs) + i for i, g in enumerate(given) if g is None}
+            return given
+
+        return original(name, outputs, inputs, backward, *rest, **options)
+
+
+current: OpLog | None = None
+_patches = Patches()
+
+
+def keep(wanted: bool, earlier: OpLog | None = None) -> None:
+    """Start the log, or go on with an earlier one, or stop."""
+    global current, _patches
+    if wanted and current is None:
+        current, _patches = earlier or OpLog(), Patches()
+        current.install(_patches)
+    elif current and not wanted:
+        current = None
+        _patches.undo()

@@ -1,0 +1,177 @@
+"""Which of a graph's tensors are activations, and what they are called."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import tensorflow as tf
+
+from gradsight._adapters.tensorflow.graph.backward import gradient_override, seed_scope
+from gradsight._adapters.tensorflow.graph.objectives import GraphObjective, find_objectives
+from gradsight._adapters.tensorflow.graph.variables import trainable_variables
+from gradsight._adapters.tensorflow.graph.wiring import (
+    CARRIERS,
+    VARIABLES,
+    Edge,
+    carries_gradient,
+    is_call,
+    origin,
+)
+from gradsight._adapters.tensorflow.ops.roles import role_of
+from gradsight._core.tensors import INPUT, TARGET
+from gradsight._core.walk import reachable
+
+# Tapped tensors by name, since a tensor would keep its graph alive.
+TAPS: WeakKeyDictionary[tf.Graph, dict[str, str]] = WeakKeyDictionary()
+
+_FUNCTIONS = {
+    "Relu": "relu", "Relu6": "relu6", "LeakyRelu": "leaky_relu", "Elu": "elu", "Selu": "selu",
+    "Sigmoid": "sigmoid", "Tanh": "tanh", "Softmax": "softmax", "LogSoftmax": "log_softmax",
+    "Softplus": "softplus", "Softsign": "softsign",
+}  # fmt: skip
+_LOSSES = {
+    "SparseSoftmaxCrossEntropyWithLogits": "sparse_categorical_crossentropy",
+    "SoftmaxCrossEntropyWithLogits": "categorical_crossentropy",
+}
+_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike", "OnesLike"})
+_KEEP_LAYOUT = frozenset(
+    {*_FUNCTIONS, "Identity", "Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Maximum", "Minimum"}
+    | {"Cast", "ConcatV2", "Pad", "SelectV2", "Square", "Neg", "Erf"}
+)
+
+
+class Activations:
+    """The named tensors of one objective's forward pass."""
+
+    def __init__(self, objective: GraphObjective, fed: Container[Edge]) -> None:
+        self._objective = objective
+        self._onward: dict[Edge, list[Edge]] = defaultdict(list)
+        for edge in objective.forward:
+            for source in edge.op.inputs:
+                self._onward[source].append(edge)
+        between = self._downstream([variable.handle for variable in objective.variables])
+        if objective.scaling:
+            between -= set(self._onward[objective.scaling[0]])
+        graph = objective.variables[0].op.graph
+        taps = {graph.get_tensor_by_name(key): name for key, name in TAPS.get(graph, {}).items()}
+        self.tapped = {edge.name for edge in taps}
+        given = self._ends(fed) | taps
+        # A loss may hold gradients, as a penalty does. Those are no activations.
+        inner = tuple(f"{scope}/" for e in objective.forward if (scope := seed_scope(e.op)))
+        self.names: dict[Edge, str] = {
+            edge: given.get(edge, edge.name.removesuffix(":0"))
+            for edge in objective.forward
+            if edge in given
+            or (edge in between and _is_activation(edge) and not edge.name.startswith(inner))
+        }
+        # Tapped, but perhaps part of another objective: recorded where the run allows it.
+        self.optional = {edge: name for edge, name in taps.items() if edge not in self.names}
+        self.calls = list(
+            dict.fromkeys(e.op for e in objective.forward if is_call(e.op) and e in between)
+        )
+        self._channels_first: set[Edge] = set()
+        for edge in objective.forward:
+            if self._is_channels_first(edge):
+                self._channels_first.add(edge)
+
+    def feature_axis(self, edge: Edge) -> int:
+        return 1 if edge in self._channels_first else -1
+
+    def facts(self, recorded: Mapping[Edge, str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """What is known of each recorded activation, and of each weight."""
+
+        def unnamed_inputs(edge: Edge) -> list[Edge]:
+            return [] if edge in recorded else list(edge.op.inputs)
+
+        for edge, name in recorded.items():
+            inputs = [
+                recorded[e] for e in reachable(edge.op.inputs, unnamed_inputs) if e in recorded
+            ]
+            function = _FUNCTIONS.get(origin(edge).op.type)
+            extra = {"activation": function} if function else {}
+            yield name, {"type": edge.op.type, "inputs": inputs, **extra}
+        if TARGET in recorded.values() and (loss := self._kind_of_loss()):
+            yield TARGET, {"loss": loss, "from_logits": True}
+        yield from self._left_out()
+        order = {edge: position for position, edge in enumerate(recorded)}
+        for variable in self._objective.variables:
+            near = reachable([variable.handle], lambda e: () if e in recorded else self._onward[e])
+            if layers := [edge for edge in near if edge in recorded]:
+                yield variable.name, {"layer": recorded[min(layers, key=order.__getitem__)]}
+
+    def _kind_of_loss(self) -> str | None:
+        """By the name that Keras has for it."""
+        for op in (edge.op for edge in reversed(self._objective.forward)):
+            if op.type in _LOSSES or "logistic_loss" in op.name.split("/"):
+                return _LOSSES.get(op.type, "binary_crossentropy")
+        return None
+
+    def _left_out(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The weights that are restricted, and those behind the loss that nothing trains."""
+        objective = self._objective
+        yield from ((variable.name, {"restricted": True}) for variable in objective.restricted)
+        graph, handles = objective.variables[0].op.graph, {v.handle for v in objective.variables}
+        used = (v for v in trainable_variables(graph) if v.handle in self._onward)
+        if not (unheld := [v for v in used if v.handle not in handles]):
+            return
+        elsewhere = {v for each in find_objectives(graph.get_operations()) for v in each.variables}
+        layers = {e for e in objective.forward if any(origin(i) in handles for i in e.op.inputs)}
+
+        def carried(edge: Edge) -> list[Edge]:
+            is_open = role_of(edge.op.type) not in ("stop", "step", "shape")
+            return list(filter(carries_gradient, edge.op.inputs)) if is_open else []
+
+        reached = set(reachable(objective.losses, carried))
+        for variable in (v for v in unheld if v not in elsewhere):
+            if variable.handle in reached:
+                yield variable.name, {"held": False}
+            elif not layers.isdisjoint(self._downstream([variable.handle])):  # no target network
+                yield variable.name, {"held": False, "cut_off": True}
+
+    def _downstream(self, edges: list[Edge]) -> set[Edge]:
+        """The tensors that depend on the values of these, and not only on their shapes."""
+        return set(
+            reachable(edges, lambda e: (o for o in self._onward[e] if o.op.type not in _SHAPES))
+        )
+
+    def _ends(self, fed: Container[Edge]) -> dict[Edge, str]:
+        """The one fed batch that goes on to meet weights, and the one that does not."""
+        handles = {variable.handle for variable in self._objective.variables}
+        forward = self._objective.forward
+        layers = {e for e in forward if any(origin(i) in handles for i in e.op.inputs)}
+        roles = defaultdict(list)
+        for edge in forward:
+            numeric = edge.dtype.is_floating or edge.dtype.is_integer
+            if edge in fed and "Placeholder" in edge.op.type and numeric and edge.shape.rank:
+                meets_weights = not layers.isdisjoint(self._downstream([edge]))
+                roles[INPUT if meets_weights else TARGET].append(edge)
+        if INPUT not in roles:
+            return {}
+        return {edges[0]: role for role, edges in roles.items() if len(edges) == 1}
+
+    def _is_channels_first(self, edge: Edge) -> bool:
+        op = edge.op
+        if (edge.shape.rank or 0) < 3:
+            return False
+        if op.type in _KEEP_LAYOUT:
+            return any(source in self._channels_first for source in op.inputs)
+        users = [e.op for e in self._onward[edge] if e.op.inputs[0] is edge]
+        return any(_is_channels_first_layer(layer) for layer in (op, *users))
+
+
+def _is_channels_first_layer(op: Any) -> bool:
+    has_format = any(attribute.name == "data_format" for attribute in op.op_def.attr)
+    return has_format and bool(op.get_attr("data_format").startswith(b"NC"))
+
+
+def _is_activation(edge: Edge) -> bool:
+    op = edge.op
+    if not edge.dtype.is_floating or op.type in CARRIERS | VARIABLES | {"StopGradient"}:
+        return False
+    if op.type == "IdentityN":
+        return gradient_override(op) is not None
+    # A TensorArray's "flow" is a float that only orders its ops.
+    return not any(
+        user.type.startswith("TensorArray") and user.inputs[-1] is edge for user in edge.consumers()
+    ) and not op.type.startswith(("TensorArrayWrite", "TensorArrayScatter", "TensorArraySplit"))

@@ -1,0 +1,183 @@
+"""Tells one observer of the steps that sessions take."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import tensorflow as tf
+
+from gradsight._adapters.tensorflow.graph import compat
+from gradsight._adapters.tensorflow.graph.objectives import GraphObjective, find_objectives
+from gradsight._adapters.tensorflow.graph.variables import Variable
+from gradsight._adapters.tensorflow.graph.wiring import Edge, Results, op_of
+from gradsight._adapters.tensorflow.ops.graph.capture import OpCapture
+from gradsight._adapters.tensorflow.ops.graph.dumps import Dumped
+from gradsight._adapters.tensorflow.ops.graph.saved import Saved
+from gradsight._adapters.tensorflow.session.fetching import Fetches, RunAnatomy
+from gradsight._adapters.tensorflow.session.plan import StepPlan
+from gradsight._adapters.tensorflow.shapes import full_shape
+from gradsight._core.errors import listing
+from gradsight._core.observer import Clock, Observer
+
+_MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
+
+_REWRITTEN = (
+    "The session has optimised away {}, inside a loop or branch. To see them, create it with "
+    "config.graph_options.rewrite_options.disable_meta_optimizer = True."
+)
+
+# Those that dry_run a step. Only a watch that names one sees it.
+PRIVATE_SESSIONS: WeakSet[Any] = WeakSet()
+
+
+@dataclass
+class Request:
+    """A call of `Session.run`."""
+
+    session: Any
+    fetches: Any
+    feeds: Any
+    read: Callable[[list[Edge]], Results]  # runs the session unwatched
+
+
+@dataclass
+class Step:
+    watch: "SessionWatch"
+    plan: StepPlan
+    clock: Clock
+    fetches: Fetches
+    is_wanted: bool
+    capture: OpCapture | None = None
+    start: Saved | None = None  # with `capture`: the variables before the step
+    dumped: Dumped | None = None  # with `capture`: what its loops and branches made
+
+
+class SessionWatch:
+    def __init__(self, observer: Observer, targets: Sequence[Any]) -> None:
+        self.observer = observer
+        self._targets = list(targets)
+        self._plans: dict[Hashable, tuple[list[StepPlan], object]] = {}
+        self._clocks: dict[Hashable, Clock] = {}
+        self._captures: WeakKeyDictionary[StepPlan, OpCapture] = WeakKeyDictionary()
+        self._announced: set[tf.Graph] = set()
+        self._lock = threading.RLock()  # threads may share a session
+        for target in targets:
+            self._announce(target.graph, [])
+
+    def covers(self, session: Any) -> bool:
+        if session in PRIVATE_SESSIONS:
+            return session in self._targets
+        # A monitored session replaces the session within it when it recovers from a failure.
+        return not self._targets or any(
+            target is session
+            or (isinstance(target, compat.MonitoredSession) and target.graph is session.graph)
+            for target in self._targets
+        )
+
+    def plans(self, request: Request) -> list[StepPlan]:
+        """One for each step that this run will take."""
+        leaves = _leaves(request.fetches), _leaves(tuple(request.feeds or ()))
+        graph = request.session.graph
+        key = graph, *(tuple(x if isinstance(x, str) else id(x) for x in part) for part in leaves)
+        with self._lock:
+            if key not in self._plans:
+                if len(self._plans) >= _MOST_PLANS:
+                    del self._plans[next(iter(self._plans))]
+                self._plans[key] = [], leaves  # kept, so that their ids stay theirs
+                self._plans[key] = self._plan(graph, request.fetches, leaves[1]), leaves
+            return self._plans[key][0]
+
+    def begin(self, plan: StepPlan, request: Request) -> Step:
+        with self._lock:
+            clock = self._clock(plan.objective, request)
+            wanted = self.observer.wants_step(clock.step)
+            step = Step(self, plan, clock, plan.full if wanted else plan.light, wanted)
+            if wanted and self.observer.wants_ops():
+                with self.observer.guard("listing the step's ops"):
+                    if plan not in self._captures:
+                        self._captures[plan] = OpCapture(plan.objective, plan.run)
+                    step.start = Saved.of(request.session, request.read)
+                    step.capture = self._captures[plan]
+                    step.fetches += step.capture.fetches
+        return step
+
+    def finish(self, step: Step, results: Results, before: Results, request: Request) -> None:
+        observer, draft = self.observer, None
+        with self._lock:
+            if step.is_wanted:
+                with observer.guard("recording a step"):
+                    draft = observer.draft()
+                    after = request.read(step.fetches.after)
+                    for tensor in step.plan.tensors(results, before, after):
+                        draft.add(tensor)
+            if step.capture and step.start:
+                with observer.guard("capturing the step's ops"):
+                    ops = step.capture.op_graph(results, step.start)
+                    if step.dumped is not None:
+                        ops = step.capture.insides.fill(ops, step.dumped)
+                        if lost := step.capture.insides.lost():
+                            observer.warn("rewritten", _REWRITTEN.format(listing(lost)))
+                    observer.on_ops(ops, partial(step.capture.again, ops, step.start))
+            with observer.guard("ending a step"):
+                observer.finish_step(step.clock, step.plan.scalars(results), draft)
+
+    def _plan(self, graph: tf.Graph, fetches: Any, feeds: list[Any]) -> list[StepPlan]:
+        try:
+            elements = compat.fetched_elements(graph, fetches)
+            fed = fed_tensors(graph, feeds)
+        except (TypeError, ValueError, KeyError):
+            return []  # the session is about to raise this in its own words
+        roots = [op_of(element) for element in elements if element not in fed]
+        objectives = find_objectives(roots, fed)
+        if not objectives:
+            return []
+        self.observer.describe("", framework="tf.compat.v1")
+        with self.observer.guard("matching patterns to the weights"):
+            self._announce(graph, [v for objective in objectives for v in objective.variables])
+        run = RunAnatomy(roots, fed)
+        plans = [StepPlan(objective, run, self.observer) for objective in objectives]
+        for gaps in filter(None, (plan.gaps() for plan in plans)):
+            self.observer.warn(gaps, gaps)
+        return plans
+
+    def _clock(self, objective: GraphObjective, request: Request) -> Clock:
+        key = objective.identity
+        if key not in self._clocks:
+            reader = objective.counter.reader() if objective.counter else None
+            count = None if reader is None else int(request.read([reader])[reader])
+            self._clocks[key] = self.observer.new_clock(objective.optimizer, count)
+        return self._clocks[key]
+
+    def _announce(self, graph: tf.Graph, trained: Iterable[Variable]) -> None:
+        listed = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
+        sized = (v for v in (*listed, *trained) if v.shape.is_fully_defined())
+        known = {v.name.removesuffix(":0"): full_shape(v) for v in sized}
+        if known and graph not in self._announced:
+            self._announced.add(graph)
+            self.observer.announce(known)
+
+
+def fed_tensors(graph: tf.Graph, keys: Iterable[Any]) -> set[Edge]:
+    """The tensors that the keys of a feed stand for."""
+    parts = (part for key in _leaves(tuple(keys)) for part in _fed_parts(key))
+    return {graph.as_graph_element(part) for part in parts}
+
+
+def _leaves(structure: Any) -> list[Any]:
+    """Like `tf.nest.flatten`, which cannot sort the keys that a monitored session fetches by."""
+    if isinstance(structure, list | tuple):
+        return [leaf for item in structure for leaf in _leaves(item)]
+    if isinstance(structure, tf.Operation | tf.Tensor | str):
+        return [structure]
+    if isinstance(structure, Mapping):
+        return _leaves(list(structure.values()))
+    return _leaves(tf.nest.flatten(structure)) if tf.nest.is_nested(structure) else [structure]
+
+
+def _fed_parts(feed: Any) -> list[Any]:
+    if isinstance(feed, tf.Variable):
+        return [feed]
+    return tf.nest.flatten(feed, expand_composites=True)

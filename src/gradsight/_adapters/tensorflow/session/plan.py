@@ -1,0 +1,196 @@
+"""What to fetch for one objective's step, and how the results become named tensors."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from gradsight._adapters.tensorflow.graph.gradients import Gradient, Term, edges_of
+from gradsight._adapters.tensorflow.graph.objectives import GraphObjective
+from gradsight._adapters.tensorflow.graph.wiring import Edge, Results, constant, enclosed
+from gradsight._adapters.tensorflow.rnn.graph_states import Recurrence
+from gradsight._adapters.tensorflow.session.activations import Activations
+from gradsight._adapters.tensorflow.session.fetching import Fetches, RunAnatomy
+from gradsight._core.errors import listing
+from gradsight._core.observer import Observer
+from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, of_weight, total
+
+
+@dataclass(frozen=True)
+class _Probe:
+    name: str
+    value: Edge
+    gradient: tuple[Term, ...]
+    feature_axis: int = -1
+
+    def edges(self) -> list[Edge]:
+        return [self.value, *edges_of(self.gradient)]
+
+
+class StepPlan:
+    def __init__(self, objective: GraphObjective, run: RunAnatomy, observer: Observer) -> None:
+        self.objective = objective
+        self.run = run
+        self._observer = observer
+        self._missed: dict[str, list[str]] = {}
+        self._scale = [objective.scaling[1]] if objective.scaling else []
+        self._constants: dict[str, float] = {}
+        self._scalars = self._find_scalars()
+        self._recurrence = Recurrence(objective, run, observer)
+        for name in self._recurrence.missed:
+            self._miss(_NO_PROFILE, name)
+        self._weights = self._find_weights()
+        self._activations = self._find_activations()
+        scalars = [edge for edges in self._scalars.values() for edge in edges]
+        gradients = [edge for probe in self._weights for edge in edges_of(probe.gradient)]
+        activations = [edge for probe in self._activations for edge in probe.edges()]
+        states = [edge for profile in self._recurrence.profiles for edge in profile.edges()]
+        self.full = run.schedule([*scalars, *self._scale, *gradients, *activations, *states])
+        self.full.after = [probe.value for probe in self._weights]
+        self.full.before += self.full.after
+        self.light = run.schedule(scalars)
+        if run.draws_in_functions():
+            self.light = Fetches(self.light.before, self.full.pinned, self.full.during)
+
+    def gaps(self) -> str | None:
+        """A message on what cannot be recorded, if anything."""
+        missed = dict(self._missed)
+        if self._observer.wants_insides():  # then they are among the step's ops
+            missed.pop(_ENCLOSED, None)
+        return " ".join(text.format(listing(names)) for text, names in missed.items()) or None
+
+    def scalars(self, results: Results) -> dict[str, float]:
+        return self._constants | {
+            name: sum(float(np.sum(results[edge], dtype=np.float64)) for edge in edges)
+            for name, edges in self._scalars.items()
+        }
+
+    def tensors(self, results: Results, before: Results, after: Results) -> Iterator[Tensor]:
+        scale = float(results[self._scale[0]]) if self._scale else 1.0
+        for probe in self._activations:
+            value = np.asarray(results[probe.value])
+            yield Tensor(probe.name, "activation", value, probe.feature_axis)
+            if (gradient := self._gradient(probe, value.shape, results)) is not None:
+                yield Tensor(probe.name, "activation_grad", gradient, probe.feature_axis, scale)
+        for profile in self._recurrence.profiles:
+            yield from profile.tensors(results, scale)
+        for probe in self._weights:
+            change = Change(np.asarray(before[probe.value]), np.asarray(after[probe.value]))
+            gradient = self._gradient(probe, change.shape, results)
+            gates = self._recurrence.gates.get(probe.name, ())
+            yield from of_weight(probe.name, change, gradient, scale, gates)
+
+    def _gradient(self, probe: _Probe, shape: tuple[int, ...], results: Results) -> Values | None:
+        parts: list[Values] = []
+        for term in probe.gradient:
+            values = np.asarray(results[term.values])
+            if term.rows is not None:
+                rows = np.reshape(results[term.rows], (-1, 1))
+                parts.append(Sparse.summed(rows, values.reshape(len(rows), *shape[1:]), shape))
+            elif values.shape == shape:
+                parts.append(values)
+            else:
+                self._observer.warn(f"shape of {probe.name}", _UNTRACED.format(repr(probe.name)))
+                return None
+        return reduce(total, parts) if parts else None
+
+    def _find_scalars(self) -> dict[str, list[Edge]]:
+        objective, scalars = self.objective, {}
+        losses, rate = objective.losses, objective.learning_rate
+        if not losses:
+            self._miss(_NO_PASS, objective.optimizer)
+        elif any(backward.is_weighted for backward in objective.passes):
+            self._miss(_WEIGHTED, objective.optimizer)
+        elif self.run.fetchable(losses) == set(losses):
+            scalars["loss"] = losses
+        else:
+            self._miss(_NOT_RUN, "loss")
+        if rate is not None and rate not in self.run.fed and (value := constant(rate)) is not None:
+            self._constants["learning_rate"] = value  # one fetch less at every step
+        elif rate is not None and self.run.fetchable([rate]):
+            scalars["learning_rate"] = [rate]
+        return scalars
+
+    def _find_weights(self) -> list[_Probe]:
+        wants = self._observer.wants_name
+        wanted = [v for v in self.objective.variables if any(map(wants, self._parts(v.name)))]
+        gradients = {v.name: self.objective.weight_gradient(v) for v in wanted}
+        usable = self._usable(gradients) if self.objective.passes else {}
+        probes = []
+        for variable in wanted:
+            if (reader := variable.reader()) is None:
+                self._miss(_NOT_RUN, variable.name)
+            else:
+                probes.append(_Probe(variable.name, reader, usable.get(variable.name, ())))
+        return probes
+
+    def _parts(self, weight: str) -> list[str]:
+        return [weight, *(f"{weight}:{gate}" for gate in self._recurrence.gates.get(weight, ()))]
+
+    def _find_activations(self) -> list[_Probe]:
+        found, wants = Activations(self.objective, self.run.fed), self._observer.wants_name
+        names = {e: name for e, name in (found.names | found.optional).items() if wants(name)}
+        fetchable, hidden = self.run.fetchable(names), enclosed(edge.op for edge in names)
+        for edge, name in names.items():
+            if edge.op in hidden:
+                if edge.name in found.tapped or not self._recurrence.covers(edge.name):
+                    self._miss(_ENCLOSED, name)
+            elif edge not in fetchable and edge not in found.optional:
+                self._miss(_NOT_RUN, name)
+        for op in found.calls:
+            if wants(f"{op.name}/*") and not self._recurrence.covers(f"{op.name}/"):
+                self._miss(_ENCLOSED, f"{op.name}/*")
+        names = {edge: name for edge, name in names.items() if edge in fetchable}
+        for name, facts in found.facts(names):
+            self._observer.describe(name, **facts)
+        for weight, cell in self._recurrence.layers.items():
+            for part in self._parts(weight):
+                self._observer.describe(part, layer=cell)
+        inner = {edge: name for edge, name in names.items() if name not in (INPUT, TARGET)}
+        usable = self._usable({name: self.objective.gradient(e) for e, name in inner.items()})
+        return [
+            _Probe(name, edge, usable.get(name, ()), found.feature_axis(edge))
+            for edge, name in names.items()
+        ]
+
+    def _usable(self, gradients: Mapping[str, Gradient]) -> dict[str, tuple[Term, ...]]:
+        fetchable = self.run.fetchable(e for g in gradients.values() for e in edges_of(g or ()))
+        fetchable = {edge for edge in fetchable if not self.run.leaves_idle_loop(edge)}
+        usable = {}
+        for name, gradient in gradients.items():
+            if gradient is not None and fetchable.issuperset(edges_of(gradient)):
+                usable[name] = gradient
+            else:
+                self._miss(_UNTRACED, name)
+        return usable
+
+    def _miss(self, text: str, name: str) -> None:
+        self._missed.setdefault(text, []).append(name)
+
+
+_ENCLOSED = (
+    "A session cannot fetch from inside a loop, branch or function, so {} are not recorded. "
+    "Return a tensor from there to see it, or leave them out with exclude=."
+)
+_NO_PROFILE = (
+    "No state is recorded through time for {}. Use the cell in one dynamic_rnn, or in a static_rnn "
+    "without sequence_length, with tanh, sigmoid or relu and no projection or clipping. "
+    "Or leave it out with exclude=."
+)
+_NOT_RUN = (
+    "Not recorded, because fetching would need another feed or run an op with side effects: {}. "
+    "Fetch the loss in the same run as the train op."
+)
+_UNTRACED = (
+    "No gradient is recorded for {}, since this run has no tensor that is surely it. "
+    "Pass it through tf.reshape(x, tf.shape(x)), or leave it out with exclude=."
+)
+_NO_PASS = (
+    "Only weights and updates are recorded for {}, since no loss could be traced from its train "
+    "op. Build the gradients with minimize or tf.gradients, and apply them in the same run."
+)
+_WEIGHTED = (
+    "No loss is recorded for {}, whose gradients start from grad_ys. "
+    "Differentiate the weighted sum itself."
+)

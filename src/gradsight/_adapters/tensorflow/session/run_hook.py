@@ -1,0 +1,131 @@
+"""The one hook on sessions, in place while anything watches them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import tensorflow as tf
+
+from gradsight._adapters.tensorflow.graph import compat
+from gradsight._adapters.tensorflow.graph.wiring import Edge, Results
+from gradsight._adapters.tensorflow.session.listener import Request, SessionWatch, Step
+from gradsight._adapters.tensorflow.session.plan import StepPlan
+from gradsight._capture.patches import Patches
+from gradsight._core.observer import Attachment
+
+_RUN_ERRORS = (tf.errors.OpError, TypeError, ValueError, RuntimeError)
+
+# Watches share one hook, so that they can close in any order and leave nothing behind.
+_hooks: dict[SessionWatch, Patches] = {}
+SEEN_GRAPHS: WeakSet[tf.Graph] = WeakSet()  # those in which a watch has seen something run
+
+
+def add(watch: SessionWatch) -> Attachment:
+    patches = _hooks[watch] = next(iter(_hooks.values()), None) or _install()
+
+    def close() -> None:
+        del _hooks[watch]
+        if not _hooks:
+            patches.undo()
+            SEEN_GRAPHS.clear()
+
+    return Attachment(close)
+
+
+def _install() -> Patches:
+    patches = Patches()
+    patches.wrap(compat.Session, compat.RUN_METHOD, _run)
+    patches.wrap(compat.Session, "make_callable", _make_callable)
+    return patches
+
+
+def _run(
+    run: compat.Run, session: Any, handle: Any, fetches: Any, feeds: Any, *options: Any
+) -> Any:
+    def read(edges: list[Edge], feeds: Any = None) -> Results:
+        values = run(session, None, edges, feeds, None, None) if edges else []
+        return dict(zip(edges, values, strict=True))
+
+    request = Request(session, fetches, feeds, read)
+    plans: list[tuple[SessionWatch, StepPlan]] = []
+    for watch in list(_hooks):
+        if watch.covers(session):
+            SEEN_GRAPHS.add(session.graph)
+            with watch.observer.guard("reading the graph"):
+                plans += [(watch, plan) for plan in watch.plans(request)]
+    if not plans or handle is not None:  # a handle means a partial run
+        for watch, _ in plans:
+            watch.observer.warn(
+                "partial run",
+                "a step taken by partial_run is not recorded, because no fetch can be added to "
+                "one. Take it with session.run.",
+            )
+        return run(session, handle, fetches, feeds, *options)
+
+    try:
+        steps = [watch.begin(plan, request) for watch, plan in plans]
+        pinned = _distinct(step.fetches.pinned for step in steps)
+        before = read(_distinct([pinned, *(step.fetches.before for step in steps)]), feeds)
+    except _RUN_ERRORS:
+        # A bad feed or an uninitialised variable is for the user's own run to report.
+        answer = run(session, handle, fetches, feeds, *options)
+        with plans[0][0].observer.guard("reading the weights"):
+            raise
+        return answer
+
+    if pinned:
+        feeds = {**(feeds or {}), **{edge: before[edge] for edge in pinned}}
+    during = _distinct(step.fetches.during for step in steps)
+    with _dumping(steps, session, options[0]) as watching:
+        answer, *values = run(session, None, [fetches, *during], feeds, watching, *options[1:])
+    results = {**before, **dict(zip(during, values, strict=True))}
+    for step in steps:
+        step.watch.finish(step, results, before, request)
+    return answer
+
+
+@contextmanager
+def _dumping(steps: list[Step], session: Any, buffer: Any) -> Iterator[Any]:
+    """Run options under which the steps get the values inside their loops and branches."""
+    opened = []
+    with ExitStack() as cleanup:
+        for step in steps:
+            observer = step.watch.observer
+            # A remote session would write to another machine's disk.
+            if step.capture and observer.wants_insides() and not session.sess_str:
+                with observer.guard("opening the step's loops"):
+                    if dumps := step.capture.insides.dumps:
+                        options = compat.run_options(buffer)
+                        dumps.open(options)
+                        cleanup.callback(dumps.close)
+                        buffer = cleanup.enter_context(compat.options_buffer(options))
+                        opened.append((step, step.capture.insides))
+        yield buffer
+        for step, insides in opened:
+            with step.watch.observer.guard("reading the step's loops"):
+                step.dumped = insides.read()
+
+
+def _make_callable(
+    make: Callable[..., Any],
+    session: Any,
+    fetches: Any,
+    feed_list: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    direct = make(session, fetches, feed_list, *args, **kwargs)
+    if feed_list is not None:
+        return direct  # this form calls `run` by itself
+
+    def call(*options: Any, **named: Any) -> Any:
+        if any(watch.covers(session) for watch in list(_hooks)):
+            return session.run(fetches, None, *options, **named)
+        return direct(*options, **named)
+
+    return call
+
+
+def _distinct(lists: Iterable[list[Edge]]) -> list[Edge]:
+    return list(dict.fromkeys(edge for edges in lists for edge in edges))

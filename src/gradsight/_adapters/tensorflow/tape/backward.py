@@ -1,0 +1,211 @@
+"""Adds the layers' outputs as further sources to the step's own `tape.gradient` call."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import tensorflow as tf
+
+from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import layers
+from gradsight._adapters.tensorflow.distribute import replicas
+from gradsight._adapters.tensorflow.rnn import keras_loop
+from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
+from gradsight._adapters.tensorflow.tape.forward import Sighting, TapeLog, this_thread
+from gradsight._adapters.tensorflow.tape.step_outputs import (
+    Backward,
+    Call,
+    Loop,
+    Output,
+    Place,
+    StepOutput,
+)
+from gradsight._capture.patches import Patches
+from gradsight._core.errors import listing
+from gradsight._core.identity import IdentityMap
+from gradsight._core.tensors import TARGET
+
+awaiting_update: IdentityMap[None] = IdentityMap()  # weights whose gradient no optimizer has taken
+origins: IdentityMap[object] = IdentityMap()  # of the gradients that tapes have given
+
+
+def install(patches: Patches) -> None:
+    hook_set.hook(patches, tf.GradientTape, "gradient", _gradient)
+
+
+def as_weight(source: Any) -> Any | None:
+    variable = keras_private.backend_variable(source)
+    return variable if isinstance(variable, tf.Variable) else None
+
+
+def _gradient(
+    original: Callable[..., Any],
+    tape: Any,
+    target: Any,
+    sources: Any,
+    output_gradients: Any = None,
+    unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+) -> Any:
+    log = forward.logs.get(tape)
+    if log is None or this_thread.unseen:
+        return original(tape, target, sources, output_gradients, unconnected_gradients)
+
+    note, extras = None, []
+    with hook_set.guard("preparing a backward pass"):
+        note = _note_for(tape, log, target, sources)
+        full = note is not None and functions.needs_tensors(note)
+        extras = _extra_sources(log) if full else []
+
+    stoppers: list[str] = []
+    forgiving = compat.forgiving_missing_gradients(stoppers) if log.widened else nullcontext()
+    # An enclosing tape would have to differentiate the lists that a loop is given.
+    may_tap = note is not None and not note.enclosed
+    recurrent = [sighting.loop for sighting in log.sightings if sighting.loop]
+    with forward.unseen(), forgiving, keras_loop.tapping(recurrent, may_tap):
+        if extras:
+            given, found = original(tape, target, [sources, extras], output_gradients)
+        else:
+            given, found = (
+                original(tape, target, sources, output_gradients, unconnected_gradients),
+                [],
+            )
+    if compat.is_fresh(tape):
+        del forward.logs[tape]
+
+    with hook_set.guard("reading a backward pass"), compat.stop_recording():
+        _report_stoppers(stoppers)
+        if note is not None:
+            step_output = StepOutput(note, _scalars(log, target, output_gradients))
+            gradients = _of_weights(note, sources, given)
+            if full:
+                _fill(
+                    step_output,
+                    note,
+                    log,
+                    gradients,
+                    dict(zip(map(id, extras), found, strict=True)),
+                )
+            functions.send(step_output)
+    if extras and tf.UnconnectedGradients(unconnected_gradients) is tf.UnconnectedGradients.ZERO:
+        # Asked of the tape, zeros would also stand in for the gradients that it cannot reach.
+        pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(given), strict=True)
+        given = tf.nest.pack_sequence_as(
+            given, [tf.zeros_like(x) if g is None else g for x, g in pairs]
+        )
+    return given
+
+
+def _note_for(tape: Any, log: TapeLog, target: Any, sources: Any) -> Backward | None:
+    weights = [w for w in map(as_weight, tf.nest.flatten(sources)) if w is not None]
+    if not weights or log.graph is not functions.current_graph() or replicas.out_of_reach():
+        return None
+    _, origin = log.origins.setdefault(id(target), (target, object()))
+    return Backward(weights, origin, enclosed=any(other is not tape for other in this_thread.tapes))
+
+
+def _extra_sources(log: TapeLog) -> list[Any]:
+    values = [
+        value
+        for sighting in log.sightings
+        if sighting.subject is not TARGET
+        for output in sighting.outputs.values()
+        for value in (forward.carrier(output), keras_private.logits_of(output))
+        if value is not None and value.dtype.is_floating
+    ]
+    return list({id(value): value for value in values}.values())
+
+
+def _scalars(log: TapeLog, target: Any, output_gradients: Any) -> dict[str, Any]:
+    scalars = {}
+    if log.scales:
+        scaled, scale, loss = next((s for s in log.scales if s[0] is target), log.scales[-1])
+        scalars["scale"] = scale
+        if scaled is target:  # in float16 it overflows though the loss is finite
+            target = _wide(loss) * _wide(scale)
+    if output_gradients is None:
+        terms = [_total(term) for term in tf.nest.flatten(target)]
+        scalars["loss"] = terms[0] if len(terms) == 1 else tf.add_n(list(map(_wide, terms)))
+    return scalars
+
+
+def _total(term: Any) -> Any:
+    return (
+        term if isinstance(term, tf.Tensor) and term.shape.rank == 0 else tf.reduce_sum(_wide(term))
+    )
+
+
+def _wide(term: Any) -> Any:
+    return tf.cast(term, tf.float64)
+
+
+def _of_weights(note: Backward, sources: Any, given: Any) -> list[Any]:
+    pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(given), strict=True)
+    gradients = [gradient for source, gradient in pairs if as_weight(source) is not None]
+    for weight, gradient in zip(note.weights, gradients, strict=True):
+        awaiting_update[weight] = None
+        if gradient is not None:
+            origins[gradient] = note.origin
+    return gradients
+
+
+def _fill(
+    step_output: StepOutput,
+    note: Backward,
+    log: TapeLog,
+    gradients: list[Any],
+    found: dict[int, Any],
+) -> None:
+    note.gradients = [
+        None if gradient is None else step_output.put(gradient) for gradient in gradients
+    ]
+    note.hidden = list(log.hidden)
+    made: dict[int, tuple[Output, Any]] = {}  # the first call to give each tensor, and that tensor
+    for sighting in sorted(log.sightings, key=lambda sighting: sighting.turn):
+        note.calls.append(_call_of(sighting, step_output, found, made))
+
+
+def _call_of(
+    sighting: Sighting,
+    step_output: StepOutput,
+    found: dict[int, Any],
+    made: dict[int, tuple[Output, Any]],
+) -> Call:
+    def gradient_of(value: Any) -> Place | None:
+        gradient = found.get(id(forward.carrier(value)))
+        if gradient is not None and isinstance(value, tf.SparseTensor):
+            gradient = value.with_values(tf.convert_to_tensor(gradient))
+        return None if gradient is None else step_output.put(gradient)
+
+    subject = sighting.subject
+    feeds = [made[id(value)] for value in sighting.inputs.values() if id(value) in made]
+    call = Call(subject, [], fed_by=[output for output, _ in feeds], outermost=sighting.outermost)
+    call.facts = sighting.facts
+    if loop := sighting.loop:
+        given = {"mask": loop.given["mask"]} if loop.stacks else loop.given
+        call.loop = Loop(tf.nest.map_structure(step_output.put, given), loop.training)
+        call.loop.stacks = loop.stacks and tf.nest.map_structure(step_output.put, loop.stacks)
+    for part, value in sighting.outputs.items():
+        alike = (out.feature_axis for out, x in feeds if x.shape.rank == value.shape.rank)
+        inherited = made[id(value)][0].feature_axis if id(value) in made else next(alike, -1)
+        axis = layers.feature_axis(subject, inherited) if (value.shape.rank or 0) > 2 else -1
+        output = Output(part, step_output.put(value), gradient_of(value), axis)
+        logits = keras_private.logits_of(value)
+        if output.gradient is None and logits is not None and subject is not TARGET:
+            places = step_output.put(logits), gradient_of(logits)
+            call.outputs.append(Output(f"{part}:logits", *places, axis, is_logits=True))
+        call.outputs.append(output)
+        made.setdefault(id(value), (output, value))
+    if sighting.outermost or any(each.names.is_root(subject) for each in hook_set.listeners):
+        call.inputs = [
+            Output(part, step_output.put(value)) for part, value in sighting.inputs.items()
+        ]
+    return call
+
+
+def _report_stoppers(op_types: list[str]) -> None:
+    if op_types:
+        hook_set.warn(
+            "no gradient function",
+            f"TensorFlow has no gradient for {listing(dict.fromkeys(op_types))}, so whatever comes "
+            "before gets none. If that is only preprocessing, leave its layers out with exclude=.",
+        )

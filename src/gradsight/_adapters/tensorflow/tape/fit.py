@@ -1,0 +1,123 @@
+"""What Keras's `fit` needs beyond a tape loop: its cached step, and its metrics."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras.metrics import metrics_in
+from gradsight._adapters.tensorflow.distribute import strategy
+from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
+from gradsight._adapters.tensorflow.tape.listener import Listener
+from gradsight._capture.patches import Patches
+from gradsight._core.identity import IdentityMap
+
+_seen: IdentityMap[weakref.ref[Any]] = IdentityMap()  # each model's step, once it has been judged
+
+
+def install_keras(patches: Patches, keras: Any) -> None:
+    hook_set.hook(patches, keras.Model, "make_train_function", _make_train_function)
+    hook_set.hook(patches, keras.callbacks.CallbackList, "on_train_batch_end", _batch_end)
+    hook_set.hook(patches, keras.callbacks.CallbackList, "on_epoch_end", _epoch_end)
+
+
+def forget_callbacks() -> None:
+    """Let Keras trace anew the steps that would go on calling back into Python."""
+    for model in _seen:
+        traces = _traces(model.train_function)
+        if any(functions.Trace.of(trace.graph).calls_back for trace in traces) and not _obstacle(
+            model, traces
+        ):
+            model.train_function = None
+    _seen.clear()
+
+
+def _listeners(model: Any) -> list[Listener]:
+    weights = [
+        keras_private.backend_variable(weight) for weight in keras_private.all_weights(model)
+    ]
+    return [
+        listener
+        for listener in hook_set.listeners
+        if listener.names.of(model) is not None or listener.names.concern(weights)
+    ]
+
+
+def _make_train_function(original: Callable[..., Any], model: Any, force: bool = False) -> Any:
+    if (
+        force
+        or model not in _seen
+        or _seen[model]() is not model.train_function
+        or (model.train_function is None)
+    ):
+        with hook_set.guard("preparing Keras's training step"):
+            force = _prepare(model) or force
+    result = original(model, force)
+    _seen[model] = weakref.ref(model.train_function)
+    return result
+
+
+def _prepare(model: Any) -> bool:
+    """Whether Keras must trace its step again for us to see inside it."""
+    for listener in hook_set.listeners:
+        listener.names.discover([model])
+    listeners = _listeners(model)
+    traces = _traces(model.train_function)
+    unseen = not all(functions.Trace.of(trace.graph).watched for trace in traces)
+    obstacle = unseen and listeners and _obstacle(model, traces)
+    for listener in listeners:
+        listener.fits = True
+        if model.run_eagerly and model.optimizer is not None:
+            listener.expect(model.optimizer)
+        if obstacle:
+            listener.observer.warn(
+                "traced",
+                f"the training step of {model.name!r} was traced before watch, and tracing it "
+                f"again would change training, because {obstacle}. It is not recorded. Call watch "
+                "before the first fit, or compile the model again.",
+            )
+    return bool(unseen and listeners and not obstacle)
+
+
+def _obstacle(model: Any, traces: list[Any]) -> str | None:
+    """Why a new trace would not do what the old ones do."""
+    if any(map(functions.draws_from_seeded_kernels, traces)):
+        return "its seeded random ops would start over"
+    if strategy.spans_workers(model.distribute_strategy):
+        return "its all-reduces would no longer match those of a worker that did not"
+    held = set(map(id, keras_private.built_on(model.optimizer)))
+    written = {id(handle) for trace in traces for handle in compat.written_captures(trace)}
+    for weight in model.weights if held else ():
+        moves = id(compat.handles(keras_private.backend_variable(weight))[0]) in written
+        if moves == (id(weight) in held) != weight.trainable:
+            return "layers were frozen or unfrozen after compile"
+    return None
+
+
+def _traces(step: Any) -> list[Any]:
+    """The traces of the tf.functions that a `train_function` is, or has in its closure."""
+    if isinstance(step, compat.Function):
+        return compat.traces_of(step)
+    if not inspect.isfunction(step):
+        return []
+    return [trace for cell in step.__closure__ or () for trace in _traces(cell.cell_contents)]
+
+
+def _batch_end(original: Callable[..., Any], callbacks: Any, batch: int, logs: Any = None) -> Any:
+    if any(listener.recorded_last for listener in hook_set.listeners):
+        _log_metrics(callbacks.model, logs, always=False)
+    return original(callbacks, batch, logs)
+
+
+def _epoch_end(original: Callable[..., Any], callbacks: Any, epoch: int, logs: Any = None) -> Any:
+    _log_metrics(callbacks.model, logs, always=True)
+    return original(callbacks, epoch, logs)
+
+
+def _log_metrics(model: Any, logs: dict[str, Any] | None, always: bool) -> None:
+    with hook_set.guard("reading Keras's metrics"):
+        metrics = metrics_in(logs)
+        for listener in _listeners(model) if metrics else ():
+            if always or listener.recorded_last:
+                listener.log_metrics(metrics)

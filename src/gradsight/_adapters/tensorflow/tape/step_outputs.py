@@ -1,0 +1,166 @@
+"""What the hooks send to the listeners.
+
+A `StepOutput` is a note, fixed when the step is traced, and tensors, which are symbolic in a trace
+and get their values each time that it runs. The note refers to the tensors by their places.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from gradsight._adapters.tensorflow.tape import compat
+from gradsight._core.tensors import Array, Sparse, Values, dense, total
+
+
+class SparsePlace(NamedTuple):
+    positions: int
+    values: int
+    shape: int
+
+
+Place = int | SparsePlace
+
+
+@dataclass
+class Output:
+    """One tensor that a call took or gave."""
+
+    part: str  # "" or, of several, ":0" or ":key"
+    value: Place
+    gradient: Place | None = None
+    feature_axis: int = -1
+    is_logits: bool = False
+
+
+@dataclass
+class Loop:
+    """A recurrent layer's call. It holds nests of tensors, or in a note their places."""
+
+    given: dict[str, Any]  # what it began from
+    training: Any
+    states: list[Any] = field(default_factory=list)  # as its body makes them, if that can be read
+    stacks: dict[str, list[Any]] | None = None  # "states" and "gradients", the last step first
+
+
+class Through(NamedTuple):
+    """Each flattened state and its gradient as (batch, time, ...), in input order."""
+
+    states: list[Array]
+    gradients: list[Array]
+
+
+@dataclass
+class Call:
+    """One call of a layer, a module, `tap` or a loss, made while a tape was recording."""
+
+    subject: Any  # the layer or module, or the name of a tap or target
+    outputs: list[Output]
+    inputs: list[Output] = field(default_factory=list)  # of a model only
+    fed_by: list[Output] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    outermost: bool = False
+    loop: Loop | None = None
+
+
+@dataclass
+class Backward:
+    """A `tape.gradient` with respect to weights. Its scalars are `loss` and `scale`."""
+
+    weights: list[Any]
+    origin: object  # the same for the gradients of one loss on one tape
+    enclosed: bool  # by another tape, so perhaps only part of a larger forward pass
+    gradients: list[Place | None] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    hidden: list[Any] = field(default_factory=list)  # subjects called where the tape cannot see
+    over_replicas: Literal["sum", "mean"] | None = None  # how their losses make the whole loss
+
+
+@dataclass
+class Update:
+    """An optimizer's `apply`, or with no optimizer an assignment to a weight by hand.
+
+    Its scalars are `learning_rate`, `counter`, `loss_scale` and `next_loss_scale`, where known.
+    """
+
+    optimizer: Any | None
+    weights: list[Any]
+    origin: object = None  # of its gradients, if they came straight from a tape
+    gradients: list[Place | None] = field(default_factory=list)
+    before: list[Place] = field(default_factory=list)
+    after: list[Place] = field(default_factory=list)
+    sums_replicas: bool = True  # False if the user has done that already
+
+
+Note = Backward | Update
+
+
+@dataclass
+class StepOutput:
+    note: Note
+    scalars: dict[str, Any] = field(default_factory=dict)
+    tensors: list[Any] = field(default_factory=list)  # empty on a step that nobody records
+    others: list["StepOutput"] = field(
+        default_factory=list
+    )  # the same from the other local replicas
+    _places: dict[int, int] = field(default_factory=dict)
+
+    def put(self, value: Any) -> Place:
+        if isinstance(value, tf.IndexedSlices | tf.SparseTensor):
+            parts = value.indices, value.values, value.dense_shape
+            return SparsePlace(*(self._put_dense(part) for part in parts))
+        return self._put_dense(value)
+
+    def _put_dense(self, tensor: Any) -> int:
+        if id(tensor) not in self._places:
+            self._places[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self._places[id(tensor)]
+
+    def get(self, place: Place) -> Values:
+        """The values, as a view of TensorFlow's memory where they are on the host."""
+        if isinstance(place, SparsePlace):
+            positions, values, shape = (_view(self.tensors[i]) for i in place)
+            rows = positions.reshape(-1, 1) if positions.ndim == 1 else positions
+            return Sparse.summed(rows, values, tuple(shape.tolist()))
+        return _view(self.tensors[place])
+
+    def tensor(self, place: Place) -> Any:
+        """The same as a dense tensor, where it lies."""
+        if isinstance(place, SparsePlace):
+            return tf.cast(dense(self.get(place)), self.tensors[place.values].dtype)
+        return self.tensors[place]
+
+    def replicas(self) -> list["StepOutput"]:
+        return [self, *self.others]
+
+    def gradient(self, index: int) -> Values | None:
+        """That of the note's weight at this index, summed over the replicas."""
+        places = [(part, part.note.gradients[index]) for part in self.replicas()]
+        terms = [part.get(place) for part, place in places if place is not None]
+        return reduce(total, terms) if terms else None
+
+    def contents(self, full: bool) -> list[Any]:
+        """The scalars, then the tensors if `full`. So the light form is a prefix of the full."""
+        parts = self.replicas()
+        tensors = [tensor for part in parts for tensor in part.tensors] if full else []
+        return [*(scalar for part in parts for scalar in part.scalars.values()), *tensors]
+
+    def refilled(self, contents: Sequence[Any]) -> "StepOutput":
+        """The same note with other tensors, given in the order of `contents`."""
+        rest, parts = iter(contents), self.replicas()
+        scalars = [{name: next(rest) for name in part.scalars} for part in parts]
+        first, *others = (
+            StepOutput(part.note, own, list(islice(rest, len(part.tensors))))
+            for part, own in zip(parts, scalars, strict=True)
+        )
+        first.others = others
+        return first
+
+
+def _view(tensor: Any) -> Any:
+    return np.asarray(compat.host_memory(tensor))

@@ -1,0 +1,214 @@
+"""Reads the weights before and after an optimizer, or an assignment by hand, changes them."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.tensorflow.distribute import replicas
+from gradsight._adapters.tensorflow.ops.eager import op_log
+from gradsight._adapters.tensorflow.tape import backward, compat, forward, functions, hook_set
+from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, Update
+from gradsight._capture.patches import Patches
+
+_ASSIGNMENTS = "assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update"
+_ND_ASSIGNMENTS = "scatter_nd_add", "scatter_nd_sub", "scatter_nd_update"
+
+
+class _Thread(threading.local):
+    updating = False  # optimizers wrap one another, and only the outermost call is the step
+
+
+_this_thread = _Thread()
+
+
+def install(patches: Patches) -> None:
+    hook_set.hook(patches, tf.compat.v1.train.Optimizer, "apply_gradients", _apply_gradients)
+    for variable in (compat.ResourceVariable, compat.BaseVariable):
+        for method in (*_ASSIGNMENTS, *_ND_ASSIGNMENTS):
+            hook_set.hook(patches, variable, method, _assign)
+    for method in _ASSIGNMENTS:
+        hook_set.hook(patches, compat.DistributedVariable, method, _assign_mirrored)
+
+
+def install_keras(patches: Patches, keras: Any) -> None:
+    for optimizer, method in _update_methods_of(keras):
+        hook_set.hook(patches, optimizer, method, _apply if method == "apply" else _apply_gradients)
+        for scaling in filter(partial(hasattr, optimizer), ("scale_loss", "get_scaled_loss")):
+            hook_set.hook(patches, optimizer, scaling, _scale_loss)
+
+
+def update_methods() -> list[tuple[type, str]]:
+    """Each class of optimizer, with the method that all its updates go through."""
+    of_keras = (pair for keras in keras_private.flavours() for pair in _update_methods_of(keras))
+    return [(tf.compat.v1.train.Optimizer, "apply_gradients"), *of_keras]
+
+
+def _update_methods_of(keras: Any) -> list[tuple[type, str]]:
+    optimizers = keras.optimizers
+    if keras.__name__ == "keras":
+        return [(optimizers.Optimizer, "apply"), (optimizers.LossScaleOptimizer, "apply")]
+    scalers = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
+    classes = optimizers.Optimizer, optimizers.legacy.Optimizer, *scalers
+    return [(optimizer, "apply_gradients") for optimizer in classes]
+
+
+def _scale_loss(original: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
+    scaled = original(optimizer, loss)
+    if forward.this_thread.tapes and scaled is not loss and not callable(loss):
+        with hook_set.guard("reading the loss scale"), compat.stop_recording():
+            scale = original(optimizer, tf.ones([]))
+            for log in forward.open_logs():
+                log.scales.append((scaled, scale, loss))
+    return scaled
+
+
+def _apply(
+    original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
+    variables = None if trainable_variables is None else list(trainable_variables)
+    pairs = zip(grads, variables or keras_private.built_on(optimizer), strict=False)
+    return _observe(optimizer, list(pairs), lambda: original(optimizer, grads, variables))
+
+
+def _apply_gradients(
+    original: Callable[..., Any], optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
+) -> Any:
+    pairs = list(grads_and_vars)
+    counter = None
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        counter = args[0] if args else kwargs.get("global_step")
+    update = partial(original, optimizer, pairs, *args, **kwargs)
+    return _observe(optimizer, pairs, update, counter, _sums_replicas(update))
+
+
+def _sums_replicas(update: "partial[Any]") -> bool:
+    """Whether the optimizer is left to sum the replicas' gradients."""
+    if replicas.under_way() is None:
+        return True
+    names = inspect.signature(update.func).parameters
+    given = dict(zip(names, update.args, strict=False)) | update.keywords
+    skips = given.get("skip_gradients_aggregation", False)
+    return not skips and given.get("experimental_aggregate_gradients", True)
+
+
+def _assign(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+    if variable not in backward.awaiting_update:
+        return original(variable, *args, **kwargs)
+    return _observe(None, [(None, variable)], lambda: original(variable, *args, **kwargs))
+
+
+def _assign_mirrored(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+    if variable in backward.awaiting_update:
+        hook_set.warn(
+            "replicas: by hand",
+            "weights of a tf.distribute strategy are updated by hand, which is not recorded. "
+            "Apply their gradients with an optimizer.",
+            [variable],
+        )
+    return original(variable, *args, **kwargs)
+
+
+def _observe(
+    optimizer: Any | None,
+    pairs: Sequence[tuple[Any, Any]],
+    update: Callable[[], Any],
+    counter: Any = None,
+    sums_replicas: bool = True,
+) -> Any:
+    if _is_updating() or hook_set.out_of_reach() or replicas.out_of_reach():
+        return update()
+    step_output = None
+    with hook_set.guard("reading the weights before an update"), compat.stop_recording():
+        step_output = _before(optimizer, pairs, counter, sums_replicas)
+        if op_log.current and tf.executing_eagerly():
+            op_log.current.begin_update(keras_private.inner_optimizer(optimizer), pairs)
+    with _updating():
+        result = update()
+    if step_output is not None:
+        with hook_set.guard("reading the weights after an update"), compat.stop_recording():
+            _after(step_output)
+            functions.send(step_output)
+    return result
+
+
+def _is_updating() -> bool:
+    this = replicas.this_thread.round
+    return _this_thread.updating or bool(this and this.is_part_of_update)
+
+
+@contextmanager
+def _updating() -> Iterator[None]:
+    this, replica = replicas.this_thread.round, replicas.this_thread.replica
+    busy = this.updating if this else set()
+    _this_thread.updating = True
+    busy.add(replica)
+    try:
+        yield
+    finally:
+        _this_thread.updating = False
+        busy.discard(replica)
+
+
+def _before(
+    optimizer: Any | None, pairs: Sequence[tuple[Any, Any]], counter: Any, sums_replicas: bool
+) -> StepOutput:
+    weights = [keras_private.backend_variable(variable) for _, variable in pairs]
+    gradients = [gradient for gradient, _ in pairs]
+    sources = {backward.origins.get(gradient) for gradient in gradients if gradient is not None}
+    note = Update(optimizer, weights, sources.pop() if len(sources) == 1 else None)
+    note.sums_replicas = sums_replicas
+    step_output = StepOutput(note)
+    if optimizer is not None:
+        for weight in weights:
+            backward.awaiting_update.pop(weight, None)
+        step_output.scalars = _optimizer_scalars(optimizer, counter)
+    if functions.needs_tensors(note):
+        # A read is a reference. The update then copies on write, and leaves the old values to us.
+        note.before = [
+            step_output.put(weight.read_value()) for weight in weights if replicas.is_first()
+        ]
+        note.gradients = [None if g is None else step_output.put(_as_tensor(g)) for g in gradients]
+    return step_output
+
+
+def _after(step_output: StepOutput) -> None:
+    note = step_output.note
+    assert isinstance(note, Update)
+    if note.before:
+        note.after = [step_output.put(weight.read_value()) for weight in note.weights]
+    if "loss_scale" in step_output.scalars:
+        step_output.scalars["next_loss_scale"] = _loss_scale(note.optimizer)
+
+
+def _optimizer_scalars(optimizer: Any, counter: Any) -> dict[str, Any]:
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        scalars = {"learning_rate": compat.v1_learning_rate(optimizer), "counter": counter}
+    else:
+        scalars = {
+            "learning_rate": keras_private.learning_rate(optimizer),
+            "counter": keras_private.batch_counter(optimizer),
+            "loss_scale": _loss_scale(optimizer),
+        }
+    return {name: _as_tensor(value) for name, value in scalars.items() if value is not None}
+
+
+def _loss_scale(optimizer: Any) -> Any | None:
+    wraps = keras_private.inner_optimizer(optimizer) is not optimizer
+    if not (wraps or getattr(optimizer, "loss_scale_factor", None)):
+        return None
+    scale = getattr(optimizer, "scale_loss", None) or optimizer.get_scaled_loss
+    return scale(tf.ones([]))
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, tf.IndexedSlices | tf.Tensor):
+        return value
+    if isinstance(value, float):
+        return tf.constant(value, tf.float64)
+    return tf.convert_to_tensor(keras_private.backend_variable(value))

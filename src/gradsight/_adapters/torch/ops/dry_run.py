@@ -1,0 +1,91 @@
+"""Takes a step that leaves no trace, for `snapshot`, `check` and `why_none`."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradsight._adapters.torch.ops import aten, op_log
+from gradsight._adapters.torch.ops.op_graph import GraphMaker
+from gradsight._adapters.torch.ops.undo import Undo
+from gradsight._adapters.torch.record import install, names
+from gradsight._adapters.torch.record.listener import Listener
+from gradsight._core.errors import GradsightError
+from gradsight._core.observer import DryRun, Observer, StepCall
+from gradsight._core.ops import OpGraph
+from gradsight._core.walk import leaves
+from gradsight._recording.collector import Collector
+
+
+def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
+    if names.is_module(call.step):
+        raise GradsightError(
+            f"A {type(call.step).__name__} is a module, and has no loss and no optimizer. Pass a "
+            "function that takes one training step, as in gs.check(train_step, x, y)."
+        )
+    homes = (cls.__module__ for each in (call.step, *call.args[:1]) for cls in type(each).__mro__)
+    is_anothers = any(home.startswith(("keras.", "tf_keras.", "tensorflow.")) for home in homes)
+    return _dry_run(observer, call) if callable(call.step) and not is_anothers else None
+
+
+@contextmanager
+def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object]]:
+    try:
+        given = inspect.signature(call.step).bind(*call.args, **call.kwargs).arguments
+    except TypeError as error:
+        raise GradsightError(f"The step's arguments must follow it ({error}).") from None
+    optimizers = [getattr(each, "optimizer", each) for each in call.optimizers]
+    listener, log = Listener(observer, [], optimizers), op_log.OpLog(is_dry_run=True)
+    log.arguments = dict(_arrays(given))
+
+    def take() -> None:
+        with _recorded_by(listener, log, undo):
+            call.call_function()
+
+    with Undo() as undo:
+        yield take
+
+
+def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+    if not (callable(loss) and isinstance(x, torch.Tensor)):
+        return None
+    listener, log = Listener(Collector(ops=True), [], []), op_log.OpLog(is_dry_run=True)
+    with Undo() as undo, _recorded_by(listener, log, undo):
+        with log.aside():
+            start, log.traced = log.read(x), x
+        returned = loss()
+        if returned is None:
+            raise GradsightError("The function must return the loss, and it returned None.")
+        terms = aten.tensors_in(returned) or [torch.as_tensor(returned)]
+        with log.aside():
+            losses = [log.read(term) for term in terms]
+        op_log.keep(False)
+        start.owner = x  # it need not be a leaf to get a gradient
+        owners = (value.owner for node in log.nodes for value in node.inputs)
+        listener.names.discover([x, *(each for each in owners if each is not None)], set())
+        maker = GraphMaker(log, listener.names, [x] if isinstance(x, torch.nn.Parameter) else [])
+        graph, name = maker.make(losses), maker.name(start)
+        if x.grad_fn is not None:
+            maker.trace_back(name, x)
+    return graph, name
+
+
+@contextmanager
+def _recorded_by(listener: Listener, log: op_log.OpLog, undo: Undo) -> Iterator[None]:
+    with install.alone(listener), torch.compiler.set_stance("force_eager"), undo.following_writes():
+        try:
+            op_log.keep(listener.observer.wants_ops(), log)
+            yield
+            listener.flush()
+        finally:
+            op_log.keep(False)
+
+
+def _arrays(given: Any) -> Iterator[tuple[str, Any]]:
+    for label, leaf in leaves(given):
+        is_array = isinstance(leaf, np.ndarray | torch.Tensor)
+        if is_array and not isinstance(leaf, torch.nn.Parameter) and len(leaf.shape):
+            yield label, leaf

@@ -1,0 +1,108 @@
+"""Runs a step's aten ops again in float64, the backward pass included."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradsight._adapters.torch import compat
+from gradsight._adapters.torch.ops.versions import Node, Value, as_array
+from gradsight._core.errors import GradsightError
+from gradsight._core.ops import Float64Step, Op, OpGraph
+from gradsight._core.tensors import Array
+from gradsight._core.walk import reachable
+
+
+@contextmanager
+def of_nodes(
+    nodes: Mapping[str, Node], values: Mapping[str, Value], ops: OpGraph
+) -> Iterator[Float64Step]:
+    yield _Replay(nodes, values, ops)
+
+
+class _Replay:
+    def __init__(
+        self, nodes: Mapping[str, Node], values: Mapping[str, Value], ops: OpGraph
+    ) -> None:
+        self._ops, self._values = ops, values
+        self._runs = {ops.ops[name]: node.run for name, node in nodes.items() if node.run}
+        self._recorded: dict[str, Any] = {}
+        self.stopping: Sequence[str] = ()
+        self.coarse: Sequence[str] = ()
+        self.evaluate(ops.losses, {})  # which finds the coarse ones
+
+    def evaluate(self, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
+        producers = self._ops.producers
+
+        def sources(tensor: str) -> Sequence[str]:
+            is_computed = tensor not in given and producers[tensor] in self._runs
+            return producers[tensor].inputs if is_computed else ()
+
+        with (
+            compat.unheard_by_modes(),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.random.fork_rng(),
+        ):
+            found = {name: self._tensor(name, values) for name, values in given.items()}
+            for tensor in reachable(wanted, sources):
+                if tensor in found:
+                    continue
+                if (op := producers[tensor]) in self._runs:
+                    for name, result in zip(op.outputs, self._run(op, found), strict=True):
+                        found.setdefault(name, result)
+                else:
+                    found[tensor] = self._as_recorded(tensor)
+            return {name: as_array(found[name]) for name in wanted}
+
+    def _run(self, op: Op, found: Mapping[str, Any]) -> list[Any]:
+        # Some kernels count on the layout that they had in the real step.
+        inputs = [
+            found[x].contiguous() if self._values[x].is_contiguous else found[x] for x in op.inputs
+        ]
+        if op.type == "native_dropout":
+            kept = self._as_recorded(op.outputs[1])
+            return [inputs[0] * kept / ((1 - op.attributes["p"]) or 1), kept]
+        try:
+            results = list(self._runs[op](*inputs))
+        except RuntimeError:
+            results = self._run_coarsely(op, inputs)
+        if op.role == "batch_norm" and op.attributes["training"] and op.outputs[1] in found:
+            results[0] = _with_statistics(results[0], inputs, results[1:3], op, found)
+        return [each.double() if each.is_floating_point() else each for each in results]
+
+    def _run_coarsely(self, op: Op, inputs: list[Any]) -> list[Any]:
+        try:
+            results = self._runs[op](*(x.float() if x.is_floating_point() else x for x in inputs))
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise GradsightError(f"{op.name!r} cannot be run again ({reason})") from error
+        if op.name not in self.coarse:
+            self.coarse = [*self.coarse, op.name]
+        return list(results)
+
+    def _as_recorded(self, name: str) -> Any:
+        if name not in self._recorded:
+            if name not in self._ops.values:
+                raise GradsightError(f"the values of {name!r} did not fit in memory")
+            self._recorded[name] = self._tensor(name, self._ops.values[name])
+        return self._recorded[name]
+
+    def _tensor(self, name: str, values: Array) -> Any:
+        value = self._values[name]
+        array = np.array(values, np.float64 if value.spec.is_float else None, order="C")
+        return torch.from_numpy(array).to(value.device)
+
+
+def _with_statistics(
+    result: Any, inputs: list[Any], own: list[Any], op: Op, found: Mapping[str, Any]
+) -> Any:
+    """Batch norm's result, had it been given the mean and the inverse deviation in `found`."""
+    across = (-1,) + (1,) * (result.ndim - 2)
+    mean, scale, new_mean, new_scale = (
+        each.reshape(across) for each in (*own, found[op.outputs[1]], found[op.outputs[2]])
+    )
+    gain = 1 if "weight" in op.attributes else inputs[1].reshape(across)  # a setting, if None
+    return result + gain * ((inputs[0] - new_mean) * new_scale - (inputs[0] - mean) * scale)

@@ -1,0 +1,314 @@
+"""Notes every aten op that runs, while an observer wants a step op by op."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from gradsight._adapters.torch import compat
+from gradsight._adapters.torch.ops import aten
+from gradsight._adapters.torch.ops.edges import Edges, Pass, is_made_from
+from gradsight._adapters.torch.ops.versions import Node, Value, Values
+from gradsight._adapters.torch.record import forward, hook_set
+from gradsight._capture.patches import Patches
+from gradsight._core.identity import IdentityMap
+from gradsight._core.source import call_site, stack_now
+from gradsight._core.walk import reachable
+
+
+class OpLog:
+    def __init__(self, is_dry_run: bool = False) -> None:
+        self.nodes: list[Node] = []  # from the first op that autograd tracks
+        self.passes: list[Pass] = []
+        self.applied: IdentityMap[Value | None] = IdentityMap()  # `.grad`, as each weight moved
+        self.arguments: dict[str, Any] = {}
+        self.traced: Any = None  # a tensor to follow also through what autograd recorded earlier
+        self.values = Values(_offer, self._add)
+        self._is_dry_run = self._in_step = is_dry_run
+        self._is_busy = False
+        self._finished = 0  # how many of the nodes belong to steps that have ended
+        self._edges = Edges()
+        self._pass: Pass | None = None
+        self._scale = 1.0
+        self._escapes = 0
+        self._checkpoints = 0  # how many reentrant ones are running their forward pass
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        patches, mode = Patches(), compat.OnEachOp(self._dispatch)
+        with ExitStack() as undo:
+            undo.callback(patches.undo)
+            patches.wrap(torch.autograd, compat.ENGINE, self._differentiate)
+            patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
+            patches.replace(compat.FunctionBase, "apply", classmethod(partial(self._call_custom)))
+            for method in ("numpy", "tolist"):
+                patches.replace(torch.Tensor, method, self._escaping(getattr(torch.Tensor, method)))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.callback(compat.without_onednn, compat.without_onednn(True))
+            undo.callback(compat.leave_mode, mode.__enter__())
+            yield
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For our own work, which is no part of the step and must never stop it."""
+        was, self._is_busy = self._is_busy, True
+        try:
+            with compat.unheard_by_modes(), _guard():
+                yield
+        finally:
+            self._is_busy = was
+
+    def end_step(self) -> None:
+        """The ops stay until a new forward pass, as another optimizer may share them."""
+        self._finished, self._in_step = len(self.nodes), self._is_dry_run
+
+    def _enter_step(self) -> None:
+        if self._finished:
+            self._forget_finished_steps()
+        self._in_step = True
+
+    def _forget_finished_steps(self) -> None:
+        """Forget what is over. A forward pass that may yet be differentiated is not."""
+        over, self.nodes = self.nodes[: self._finished], self.nodes[self._finished :]
+        ends = (loss.node for taken in self.passes if not taken.is_kept for loss in taken.losses)
+        spent = {x.node for taken in self.passes if not taken.is_kept for x in taken.gradients}
+        awaited = {node for node in over if node.is_tracked} - spent - set(ends)
+        kept = set(reachable(awaited, lambda node: (x.node for x in node.inputs if x.node)))
+        for node in over:
+            # What is left of a spent pass must not drag all earlier steps along.
+            for value in node.outputs if node in spent or node not in kept else ():
+                value.node, value.is_literal = None, not node.is_taped
+        self.passes, self._finished = [], 0
+        self.applied.clear()
+        self.values.forget_inputs()
+
+    def _is_heard(self) -> bool:
+        return bool(hook_set.listeners) and not (self._is_busy or hook_set.at_work())
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        arguments, node = compat.named_arguments(op, args, kwargs), None
+        is_heard = self._is_heard() and op.namespace != "profiler"
+        with self.aside():
+            node = self._before(op, arguments) if is_heard else None
+        returned = op(*args, **kwargs)
+        with self.aside():
+            if node:
+                self._after(node, op, arguments, returned)
+            else:
+                for tensor in aten.written(op, arguments):
+                    self.values.write(tensor, None)
+        return returned
+
+    def _before(self, op: Any, arguments: dict[str, Any]) -> Node | None:
+        tensors = aten.tensors_in(list(arguments.values()))
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            return None
+        is_tracked = self._is_taped() and any(tensor.requires_grad for tensor in tensors)
+        if is_tracked and aten.type_of(op) != "detach":
+            self._enter_step()
+        known = filter(None, map(self.values.known, tensors))
+        if not (self._in_step or forward.open_modules() or any(x.node for x in known)):
+            return None
+        node = aten.node_for(op, arguments, partial(self.read, is_tracked=is_tracked))
+        node.is_tracked = is_tracked and node.role != "stop"
+        for tensor in aten.written(op, arguments):
+            for weight in self.values.owners(tensor):
+                node.role = "write"
+                if self.passes and weight not in self.applied:
+                    self.applied[weight] = self.gradient_of(weight)
+        return node
+
+    def _after(self, node: Node, op: Any, arguments: dict[str, Any], returned: Any) -> None:
+        if node.type == "_local_scalar_dense":
+            return self._escape(arguments["self"])
+        if node.role == "stop":
+            source = node.inputs[0]
+            if self._pass:  # autograd unpacks a result that it saved by detaching it again
+                while source.node and source.node.role == "stop":
+                    source = source.node.inputs[0]
+                self.values.bind(returned, source)
+                return None
+            node.outputs = [self.values.bind(returned, replace(source, owner=None, escapes=[]))]
+            return self._add(node)
+        changed = {id(tensor) for tensor in aten.written(op, arguments)}
+        for tensor in aten.results(op, arguments, returned):
+            node.outputs.append(value := self.values.copy(tensor, is_blank="empty" in node.type))
+            (self.values.write if id(tensor) in changed else self.values.bind)(tensor, value)
+        return self._add(node) if node.outputs else None
+
+    def read(self, tensor: Any, is_tracked: bool = False) -> Value:
+        value = self.values.of(tensor)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if is_parameter or (tensor.requires_grad and tensor.is_leaf):
+            is_set = value.node and (is_parameter or value.node.role == "write")
+            if is_tracked and is_set:  # a weight is a leaf, whatever gave it its values
+                value = self.values.bind(tensor, replace(value, node=None, escapes=[]))
+            if value.node is None:
+                self.values.own(tensor, value)
+        elif self.traced is not None and not value.node and is_made_from(tensor, self.traced):
+            self._add(Node("earlier_work", "other", [self.read(self.traced)], None, {}, [value]))
+        elif is_tracked:
+            self._edges.mark(tensor, value)
+        return value
+
+    def gradient_of(self, weight: Any) -> Value | None:
+        return None if weight.grad is None else self.values.of(weight.grad)
+
+    def _is_taped(self) -> bool:
+        is_backward = self._pass and not self._pass.is_differentiable
+        return not is_backward and bool(torch.is_grad_enabled() or self._checkpoints)
+
+    def _add(self, node: Node) -> None:
+        node.stack, node.modules, node.in_pass = stack_now(), [*forward.open_modules()], self._pass
+        node.is_taped = self._is_taped() or (node.role == "stop" and not self._pass)
+        node.differentiates = self._edges.differentiated() if self._pass else None
+        node.site = hash((call_site(), node.differentiates and node.differentiates.site))
+        for value in node.outputs:
+            value.node, value.is_literal = node, False
+        if self._in_step and node.role != "stop":  # most of those are autograd's own
+            self.nodes.append(node)
+
+    def _escaping(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def read_out(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_heard():
+                with self.aside():
+                    self._escape(tensor)
+            return original(tensor, *args, **kwargs)
+
+        return read_out
+
+    def _escape(self, tensor: Any) -> None:
+        is_argument = any(tensor is each for each in self.arguments.values())
+        if is_argument or (tensor.is_floating_point() and self.values.known(tensor)):
+            self._escapes += 1
+            value = self.values.of(tensor)
+            while value.node and value.node.role == "stop":
+                value = value.node.inputs[0]
+            value.escapes.append(next(reversed(stack_now()), None))
+
+    def _scale_loss(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        with self.aside():
+            self._scale = scaler.get_scale()
+        return scaled
+
+    def _differentiate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._is_heard():
+            return original(*args, **kwargs)
+        roots, seeds, is_kept, is_differentiable, sources = args[:5]
+        outer, taken = self._pass, self._pass or Pass([], self._scale, is_differentiable, is_kept)
+        accumulates = kwargs["accumulate_grad"]
+
+        def on_gradient(subject: Any, gradient: Any) -> None:
+            with self.aside():
+                if gradient is not None:
+                    value = subject if isinstance(subject, Value) else self.read(subject)
+                    # A checkpoint's own pass ends at copies, whose gradient goes on in the outer.
+                    if not outer or isinstance(subject, torch.nn.Parameter):
+                        taken.gradients[value].append(self.values.of(gradient))
+
+        with ExitStack() as undo:
+            with self.aside():
+                if not outer:
+                    taken.losses = list(map(self._loss, roots, seeds))
+                undo.enter_context(self._edges.followed(roots, on_gradient, is_kept))
+            undo.callback(setattr, self, "_pass", outer)
+            self._pass, self._in_step = taken, True
+            found = original(*args, **kwargs)
+        for source, gradient in zip(sources, () if accumulates else found, strict=False):
+            if isinstance(source, torch.Tensor) and source.is_leaf:
+                on_gradient(source, gradient)
+        if not outer:
+            self.passes.append(taken)
+            self._scale = 1.0
+        return found
+
+    def _loss(self, root: Any, seed: Any) -> Value:
+        """A pass that starts from a given gradient differentiates the product with it."""
+        value = self.read(root, is_tracked=True)
+        if seed is None or bool((seed == 1).all()):
+            return value
+        factor = replace(self.values.copy(seed), is_literal=True)
+        product = self.values.copy(root.detach() * seed)
+        self._add(Node("mul", "multiply", [value, factor], lambda a, b: [a * b], {}, [product]))
+        return product
+
+    def _call_custom(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        apply = partial(compat.native_apply(function), **kwargs)
+        if not (self._is_heard() and self._is_taped()):
+            return apply(*args)
+        if function is CheckpointFunction:  # it is as if autograd had been on inside
+            self._checkpoints += 1
+            try:
+                return apply(*args)
+            finally:
+                self._checkpoints -= 1
+        given: list[Value] = []
+        with self.aside():
+            tensors = [each for each in args if isinstance(each, torch.Tensor)]
+            if any(tensor.requires_grad for tensor in tensors):
+                self._enter_step()
+                given = [self.read(tensor, is_tracked=True) for tensor in tensors]
+        escapes, returned = self._escapes, apply(*args)
+        with self.aside():
+            if given and (results := aten.tensors_in(returned)):
+                again = _on_other_tensors(apply, args) if escapes != self._escapes else None
+                self._add_custom(function.__name__, results, given, again)
+        return returned
+
+    def _add_custom(
+        self, name: str, results: list[Any], given: list[Value], again: Callable[..., Any] | None
+    ) -> None:
+        """`again` is needed where the results came through NumPy, so that no op leads to them."""
+        inner = [self.values.of(tensor) for tensor in results]
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            return again(*inputs[len(inner) :]) if again else inputs[: len(inner)]
+
+        node = Node(name, "custom", [*inner, *given], run, {"name": name}, is_tracked=True)
+        for tensor, value in zip(results, inner, strict=True):
+            node.outputs.append(self.values.bind(tensor, replace(value, owner=None, escapes=[])))
+        self._add(node)
+
+
+def _on_other_tensors(apply: Callable[..., Any], args: Sequence[Any]) -> Callable[..., list[Any]]:
+    def run(*tensors: Any) -> list[Any]:
+        others = (tensor.clone() for tensor in tensors)
+        swapped = [next(others) if isinstance(each, torch.Tensor) else each for each in args]
+        return aten.tensors_in(apply(*swapped))
+
+    return run
+
+
+def _guard() -> AbstractContextManager[None]:
+    listeners = hook_set.listeners
+    return listeners[-1].observer.guard("noting an op") if listeners else nullcontext()
+
+
+def _offer(array: Any) -> Any:
+    wanting = (each.observer for each in hook_set.listeners if each.observer.wants_ops())
+    return next((observer.offer(array) for observer in wanting), array)
+
+
+current: OpLog | None = None
+_listening = ExitStack()
+
+
+def sync_op_recording() -> None:
+    """Log for as long as any observer wants ops."""
+    keep(any(listener.observer.wants_ops() for listener in hook_set.listeners))
+
+
+def keep(wanted: bool, earlier: OpLog | None = None) -> None:
+    """Start the log, or go on with an earlier one, or stop."""
+    global current
+    if wanted and current is None:
+        current = earlier or OpLog()
+        _listening.enter_context(current.listening())
+    elif current and not wanted:
+        current = None
+        _listening.close()

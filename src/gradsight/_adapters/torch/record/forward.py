@@ -1,0 +1,82 @@
+"""Leads each call of a module through the listeners, on the steps that they may record."""
+
+import sys
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradsight._adapters.torch import compat
+from gradsight._adapters.torch.record import hook_set
+from gradsight._capture.patches import Patches
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[Any] = []
+
+
+_this_thread = _Thread()
+
+
+def install(patches: Patches) -> None:
+    patches.replace(torch.nn.Module, compat.DETOUR, _Detour())
+
+
+def open_modules() -> list[Any]:
+    """The calls under way, the outermost first."""
+    return _this_thread.modules
+
+
+def tap(value: Any, name: str) -> None:
+    is_real = isinstance(value, torch.Tensor) and not torch.jit.is_tracing()
+    if is_real and hook_set.listeners and not hook_set.at_work():
+        hook_set.broadcast(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
+
+
+def note_compiled_tap(name: str) -> None:
+    hook_set.broadcast(f"tapping {name!r}", lambda listener: listener.calls.expect_tap(name))
+
+
+class _Detour:
+    """Gives what the module itself holds, None as a rule, unless a step may be recorded."""
+
+    def __get__(self, module: Any, _: type) -> Any:
+        if module is None:
+            return None
+        is_compiled = torch.compiler.is_compiling() or compat.compiler_callback()
+        # The compiler's guards read it too, and must find what they found before the watch.
+        if is_compiled or not _is_anyone_awake() or not compat.is_calling(sys._getframe(1)):
+            return module.__dict__.get(compat.DETOUR)
+        return partial(_call, module)
+
+    def __set__(self, module: Any, compiled: Any) -> None:
+        """With this, we also come before what `module.compile()` has stored."""
+        module.__dict__[compat.DETOUR] = compiled
+
+
+def _is_anyone_awake() -> bool:
+    is_awake = any(listener.is_awake for listener in hook_set.listeners)
+    return is_awake and not (hook_set.at_work() or torch.jit.is_tracing())
+
+
+def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    task, ends = f"capturing a {type(module).__name__}", []
+    for listener in hook_set.listeners:
+        with hook_set.work(listener, task):
+            ends.append((listener, listener.calls.begin(module, args, kwargs)))
+    _this_thread.modules.append(module)
+    result = None
+    try:
+        result = compat.call_module(module, args, kwargs)
+    finally:
+        _this_thread.modules.pop()
+        for listener, end in ends:
+            if end:
+                with hook_set.work(listener, task):
+                    end(result)
+    return result
+
+
+compat.skip_frame(_Detour.__get__)

@@ -1,0 +1,37 @@
+"""Notices that parameters which no optimizer holds have been changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradsight._adapters.torch import compat
+from gradsight._adapters.torch.tensors import sharding
+
+_PROBES = 3  # parameters whose values are compared, since a change through `.data` leaves no mark
+_PROBE_SIZE = 4096
+
+
+class ManualUpdate:
+    """The parameters that have got a gradient, as they were at that time."""
+
+    def __init__(self, parameters: Sequence[Any], copied: Sequence[Any]) -> None:
+        self.parameters = list(parameters)
+        self.before = {id(each): each.detach().clone() for each in copied}
+        self._versions = list(map(compat.version, parameters))
+        smallest = sorted(parameters, key=torch.numel)[:_PROBES]
+        self._probes = [(each, _probe(each).clone()) for each in smallest]
+
+    def has_moved(self) -> bool:
+        if self._versions != list(map(compat.version, self.parameters)):
+            return True
+        return any(not _are_same(_probe(each), before) for each, before in self._probes)
+
+
+def _probe(parameter: Any) -> Any:
+    flat = sharding.local(parameter).detach().flatten()
+    return flat[:: max(len(flat) // _PROBE_SIZE, 1)]
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
