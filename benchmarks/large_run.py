@@ -77,7 +77,7 @@ def _first_step(folder: Path) -> pa.Table:
             draft.add(Tensor(f"{layer}/kernel", kind, values))
         for kind in ("activation", "activation_grad"):
             draft.add(Tensor(layer, kind, random.normal(size=(4, UNITS))))
-    recorder.finish_step(recorder.new_clock("adam", 0), {"loss": 2.0}, draft)
+    recorder.on_step("adam", 0, {"loss": 2.0}, draft)
     recorder.close()
     return Reader(folder).read(rows.SCHEMA.names).select(rows.SCHEMA.names)
 

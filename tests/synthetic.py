@@ -14,17 +14,17 @@ class Recording:
     def __init__(self, dir, *, start_step=None, events=None, **selection):
         self.recorder = Recorder(Schedule(1), Selection(**selection), start_step)
         self.recorder.open(dir, events)
-        self._clocks = {}
+        self.next_steps = {}  # by optimizer
 
     def step(self, tensors=None, optimizer="adam", **scalars):
         """One step, from arrays or `Tensor`s by (name, kind). With none, it has only scalars."""
-        if optimizer not in self._clocks:
-            self._clocks[optimizer] = self.recorder.new_clock(optimizer, 0)
+        step = self.next_steps.get(optimizer, self.recorder.start_step or 0)
+        self.next_steps[optimizer] = step + 1
         draft = self.recorder.draft() if tensors else None
         for (name, kind), values in (tensors or {}).items():
             ready = isinstance(values, Tensor)
             draft.add(values if ready else Tensor(name, kind, np.asarray(values)))
-        self.recorder.finish_step(self._clocks[optimizer], scalars, draft)
+        self.recorder.on_step(optimizer, step, scalars, draft)
 
     def __enter__(self):
         return self

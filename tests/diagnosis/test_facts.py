@@ -33,8 +33,8 @@ def test_a_tape_loops_loss_function_and_forgotten_layer(tmp_path, wrap):
         wrap(step)()
     facts = facts_in(tmp_path)
     assert facts[":target"]["loss"] == "sparse_categorical_crossentropy"
-    assert facts["first/kernel"] == {"held": False, "layer": "first"}
-    assert facts["last/bias"] == {"restricted": True, "layer": "last"}
+    assert facts["first/kernel"] == {"held": False, "layer": "first", "unit_axis": -1}
+    assert facts["last/bias"].items() >= {"restricted": True, "layer": "last"}.items()
 
 
 def test_a_graphs_loss_and_untrained_weights(tmp_path):

@@ -112,7 +112,7 @@ def fill_the_disk(tell, dir, most_bytes):
     """Two optimizers, far apart in their counts. Their steps 3 to 5 find no room."""
     with warnings.catch_warnings(record=True) as caught, Recording(dir, tensors="a/w") as recording:
         warnings.simplefilter("always")
-        recording._clocks["sgd"] = recording.recorder.new_clock("sgd", 100)
+        recording.next_steps["sgd"] = 100
         usual, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
         for step in range(9):
             resource.setrlimit(

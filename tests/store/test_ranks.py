@@ -29,7 +29,7 @@ class Rank(Recording):
         self.known = known
         self.recorder = Recorder(Schedule(1), Selection(**selection), None)
         self.recorder.open(dir, events, lambda: self.launch if self.known else Launch())
-        self._clocks = {}
+        self.next_steps = {}
 
 
 def train(*ranks, steps=1):

@@ -3,9 +3,10 @@
 from contextlib import ExitStack
 from typing import Any
 
-from gradsight import _adapters
+from gradsight._adapters import registry
+from gradsight._core.adapter import Adapter, Attachment
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import Adapter, Attachment, Observer
+from gradsight._core.observer import Observer
 
 WHATEVER_TRAINS = object()  # as a target: every model and session that the program goes on to train
 
@@ -18,10 +19,10 @@ class Attachments:
 
     def attach(self, target: Any, optimizer: Any = None) -> None:
         if target is WHATEVER_TRAINS:
-            _adapters.when_in_play(self._attach_to_all)
+            registry.when_in_play(self._attach_to_all)
             return
         targets = _listed(target)
-        adapters = {_adapters.for_target(each) for each in targets or [target]}
+        adapters = {registry.for_target(each) for each in targets or [target]}
         if len(adapters) > 1:
             raise GradsightError("These targets are trained in different ways. Watch each alone.")
         self._report_failures()
@@ -37,7 +38,7 @@ class Attachments:
                 self._attachments.append(adapter.attach(self._observer, [], []))
 
     def _report_failures(self) -> None:
-        for framework, why in _adapters.failures.items():
+        for framework, why in registry.failures.items():
             self._observer.warn(f"failure: {framework}", why)
 
     def flush(self) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
-from gradsight import _adapters
+from gradsight._adapters import registry
 from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
 from gradsight._api.steps import Steps, judge_all, note_other_optimizers
 from gradsight._checks.case import Case
+from gradsight._core.adapter import DryRuns
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
@@ -29,7 +30,7 @@ class _FirstSteps(QuietCollector):
     def __init__(self) -> None:
         super().__init__()
         self.firsts: dict[str, Captured] = {}
-        self.optimizers = 0
+        self.made = 0  # the optimizers of the program
         self._again: Callable[[], StepCall | None] = lambda: None
         self._steps = 0
 
@@ -41,8 +42,8 @@ class _FirstSteps(QuietCollector):
         self._steps += 1
         if snapshot.ops and snapshot.optimizer not in self._done():
             self.firsts[snapshot.optimizer] = snapshot, self._again()
-            self.optimizers = sum(each.count_optimizers() for each in _adapters.in_play())
-        if len(self._done()) >= max(self.optimizers, 1) or self._steps >= _MOST_STEPS:
+            self.made = sum(each.count_optimizers() for each in registry.offering(DryRuns))
+        if len(self._done()) >= max(self.made, 1) or self._steps >= _MOST_STEPS:
             raise _Enough
 
     def _done(self) -> list[str]:
@@ -57,9 +58,9 @@ def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
     if not observer.firsts:
         raise GradsightError("The script ended without a training step, so nothing was checked.")
     report = check_captured(list(observer.firsts.values()), ignore)
-    if (idle := observer.optimizers - len(observer.firsts)) > 0:
+    if (idle := observer.made - len(observer.firsts)) > 0:
         report.unchecked.append(
-            f"all: {idle} of the script's {observer.optimizers} optimizers took none of its first "
+            f"all: {idle} of the script's {observer.made} optimizers took none of its first "
             f"{_MOST_STEPS} steps. Pass their steps to gs.check."
         )
     return report

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from gradsight import _adapters
+from gradsight._adapters import registry
 from gradsight._checks.why import why_no_gradient
+from gradsight._core.adapter import DryRuns, ReadsGraphs
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Finding
+from gradsight._recording.collector import Collector
 
 
 def why_none(loss: Any, x: Any) -> Finding | None:
@@ -15,10 +17,10 @@ def why_none(loss: Any, x: Any) -> Finding | None:
         loss: A graph's tensor, or a function that computes the loss and takes no arguments.
         x: A variable or a tensor.
     """
-    for adapter in _adapters.in_play():
-        if traced := adapter.trace(loss, x):
+    for adapter in registry.offering(DryRuns):
+        if traced := adapter.trace(Collector(ops=True), loss, x):
             return why_no_gradient(*traced, in_function=callable(loss))
-    raise _adapters.refusal(
+    raise registry.refusal(
         "why_none takes a graph's tensor or a function that computes the loss, and then a variable "
         f"or a tensor. It got a {type(loss).__name__} and a {type(x).__name__}. For eager code, "
         "write gs.why_none(lambda: loss_of(batch), x)."
@@ -31,7 +33,9 @@ def gradients(loss: Any, tensors: Any) -> list[Any]:
     A tensor with no path to the loss raises, with the cause.
     """
     tensors = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
-    found = _adapters.gradients_in_graph(loss, tensors)
+    if not (adapters := registry.offering(ReadsGraphs)):
+        raise registry.refusal("gs.gradients is for a TensorFlow graph. Use gs.snapshot elsewhere.")
+    found = adapters[0].gradients(loss, tensors)
     for tensor, gradient in zip(tensors, found, strict=True):
         if gradient is None:
             cause = why_none(loss, tensor)

@@ -4,7 +4,8 @@ import warnings
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from gradsight import _adapters
+from gradsight._adapters import registry
+from gradsight._core.adapter import Restricts
 from gradsight._core.errors import GradsightError, GradsightWarning
 
 
@@ -39,10 +40,10 @@ class _Restriction:
 
     def __enter__(self) -> None:
         self._updates = 0
-        for adapter in _adapters.in_play():
+        for adapter in registry.offering(Restricts):
             if hooks := adapter.restrict(self._optimizer, self._parts, self._count_update):
                 return self._hooks.enter_context(hooks)
-        raise _adapters.refusal(
+        raise registry.refusal(
             f"Cannot restrict a {type(self._optimizer).__name__}. Pass a torch optimizer, a "
             "Keras 3 optimizer or compiled model on TensorFlow, or a tf.compat.v1 optimizer while "
             "a graph is built."

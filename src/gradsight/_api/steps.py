@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gradsight import _adapters, _checks
+from gradsight import _checks
+from gradsight._adapters import registry
 from gradsight._checks.case import Case
 from gradsight._core import patterns
+from gradsight._core.adapter import DryRuns, ReadsGraphs
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.findings import Finding, Report, as_codes
 from gradsight._core.observer import StepCall
@@ -134,9 +136,9 @@ class Steps:
         name = optimizer if isinstance(optimizer, str) else None
         if optimizer is not None and name is None:
             call = replace(call, optimizers=[optimizer])
-        adapters = _adapters.in_play()
-        if _adapters.failures and inspect.isroutine(call.step):
-            raise _adapters.refusal("The function is not called, as its step might not be undone.")
+        adapters = registry.offering(DryRuns)
+        if registry.failures and inspect.isroutine(call.step):
+            raise registry.refusal("The function is not called, as its step might not be undone.")
         with ExitStack() as undo:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
@@ -144,7 +146,7 @@ class Steps:
                 if rehearsal := adapter.dry_run(collector, call):
                     call = replace(call, within=undo.enter_context(rehearsal))
             if call.within is None:
-                raise _adapters.refusal(
+                raise registry.refusal(
                     f"A {type(call.step).__name__} is no training step. Pass a train op, a "
                     "compiled Keras model and a batch, or a function that takes one step."
                 )
@@ -197,9 +199,9 @@ class Steps:
 
 
 def _objectives(call: StepCall, optimizer: Any) -> list[Objective]:
-    found = _adapters.objectives_in_graph(call.step)
-    if found is not None:
-        return [each for each in found if optimizer in (None, each.optimizer)]
+    for adapter in registry.offering(ReadsGraphs):
+        if (found := adapter.objectives(call.step)) is not None:
+            return [each for each in found if optimizer in (None, each.optimizer)]
     with Steps.of(call, optimizer, QuietCollector()) as steps:
         return [
             Objective(step.loss, _trained(step), step.optimizer, train_op=call.step)

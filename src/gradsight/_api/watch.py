@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypeVar
 
-from gradsight import _adapters
+from gradsight._adapters import registry
 from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import Patterns
@@ -41,7 +41,7 @@ class Watcher:
             events = None if isinstance(tensorboard, bool) else _path(tensorboard, "tensorboard")
             events = Path("tensorboard") if tensorboard is True else events
             run = None if dir is None else _path(dir, "dir")
-            recorder.open(run, EventWriter(events) if events else None, _adapters.launch)
+            recorder.open(run, EventWriter(events) if events else None, registry.launch)
             on_failure.pop_all()
         atexit.register(self.close)
 
@@ -142,7 +142,7 @@ def tap(x: T, name: str) -> T:
     """Return `x`, and record it and its gradient under `name` if something is watching."""
     if not isinstance(name, str) or not name:
         raise GradsightError(f"tap() takes a tensor and then a name, not {name!r} second.")
-    _adapters.tap(x, name)
+    registry.tap(x, name)
     return x
 
 

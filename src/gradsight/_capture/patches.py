@@ -3,17 +3,18 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 _MISSING = object()
 
 
-class Patches:
-    """A set of replaced attributes that can be put back."""
+class Patches(ExitStack):
+    """Replaces attributes, and puts them back when it is closed."""
 
     def __init__(self) -> None:
-        self._undo: list[tuple[Any, str, Any, Any]] = []
-        self._live = True
+        super().__init__()
+        self._replaced: set[tuple[int, str]] = set()
 
     def wrap(self, owner: Any, attribute: str, around: Callable[..., Any]) -> Callable[..., Any]:
         """Send calls of a function or method to `around(original, *args, **kwargs)`."""
@@ -21,7 +22,7 @@ class Patches:
 
         @functools.wraps(original, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._live:
+            if self._replaced:
                 return around(original, *args, **kwargs)
             return original(*args, **kwargs)
 
@@ -31,19 +32,18 @@ class Patches:
         return wrapper
 
     def replace(self, owner: Any, attribute: str, value: Any) -> None:
-        self._undo.append((owner, attribute, vars(owner).get(attribute, _MISSING), value))
+        self.callback(self._put_back, owner, attribute, vars(owner).get(attribute, _MISSING), value)
+        self._replaced.add((id(owner), attribute))
         setattr(owner, attribute, value)
 
     def has(self, owner: Any, attribute: str) -> bool:
-        return any(entry[0] is owner and entry[1] == attribute for entry in self._undo)
+        return (id(owner), attribute) in self._replaced
 
-    def undo(self) -> None:
-        self._live = False
-        while self._undo:
-            owner, attribute, original, ours = self._undo.pop()
-            if vars(owner).get(attribute) is not ours:
-                continue  # someone has wrapped our wrapper, which from now on only passes calls on
-            if original is _MISSING:
-                delattr(owner, attribute)
-            else:
-                setattr(owner, attribute, original)
+    def _put_back(self, owner: Any, attribute: str, original: Any, ours: Any) -> None:
+        self._replaced.clear()
+        if vars(owner).get(attribute) is not ours:
+            return  # someone has wrapped our wrapper, which from now on only passes calls on
+        if original is _MISSING:
+            delattr(owner, attribute)
+        else:
+            setattr(owner, attribute, original)

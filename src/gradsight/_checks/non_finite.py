@@ -10,7 +10,8 @@ from gradsight._checks.case import Case
 from gradsight._checks.inside import Moment, first_inside
 from gradsight._checks.routes import in_order, mention, users
 from gradsight._core.findings import Finding
-from gradsight._core.ops import Op, OpGraph, Role, tensors_of
+from gradsight._core.ops import Op, OpGraph, tensors_of
+from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.walk import reachable
 from gradsight._stats.moments import Moments

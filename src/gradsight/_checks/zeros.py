@@ -9,7 +9,8 @@ from gradsight._checks.persistence import is_zero, lasting, span, trained
 from gradsight._checks.routes import in_order, mention, receivers, users
 from gradsight._core.errors import listing
 from gradsight._core.findings import Finding
-from gradsight._core.ops import Op, OpGraph, Role
+from gradsight._core.ops import Op, OpGraph
+from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
 
 _ZERO_CAUSES: dict[Role, tuple[str, str]] = {

@@ -13,10 +13,10 @@ class Backlog:
     def __init__(self) -> None:
         self._reports: deque[tuple[Callable[[], None], Callable[[], bool], float]] = deque()
 
-    def add(self, report: Callable[[], None], is_ready: Callable[[], bool] = lambda: True) -> None:
+    def add(self, report: Callable[[], None], is_ready: Callable[[], bool] | None = None) -> None:
         """Queue a report. Make those that are ready or overdue, in order."""
         now = time.monotonic()
-        self._reports.append((report, is_ready, now + PATIENCE))
+        self._reports.append((report, is_ready or (lambda: True), now + PATIENCE))
         while self._reports:
             _, is_first_ready, due = self._reports[0]
             if now < due and not is_first_ready():

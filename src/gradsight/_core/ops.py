@@ -5,60 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gradsight._core.framework import Framework
+from gradsight._core.roles import LayerRole, Role
 from gradsight._core.source import Frame, Stack
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
-
-# What an op does, as far as a rule cares.
-Role = Literal[
-    "weight",  # a trainable variable. The op, its one output and the weight share a name
-    "input",  # an argument of the step, a fed tensor, or a batch from an iterator
-    "constant",  # any other value from outside, such as a frozen variable
-    "random",
-    "copy",  # the first input again: read, cast, reshaped, transposed or broadcast
-    "move",  # elements picked or joined: slices, concatenation, padding
-    "lookup",  # rows of the first input, chosen by the second
-    "shape",  # depends on the input's shape and not on its values
-    "stop",  # a copy that is meant to pass no gradient
-    "step",  # constant in pieces: round, sign, argmax, a comparison
-    "select",  # a condition, then two branches
-    "add",
-    "subtract",
-    "multiply",
-    "divide",
-    "negate",
-    "square",
-    "squared_difference",
-    "root",  # a square root or its reciprocal
-    "exp",
-    "log",
-    "log1p",
-    "clip",  # maximum, minimum, or both
-    "sum",  # over some axes, as is "mean"
-    "mean",
-    "product",  # of matrices
-    "convolution",
-    "relu",
-    "sigmoid",
-    "tanh",
-    "softplus",
-    "softmax",
-    "log_softmax",
-    "softmax_loss",  # cross-entropy of logits, then labels as distributions
-    "sparse_softmax_loss",  # the same with labels as class numbers
-    "sigmoid_loss",  # binary cross-entropy of logits, then labels
-    "binary_loss",  # the same of probabilities
-    "likelihood_loss",  # picks from log-probabilities by class numbers
-    "batch_norm",  # fused. Outputs 1 and 2 are the batch's statistics
-    "custom",  # hands on a function's results, and has that function's own gradient
-    "call",  # a loop, a branch or a function whose inside is not listed
-    "write",  # changes a variable
-    "other",
-]
 
 
 class Spec(NamedTuple):
@@ -88,6 +43,7 @@ class Op:
     controls: Sequence[str] = ()  # ops that it waits for, and takes nothing from
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
     within: str | None = None  # the "call" op whose function holds it
+    layer_role: LayerRole | None = None
 
     @property
     def source(self) -> str | None:
@@ -138,7 +94,7 @@ class OpGraph:
     values: dict[str, Array] = field(default_factory=dict, repr=False)  # those that could be had
     gradients: dict[str, tuple[Term, ...]] = field(default_factory=dict, repr=False)
     loss_scale: float = 1.0
-    framework: str = ""  # where a cause or a fix has to be worded for it
+    traits: Framework = field(default_factory=Framework, repr=False)
     # Each array that the step was given, as the user knows it, and the tensors that stand for it.
     arguments: dict[str, list[str]] = field(default_factory=dict)
     escapes: dict[str, Frame | None] = field(default_factory=dict)  # tensors read out as NumPy
@@ -150,6 +106,10 @@ class OpGraph:
     outline: "OpGraph | None" = field(default=None, repr=False)
     # For each value that did not fit in memory, a `Summary` of it.
     summaries: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def framework(self) -> str:
+        return self.traits.name
 
     @cached_property
     def producers(self) -> dict[str, Op]:

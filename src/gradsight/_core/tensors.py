@@ -1,7 +1,7 @@
 """A named tensor of a training step, as an adapter hands it over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, SupportsFloat, get_args
 
@@ -104,6 +104,9 @@ class OnDevice(ABC):
     def padded(self, mask: Array) -> "OnDevice":
         """With zeros outside a mask of the leading axes."""
 
+    @abstractmethod
+    def split(self, count: int, axis: int) -> Sequence["OnDevice"]: ...
+
     def stored(self) -> "OnDevice":
         """The elements in any order and shape, less some that are known to be zero."""
         return self
@@ -175,21 +178,11 @@ class Tensor:
         return whole
 
 
-def of_weight(
-    name: str, change: Change, gradient: Values | None, scale: float, gates: Sequence[str]
-) -> Iterator[Tensor]:
-    """A weight, its gradient and its update. Gates are equal parts of the last axis."""
-    kinds: list[tuple[Kind, Values | None, float]] = [
-        ("weight", change.before, 1.0),
-        ("weight_grad", gradient, scale),
-        ("update", change, 1.0),
-    ]
-    for kind, values, its_scale in kinds:
-        if values is not None:
-            yield Tensor(name, kind, values, scale=its_scale)
-            parts = np.split(dense(values), len(gates), axis=-1) if gates else []
-            for gate, part in zip(gates, parts, strict=True):
-                yield Tensor(f"{name}:{gate}", kind, part, scale=its_scale, is_gate=True)
+def split(values: Values, count: int, axis: int) -> Sequence[Values]:
+    """Equal parts along an axis, such as a recurrent weight's gates."""
+    if isinstance(values, OnDevice):
+        return values.split(count, axis)
+    return np.split(dense(values), count, axis)
 
 
 def joined_batches(first: Array, second: Array) -> Array:

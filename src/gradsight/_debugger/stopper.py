@@ -39,7 +39,8 @@ class Stopper(Collector):
         if self._plan.until or self._interrupt.is_pending:
             return True
         # One compiled call may hold a step of each optimizer, and is opened up whole or not at all.
-        return self._plan.captures and self._plan.times - self._taken <= max(len(self.clocks), 1)
+        at_once = max(len(self.optimizers), 1)
+        return self._plan.captures and self._plan.times - self._taken <= at_once
 
     def on_ops(self, ops: OpGraph, again: Callable[[], StepCall | None]) -> None:
         super().on_ops(ops, again)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.guard import FAILURE
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
@@ -126,5 +127,5 @@ class QuietCollector(Collector):
         return False
 
     def warn(self, topic: str, message: str) -> None:
-        if topic.startswith("failure"):
+        if topic.startswith(FAILURE):
             super().warn(topic, message)

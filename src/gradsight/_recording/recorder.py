@@ -172,7 +172,7 @@ class Recorder(Observer):
                 self._report_silence()
         finally:
             if self._early_logs:
-                self._writer.put(Entry("", self.first_step(None), self._early_logs))
+                self._writer.put(Entry("", self.start_step or 0, self._early_logs))
             self._writer.close()
             if self._events:
                 self._events.close()

@@ -8,7 +8,9 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import gradsight as gs
+from gradsight._adapters.torch.framework import TORCH
 from gradsight._adapters.torch.rnn import side_pass
+from gradsight._capture.assembler import StepAssembler
 from gradsight._core.observer import Observer
 
 BATCH, TIME, FEATURES, UNITS = 3, 5, 2, 4
@@ -52,7 +54,7 @@ def run_side_pass(layer, inputs, initial=None, used=(0, 1, 2), observer=None):
     loop.end(result)
     sent = [torch.randn_like(x) if at in used else None for at, x in enumerate(flattened(result))]
     random_state = torch.get_rng_state()
-    found = loop.tensors("rnn", sent, 1.0, observer or Facts())
+    found = loop.tensors("rnn", sent, StepAssembler(observer or Facts(), TORCH))
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(parameter.grad is None for parameter in layer.parameters())
     return {(tensor.name, tensor.kind): tensor for tensor in found}, sent
@@ -180,7 +182,9 @@ def test_names_and_facts():
     suffixes = itertools.product(["", ":l0_reverse", ":l1", ":l1_reverse"], ["", ":c"])
     names = [f"rnn{layer}{state}" for layer, state in suffixes]
     assert list(found) == [(name, "state") for name in names]
-    assert observer.facts == {n: {"type": "LSTM", "backwards": "reverse" in n} for n in names}
+    assert observer.facts == {
+        n: {"type": "LSTM", "role": "recurrent", "backwards": "reverse" in n} for n in names
+    }
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -211,7 +215,7 @@ def test_a_subclass_that_computes_something_else_gets_a_warning_and_no_states(ch
     loop = side_pass.begin(layer, (x,), {})
     loop.end(layer(x))
     with pytest.warns(gs.GradsightWarning, match="states of 'own' are not recorded"):
-        assert loop.tensors("own", [None, None], 1.0, Facts()) == []
+        assert loop.tensors("own", [None, None], StepAssembler(Facts(), TORCH)) == []
 
 
 @pytest.mark.parametrize(

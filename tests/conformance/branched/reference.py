@@ -27,7 +27,7 @@ INITIAL = {
 BATCHES = [
     (
         _random.normal(size=(BATCH, 5, 2)).astype(np.float32),  # signal
-        _random.integers(6, size=(BATCH, 4)),  # tokens
+        _random.integers(6, size=(BATCH, 4)).astype(np.int32),  # tokens
         _random.normal(size=(BATCH, 1)).astype(np.float32),  # score
         _random.integers(2, size=BATCH),  # label
     )

@@ -59,9 +59,14 @@ def built_on(optimizer: Any) -> list[Any]:
     return list(getattr(optimizer, "_trainable_variables", ()))
 
 
-def loss_options(loss: Any) -> dict[str, bool]:
+def takes_logits(loss: Any) -> bool | None:
     options = getattr(loss, "_fn_kwargs", {})
-    return {"from_logits": bool(options["from_logits"])} if "from_logits" in options else {}
+    return bool(options["from_logits"]) if "from_logits" in options else None
+
+
+def scales_loss(optimizer: Any) -> bool:
+    is_wrapper = inner_optimizer(optimizer) is not optimizer
+    return is_wrapper or bool(getattr(optimizer, "loss_scale_factor", None))
 
 
 def weights_of(layer: Any) -> list[Any]:

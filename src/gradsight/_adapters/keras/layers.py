@@ -2,7 +2,14 @@
 
 from typing import Any
 
+from gradsight._adapters import vocabulary
 from gradsight._adapters.keras import compat
+from gradsight._capture.events import Axes
+from gradsight._core.facts import LayerFacts, LossFacts
+
+_ACTIVATIONS = {
+    "ReLU": "relu", "LeakyReLU": "leaky_relu", "PReLU": "prelu", "ELU": "elu", "Softmax": "softmax",
+}  # fmt: skip
 
 
 def is_a(thing: object, *classes: str) -> bool:
@@ -31,8 +38,13 @@ def is_stock_cell(cell: object) -> bool:
     return any(type(cell) in stock_cells(keras) for keras in compat.flavours())
 
 
-def feature_axis(layer: Any, inherited: int) -> int:
-    """Where the layer's neurons lie. `inherited` is the axis of its input, if of the same rank."""
+def axes(layer: Any, rank: int, inherited: int) -> Axes:
+    """Of a layer's output. `inherited` is the feature axis of its input, if of the same rank."""
+    batch_axis = 0 if rank > 1 and not getattr(layer, "time_major", False) else None
+    return Axes(_feature_axis(layer, inherited) if rank > 2 else -1, batch_axis)
+
+
+def _feature_axis(layer: Any, inherited: int) -> int:
     if layout := getattr(layer, "data_format", None):
         return 1 if layout == "channels_first" else -1
     if is_a(layer, "BatchNormalization"):
@@ -41,18 +53,20 @@ def feature_axis(layer: Any, inherited: int) -> int:
     return -1 if reshapes else inherited
 
 
-def layer_facts(layer: Any) -> dict[str, Any]:
-    facts: dict[str, Any] = {"type": type(layer).__name__}
-    if is_a(layer, "ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax"):
-        facts["activation"] = type(layer).__name__.lower().replace("leaky", "leaky_")
-    elif is_a(layer, "Layer") and callable(activation := getattr(layer, "activation", None)):
-        facts["activation"] = getattr(activation, "__name__", type(activation).__name__)
-    return facts
+def facts(layer: Any) -> LayerFacts:
+    activation = _ACTIVATIONS.get(type(layer).__name__)
+    if callable(function := getattr(layer, "activation", None)) and is_a(layer, "Layer"):
+        activation = getattr(function, "__name__", type(function).__name__)
+    return vocabulary.class_facts(layer.__class__, ("keras.", "tf_keras."), "call", activation)
 
 
-def loss_facts(loss: Any) -> dict[str, Any]:
-    function = getattr(loss, "fn", None)
-    return {
-        "loss": getattr(function, "__name__", type(loss).__name__),
-        **compat.loss_options(loss),
-    }
+def unit_axis(layer: Any) -> int | None:
+    """Where the neurons lie in a layer's weights. In the user's own class, anywhere."""
+    if facts(layer).role is None:
+        return None
+    return -2 if hasattr(layer, "output_padding") else -1  # as a transposed convolution has
+
+
+def loss_facts(loss: Any) -> LossFacts:
+    name = getattr(getattr(loss, "fn", None), "__name__", type(loss).__name__)
+    return vocabulary.loss_facts(name, compat.takes_logits(loss))

@@ -1,61 +1,46 @@
-"""The adapter for PyTorch.
-
-A module's output is summarised as it is made (calls.py), and its gradient by a hook on that tensor.
-Each backward pass leaves its mark on the parameters that it reached (passes.py). An optimizer's
-step (updates.py) gathers the passes whose gradients it applies, for each observer's listener.
-"""
+"""What the rest of gradsight calls."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from gradsight._adapters.torch.ops.dry_run import dry_run, trace
-from gradsight._adapters.torch.record import install, names
-from gradsight._adapters.torch.record.forward import note_compiled_tap, tap
-from gradsight._adapters.torch.record.listener import Listener
-from gradsight._adapters.torch.restrict.step_hooks import restrict
-from gradsight._adapters.torch.tensors.sharding import rank_and_world_size
+from gradsight._adapters.torch.ops import dry_run
+from gradsight._adapters.torch.record import forward, names
+from gradsight._adapters.torch.record.install import install
+from gradsight._adapters.torch.record.listener import HOOKS, TorchListener
+from gradsight._adapters.torch.restrict import step_hooks
+from gradsight._adapters.torch.tensors import sharding
+from gradsight._core.adapter import Adapter, Attachment, DryRuns, Ranks, Restricts, Taps
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import Attachment, Observer
-
-__all__ = [
-    "attach",
-    "claims",
-    "count_optimizers",
-    "dry_run",
-    "note_compiled_tap",
-    "rank_and_world_size",
-    "restrict",
-    "tap",
-    "trace",
-]
+from gradsight._core.observer import Observer
 
 
-def claims(target: object) -> bool:
-    return names.is_module(target) or isinstance(target, torch.Tensor)
+class TorchAdapter(Adapter, Taps, DryRuns, Restricts, Ranks):
+    tap = staticmethod(forward.tap)
+    trace = staticmethod(dry_run.trace)
+    dry_run = staticmethod(dry_run.dry_run)
+    restrict = staticmethod(step_hooks.restrict)
+    rank_and_world_size = staticmethod(sharding.rank_and_world_size)
 
+    def claims(self, target: object) -> bool:
+        return names.is_module(target) or isinstance(target, torch.Tensor)
 
-def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]) -> Attachment:
-    # Lightning and Accelerate hand out wrappers, which do not step by themselves.
-    optimizers = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
-    for optimizer in optimizers:
-        if not isinstance(optimizer, torch.optim.Optimizer):
+    def attach(
+        self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
+    ) -> Attachment:
+        listener = TorchListener(observer, targets, optimizers)
+        if not all(isinstance(each, torch.optim.Optimizer) for each in listener.only):
             raise GradsightError(
-                f"optimizer= takes the torch optimizers that train the model, not {optimizer!r}. "
+                f"optimizer= takes the torch optimizers that train the model, not {optimizers!r}. "
                 "Leave it out to have them discovered."
             )
-    listener = Listener(observer, targets, optimizers)
-    if shapes := listener.names.shapes():
-        observer.announce(shapes)
-    install.add(listener)
+        if not any(map(torch.nn.parameter.is_lazy, listener.names.weights)):
+            observer.announce(listener.names.shapes())
+        return HOOKS.attach(listener, install)
 
-    def close() -> None:
-        install.remove(listener)
-        listener.calls.report_unused_taps()
-
-    return Attachment(close, listener.flush)
+    def count_optimizers(self) -> int:
+        return len(names.living(torch.optim.Optimizer))
 
 
-def count_optimizers() -> int:
-    return len(names.living(torch.optim.Optimizer))
+ADAPTER = TorchAdapter()

@@ -119,6 +119,10 @@ def base_of(view: Any) -> Any | None:
     return view._base
 
 
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def is_in_custom_function() -> bool:
     """As is the first pass of reentrant checkpointing. A plain `no_grad` leaves this mode on."""
     return not torch._C._is_fwd_grad_enabled()

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.session import adapter
+from gradsight._adapters.tensorflow.session.adapter import ADAPTER
 from gradsight._core.observer import Observer
 
 v1 = tf.compat.v1
@@ -60,6 +60,9 @@ class Tensors(dict):
         self[tensor.name, tensor.kind] = tensor.whole()
         self[tensor.name, "axis"] = tensor.feature_axis
 
+    def absorb(self, later):
+        self.update(later)
+
     def names(self, kind):
         return [name for name, its_kind in self if its_kind == kind]
 
@@ -76,7 +79,7 @@ class Keeper(Observer):
         return Tensors()
 
     def describe(self, name, **facts):
-        self.facts[name] = facts
+        self.facts.setdefault(name, {}).update(facts)
 
     def on_step(self, optimizer, step, scalars, draft):
         self.steps.append((optimizer, step))
@@ -87,7 +90,7 @@ class Keeper(Observer):
 @contextmanager
 def watching(*sessions, every=1):
     keeper = Keeper(every)
-    with closing(adapter.attach(keeper, sessions, [])):
+    with closing(ADAPTER.attach(keeper, sessions, [])):
         yield keeper
 
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import gradsight as gs
-from gradsight._adapters.tensorflow.session import adapter
+from gradsight._adapters.tensorflow.session.adapter import ADAPTER
 from gradsight._checks.non_finite import first_non_finite
 from gradsight._recording.collector import Collector
 from tests.adapters.tensorflow.session.support import v1
@@ -63,7 +63,7 @@ def test_a_live_session_trains_the_same_and_shows_no_rewritten_value(graph, tmp_
 
     plain, seen = trained(), Collector(ops=True)
     metadata.Clear()
-    with closing(adapter.attach(seen, [], [])):
+    with closing(ADAPTER.attach(seen, [], [])):
         np.testing.assert_allclose(trained(), plain, rtol=1e-6)
     assert metadata.partition_graphs
     assert options == v1.RunOptions(output_partition_graphs=True)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import gradsight as gs
-from gradsight._adapters.tensorflow.session import adapter
+from gradsight._adapters.tensorflow.session.adapter import ADAPTER
 from tests.adapters.tensorflow.session.support import assert_close, network, session, v1, weight
 
 
@@ -41,7 +41,7 @@ def test_a_part_gets_its_part_of_the_gradient(graph):
 def test_no_path_gives_none_and_eager_values_an_error(graph):
     _, hidden, loss = network()
     idle = weight("idle", 2)
-    found = adapter.gradients(loss, [idle, idle[:1], hidden * 2, hidden])
+    found = ADAPTER.gradients(loss, [idle, idle[:1], hidden * 2, hidden])
     assert [gradient is None for gradient in found] == [True, True, True, False]
     with pytest.raises(gs.GradsightError, match="no part of the loss's graph"):
         gs.gradients(loss, [np.ones(2)])
@@ -64,7 +64,7 @@ def test_a_trace_shows_the_op_that_passes_nothing(graph, kind):
     chosen = tf.cond(looped[0] > 0, lambda: looped * 2, lambda: looped)
     aside = tf.exp(w, name="aside")
     v1.train.AdamOptimizer().minimize(aside)
-    ops, name = adapter.trace(tf.reduce_sum(BREAKS[kind](chosen)), w)
+    ops, name = ADAPTER.trace(None, tf.reduce_sum(BREAKS[kind](chosen)), w)
     reached = {name}
     for _ in range(2):  # once more, for the loop's way back
         for op in ops.ops.values():
@@ -82,13 +82,13 @@ def test_a_trace_inside_a_function():
 
     @tf.function(autograph=False)
     def step():
-        traces.append(adapter.trace(tf.reduce_sum(tf.round(w * 2)), w))
+        traces.append(ADAPTER.trace(None, tf.reduce_sum(tf.round(w * 2)), w))
 
     step()
     ((ops, name),) = traces
     assert ops.weights[name].variable is w
     assert name in ops.forward
-    assert adapter.trace(step, w) is None
+    assert ADAPTER.trace(None, step, w) is None
 
 
 def test_why_none_agrees_with_tensorflow_inside_loops_and_branches(graph):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import gradsight as gs
 from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.session import adapter
+from gradsight._adapters.tensorflow.session.adapter import ADAPTER
 from tests.adapters.tensorflow.session.support import (
     Keeper,
     X,
@@ -47,8 +47,11 @@ def test_a_step_with_its_names_and_facts(graph):
     np.testing.assert_array_equal(found["w1", "weight"], before)
     np.testing.assert_array_equal(found["w1", "update"], after - before)
     np.testing.assert_array_equal(found[":target", "activation"], Y)
-    assert seen.facts["hidden"] == {"type": "Relu", "inputs": ["add"], "activation": "relu"}
-    assert seen.facts["w2"] == {"layer": "out"}
+    assert (
+        seen.facts["hidden"].items()
+        >= {"type": "Relu", "inputs": ["add"], "activation": "relu"}.items()
+    )
+    assert seen.facts["w2"] == {"layer": "out", "unit_axis": -1}
 
 
 def test_a_step_by_partial_run_trains_and_is_named(graph, tmp_path):
@@ -99,7 +102,7 @@ def test_a_monitored_session(graph, given):
     train = v1.train.AdamOptimizer().minimize(loss, v1.train.get_or_create_global_step())
     hooks = [v1.train.StopAtStepHook(3), v1.train.NanTensorHook(loss)]
     with v1.train.MonitoredTrainingSession(hooks=hooks) as sess:
-        assert adapter.claims(sess)
+        assert ADAPTER.claims(sess)
         with watching(*[sess] * given) as seen:
             while not sess.should_stop():
                 sess.run(train, feed)
@@ -245,7 +248,7 @@ def test_watches_close_in_any_order_and_leave_no_hook(graph):
     train, untouched = SGD(0.1).minimize(loss), dict(vars(compat.Session))
     first, second = Keeper(), Keeper()
     with session() as sess:
-        for attachment in [adapter.attach(first, [sess], []), adapter.attach(second, [], [])]:
+        for attachment in [ADAPTER.attach(first, [sess], []), ADAPTER.attach(second, [], [])]:
             sess.run(train, feed)
             attachment.close()
         sess.run(train, feed)

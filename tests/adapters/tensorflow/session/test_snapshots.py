@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import gradsight as gs
-from gradsight._adapters.tensorflow.session import adapter
+from gradsight._adapters.tensorflow.session.adapter import ADAPTER
 from gradsight._recording.collector import Collector
 from tests.adapters.tensorflow.session.support import (
     X,
@@ -133,7 +133,7 @@ def test_a_live_step_can_be_taken_again_after_its_session_has_closed(graph):
 
     x = v1.data.make_one_shot_iterator(tf.data.Dataset.from_tensor_slices(X).batch(2)).get_next()
     train, observer = adam(tf.reduce_sum(tf.tanh(x @ weight("w", 3, 2)))), Stopper(ops=True)
-    with session() as sess, closing(adapter.attach(observer, [], [])):
+    with session() as sess, closing(ADAPTER.attach(observer, [], [])):
         sess.run(train)
         sess.run(train)
     live, again = observer.snapshots[1], gs.snapshot(observer.call.step, **observer.call.kwargs)

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import gradsight as gs
-from gradsight._adapters.tensorflow.session import adapter
+from gradsight._adapters.tensorflow.session.adapter import ADAPTER
 from tests.adapters.tensorflow.session.support import network, session, v1, watching, weight
 from tests.adapters.tensorflow.session.test_objectives import (
     Signum,
@@ -48,7 +48,7 @@ def test_two_optimizers(graph):
     both = tf.group(one, two)
     found = [(o.optimizer, o.train_op, o.loss, ids(o.variables)) for o in gs.objectives(graph)]
     assert found == [("Adam", one, first, ids([w2])), ("Adam_1", two, hidden, ids([w1, b1]))]
-    assert adapter.count_optimizers() == 2
+    assert ADAPTER.count_optimizers() == 2
     assert gs.objective(both, optimizer="Adam_1").loss is hidden
     for step, message in [(both, "several"), ([one, two], "several"), (first, "trains nothing")]:
         with pytest.raises(gs.GradsightError, match=f"{message}.*gs.objectives"):
@@ -60,7 +60,7 @@ def test_optimizers_are_counted_in_graphs_that_have_run():
         with tf.Graph().as_default():
             counted(tf.square(weight("w", 1)))
             sess = session()
-        assert adapter.count_optimizers() == 1
+        assert ADAPTER.count_optimizers() == 1
     sess.close()
 
 
@@ -87,4 +87,4 @@ def test_an_imported_graph_has_variables_and_can_be_stepped(graph, collections):
 
 def test_what_is_no_part_of_a_graph_is_left_to_others():
     for other in (print, [], "train", tf.constant(1.0), tf.Variable(1.0), [tf.constant(1.0)]):
-        assert adapter.objectives(other) is None
+        assert ADAPTER.objectives(other) is None

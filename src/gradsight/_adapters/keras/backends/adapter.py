@@ -1,42 +1,46 @@
-"""The adapter for Keras's `fit` and `train_on_batch` on JAX and on torch.
-
-A dispatcher stands in for the model's `train_function` (fit.py). It takes each step in the way of
-its backend (on_jax.py, on_torch.py), which notes layers' calls (forward.py), backward passes and
-updates (capture.py). Each observer's listener makes steps of those notes (listener.py).
-"""
+"""What the rest of gradsight calls."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from gradsight._adapters.keras.backends import compat, fit
-from gradsight._adapters.keras.backends.capture import tap
-from gradsight._adapters.keras.backends.listener import Listener
-from gradsight._adapters.keras.backends.refusals import dry_run, refusal, restrict, trace
+from gradsight._adapters.keras.backends import capture, compat, fit, refusals
+from gradsight._adapters.keras.backends.listener import FitListener
+from gradsight._adapters.keras.framework import KERAS
+from gradsight._adapters.keras.names import Names
+from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import Attachment, Observer
-
-__all__ = ["attach", "claims", "count_optimizers", "dry_run", "restrict", "tap", "trace"]
+from gradsight._core.observer import Observer
 
 
-def claims(target: object) -> bool:
-    return compat.is_ours(target, "Layer", "Variable")
+class KerasAdapter(Adapter, Taps, DryRuns, Restricts):
+    tap = staticmethod(capture.tap)
+    dry_run = staticmethod(refusals.dry_run)
+    trace = staticmethod(refusals.trace)
+    restrict = staticmethod(refusals.restrict)
+
+    def claims(self, target: object) -> bool:
+        return compat.is_ours(target, "Layer", "Variable")
+
+    def attach(
+        self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
+    ) -> Attachment:
+        if not compat.backend():  # on TensorFlow there is nothing to hook here
+            return Attachment(lambda: None)
+        if targets and observer.wants_ops():
+            raise refusals.refusal("debug")
+        for optimizer in optimizers:
+            if not compat.is_ours(optimizer, "Optimizer"):
+                raise GradsightError(
+                    f"optimizer= takes the Keras optimizers that train the model, not "
+                    f"{optimizer!r}. Leave it out to have them discovered."
+                )
+        listener = FitListener(Names(observer, targets), optimizers, KERAS)
+        if all(getattr(target, "built", True) for target in targets):
+            observer.announce(listener.names.shapes())
+        return fit.attach(listener, targets)
+
+    def count_optimizers(self) -> int:
+        return 0  # none of them takes a step that can be checked
 
 
-def attach(observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]) -> Attachment:
-    if targets and observer.wants_ops():
-        raise refusal("debug")
-    for optimizer in optimizers:
-        if not compat.is_ours(optimizer, "Optimizer"):
-            raise GradsightError(
-                f"optimizer= takes the Keras optimizers that train the model, not {optimizer!r}. "
-                "Leave it out to have them discovered."
-            )
-    listener = Listener(observer, targets, optimizers)
-    if targets and all(getattr(target, "built", True) for target in targets):
-        observer.announce(listener.names.shapes())
-    return fit.add(listener, targets)
-
-
-def count_optimizers() -> int:
-    """None of them takes a step that can be checked."""
-    return 0
+ADAPTER = KerasAdapter()

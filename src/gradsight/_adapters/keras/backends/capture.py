@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras.backends import compat
 from gradsight._adapters.keras.backends.forward import Forward
-from gradsight._adapters.keras.backends.notes import Box, Pass, Update, Weight
+from gradsight._adapters.keras.backends.listener import ModelListeners
+from gradsight._adapters.keras.backends.notes import Box, PassNote, UpdateNote, WeightNote
 from gradsight._capture.patches import Patches
-from gradsight._core.observer import Observer
 
 
 class _Thread(threading.local):
@@ -22,21 +22,21 @@ _this_thread = _Thread()
 
 
 def tap(value: object, name: str) -> None:
-    if (capture := _this_thread.capture) and capture.recording:
-        with capture.observer.guard(f"tapping {name!r}"):
+    if (capture := _this_thread.capture) and capture.forward:
+        with capture.listeners.guard(f"tapping {name!r}"):
             capture.forward.tap(value, name)
 
 
 class Capture(ABC):
     """Its hooks are in place for the one call only, so that saving and evaluating meet none."""
 
-    def __init__(self, observer: Observer, recording: bool, wants: Callable[[Any], bool]) -> None:
-        self.observer, self.recording = observer, recording
+    def __init__(self, listeners: ModelListeners, recording: bool) -> None:
+        self.listeners, self.recording = listeners, recording
         self.boxes: list[Box] = []
-        self.updates: list[Update] = []
-        self.forward = Forward(self, wants)
+        self.updates: list[UpdateNote] = []
+        self.forward: Forward | None = None
         self._patches = Patches()
-        self._passes: list[Pass] = []
+        self._passes: list[PassNote] = []
         self._spent = 0  # how many of the passes came before the latest update
         self._scaled = False
 
@@ -70,17 +70,14 @@ class Capture(ABC):
 
     @contextmanager
     def hooked(self, with_layers: bool) -> Iterator[None]:
-        try:
-            with self.observer.guard("hooking into Keras's training step"):
+        with self._patches:
+            with self.listeners.guard("hooking into Keras's training step"):
                 self.hook_backend()
                 for method in compat.optimizer_methods("scale_loss"):
                     self.hook(*method, self._scale_loss)
-                if with_layers:
-                    self.forward.hook()
+                self.forward = Forward(self) if with_layers else None
             with _listening(self):
                 yield
-        finally:
-            self._patches.undo()
 
     def aside(self) -> AbstractContextManager[None]:
         """What is called in the block is not noted."""
@@ -88,37 +85,40 @@ class Capture(ABC):
 
     def note_pass(self, loss: Any, gradients: dict[int, Any]) -> None:
         boxes = {key: self.box(g if self.recording else None) for key, g in gradients.items()}
-        self._passes.append(Pass(self.box(loss), self.forward.take(), boxes, self._scaled))
+        calls = self.forward.take() if self.forward else None
+        self._passes.append(PassNote(self.box(loss), calls, boxes, self._scaled))
         self._scaled = False
 
     def begin_update(
         self, optimizer: Any, variables: Sequence[Any], values: Sequence[Any], handed: Sequence[Any]
-    ) -> Update:
+    ) -> UpdateNote:
         """Call where the optimizer's variables can be read."""
         keys = set(map(id, values))
         fresh = [p for p in self._passes[self._spent :] if keys & p.gradients.keys()]
         passes = fresh or [p for p in self._passes if keys & p.gradients.keys()][-1:]
         self._spent = len(self._passes)
         scalars = {
-            "counter": keras_private.batch_counter(optimizer),
-            "learning_rate": keras_private.learning_rate(optimizer),
-            "scale": optimizer.scale_loss(1.0),
+            "counter": keras_compat.batch_counter(optimizer),
+            "learning_rate": keras_compat.learning_rate(optimizer),
         }
+        if keras_compat.scales_loss(optimizer):
+            scalars["loss_scale"] = optimizer.scale_loss(1.0)
         boxes = {name: self.box(value) for name, value in scalars.items()}
-        update = Update(optimizer, list(variables), boxes, passes, [])
+        update = UpdateNote(optimizer, list(variables), boxes, passes, [])
         for variable, value, given in zip(variables, values, handed, strict=True):
             if self.recording:
                 # What the optimizer is handed may be clipped already. But of several passes, only
                 # the user knows how they were combined.
                 own = passes[0].gradients.get(id(value)) if len(passes) == 1 else None
-                gradient, scaled = (own, passes[0].scaled) if own else (self.box(given), True)
+                gradient, scaled = (own, passes[0].is_scaled) if own else (self.box(given), True)
                 update.weights.append(
-                    Weight(variable, self.box(value), self.box(), gradient, scaled)
+                    WeightNote(variable, self.box(value), self.box(), gradient, scaled)
                 )
         return update
 
-    def end_update(self, update: Update, values: Sequence[Any]) -> None:
-        update.scalars["next_scale"] = self.box(update.optimizer.scale_loss(1.0))
+    def end_update(self, update: UpdateNote, values: Sequence[Any]) -> None:
+        if "loss_scale" in update.scalars:
+            update.scalars["next_loss_scale"] = self.box(update.optimizer.scale_loss(1.0))
         for weight, value in zip(update.weights, values, strict=False):
             weight.after.tensor = self.kept(value)
         self.updates.append(update)

@@ -5,42 +5,40 @@ from importlib import import_module
 from typing import Any
 
 from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.backends.listener import Audience, Listener
+from gradsight._adapters.keras.backends.listener import FitListener, ModelListeners
 from gradsight._adapters.keras.backends.refusals import refusal
+from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Patches
+from gradsight._core.adapter import Attachment
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Attachment
 
-_listeners: list[Listener] = []
-_patches: list[Patches] = []
+_HOOKS: HookSet[FitListener] = HookSet()
 _models: IdentityMap[None] = IdentityMap()  # those that were given a dispatcher
 
 
-def add(listener: Listener, targets: Sequence[Any]) -> Attachment:
-    if not compat.backend():  # on TensorFlow there is nothing to hook here
-        return Attachment(lambda: None)
-    if not _listeners:
-        _patches.append(patches := Patches())
-        patches.wrap(compat.keras().Model, "make_train_function", _make_train_function)
-        patches.wrap(compat.keras().callbacks.CallbackList, "on_epoch_end", _epoch_end)
-    _listeners.append(listener)
+def attach(listener: FitListener, targets: Sequence[Any]) -> Attachment:
+    attachment = _HOOKS.attach(listener, _install)
     for model in [*_models, *targets]:  # a fit may be under way
         _dispatch(model)
-    return Attachment(lambda: _remove(listener))
+
+    def close() -> None:
+        attachment.close()
+        for model in _models:
+            _dispatch(model)
+
+    return Attachment(close)
 
 
-def _remove(listener: Listener) -> None:
-    _listeners.remove(listener)
-    for model in _models:
-        _dispatch(model)
-    if not _listeners:
-        _patches.pop().undo()
-        _models.clear()
+def _install(patches: Patches) -> None:
+    patches.wrap(compat.keras().Model, "make_train_function", _make_train_function)
+    patches.wrap(compat.keras().callbacks.CallbackList, "on_epoch_end", _epoch_end)
 
 
 class _Dispatcher:
-    def __init__(self, original: Any, function: Callable[..., Any], audience: Audience) -> None:
-        self.original, self.audience, self._function = original, audience, function
+    def __init__(
+        self, original: Any, function: Callable[..., Any], listeners: ModelListeners
+    ) -> None:
+        self.original, self.listeners, self._function = original, listeners, function
 
     def __call__(self, *args: Any) -> Any:
         return self._function(*args)
@@ -61,25 +59,25 @@ def _dispatch(model: Any) -> None:
     if original is None:
         return
     _models[model] = None
-    listeners = []
-    for listener in _listeners:
+    concerned = []
+    for listener in _HOOKS.listeners:
         with listener.observer.guard("naming a model's layers"):
             listener.names.discover([model])
             if not listener.names.concern(model.weights):
                 continue
             if listener.observer.wants_ops():
                 raise refusal("check or debug")
-            listeners.append(listener)
-    if listeners:
-        audience = Audience(listeners)
-        with audience.observer.guard("preparing Keras's training step"):
+            concerned.append(listener)
+    if concerned:
+        listeners = ModelListeners(concerned)
+        with listeners.guard("preparing Keras's training step"):
             backend = import_module(f"{__package__}.on_{compat.backend()}")
-            function = backend.train_function(model, original, audience)
-            model.train_function = _Dispatcher(original, function, audience)
+            function = backend.train_function(model, original, listeners)
+            model.train_function = _Dispatcher(original, function, listeners)
 
 
 def _epoch_end(original: Callable[..., Any], callbacks: Any, epoch: int, logs: Any = None) -> Any:
     if isinstance(dispatcher := getattr(callbacks.model, "train_function", None), _Dispatcher):
-        for listener in dispatcher.audience.listeners:
+        for listener in dispatcher.listeners.listeners:
             listener.log_metrics(logs)
     return original(callbacks, epoch, logs)

@@ -10,13 +10,13 @@ from jax.extend.core import get_opaque_trace_state
 
 from gradsight._adapters.keras.backends import compat
 from gradsight._adapters.keras.backends.capture import Capture
-from gradsight._adapters.keras.backends.listener import Audience
+from gradsight._adapters.keras.backends.listener import ModelListeners
 from gradsight._adapters.keras.backends.notes import Box
 from gradsight._adapters.keras.compat import built_on
 from gradsight._core.errors import GradsightError, GradsightWarning
 
 
-def train_function(model: Any, original: Any, audience: Audience) -> Callable[..., Any]:
+def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:
     """Keras's own function tells only a running mean of the loss, so every step runs in ours."""
     if keras.config.is_nnx_enabled() or keras.distribution.distribution() is not None:
         raise GradsightError(
@@ -28,7 +28,7 @@ def train_function(model: Any, original: Any, audience: Audience) -> Callable[..
             f"{model.name!r} is not recorded, because it has a train_function of its own. "
             "Override train_step instead."
         )
-    return compat.step_by_step(_Step(model, audience), model)
+    return compat.step_by_step(_Step(model, listeners), model)
 
 
 @jax.tree_util.register_static
@@ -40,15 +40,15 @@ class _Traced:
 
 
 class _Step:
-    def __init__(self, model: Any, audience: Audience) -> None:
-        self._model, self._audience = model, audience
+    def __init__(self, model: Any, listeners: ModelListeners) -> None:
+        self._model, self._listeners = model, listeners
         self._follows_layers = True
         self._run: Callable[..., Any] = self._noted
         if model.jit_compile and not model.run_eagerly:
             self._run = jax.jit(self._noted, donate_argnums=0, static_argnums=(2, 3))
 
     def __call__(self, state: Any, batch: Any) -> Any:
-        recording = self._audience.wants_step()
+        recording = self._listeners.wants_step()
         try:
             result = self._run(state, batch, recording, recording and self._follows_layers)
         except GradsightWarning:
@@ -59,7 +59,7 @@ class _Step:
             # The step is pure, so it can be taken again. An error of the user's comes again too.
             result = self._run(state, batch, recording, False)
             self._follows_layers = False
-            self._audience.warn(
+            self._listeners.warn(
                 "layers",
                 f"the activations of {self._model.name!r} are not recorded, because JAX cannot "
                 f"differentiate up to every layer ({error}). Leave the layers that come before "
@@ -67,12 +67,12 @@ class _Step:
             )
         logs, state, traced, tensors = result
         _fill(traced.capture.boxes, tensors)
-        self._audience.receive(traced.capture.updates, logs)
+        self._listeners.receive(traced.capture.updates, logs)
         _empty(traced.capture.boxes)
         return logs, state
 
     def _noted(self, state: Any, batch: Any, recording: bool, with_layers: bool) -> Any:
-        capture = _Capture(self._audience.observer, recording, self._audience.wants)
+        capture = _Capture(self._listeners, recording)
         with capture.hooked(with_layers):
             logs, state = self._model.train_step(state, batch)
         return logs, state, _Traced(capture), _empty(capture.boxes)
@@ -134,7 +134,7 @@ class _Capture(Capture):
             shifted = (0, *(place + 1 for place in places))
             both = original(anchored, shifted, True, **options)
             (loss, (aux, values)), (_, *gradients) = both(0.0, *args)
-            with self.observer.guard("noting a backward pass"):
+            with self.listeners.guard("noting a backward pass"):
                 _fill(self.boxes[first:], values)
                 sources = jax.tree.leaves([args[place] for place in places])
                 pairs = zip(map(id, sources), jax.tree.leaves(gradients), strict=True)
@@ -158,7 +158,7 @@ class _Capture(Capture):
         with self.aside():
             result = original(optimizer, optimizer_variables, grads, trainable_variables)
             if self._step == get_opaque_trace_state():
-                with self.observer.guard("noting an update"):
+                with self.listeners.guard("noting an update"):
                     variables = built_on(optimizer)
                     with holding(optimizer_variables):
                         update = self.begin_update(optimizer, variables, trainable_variables, grads)

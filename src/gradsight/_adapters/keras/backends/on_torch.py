@@ -8,15 +8,15 @@ import torch
 
 from gradsight._adapters.keras.backends import compat
 from gradsight._adapters.keras.backends.capture import Capture
-from gradsight._adapters.keras.backends.listener import Audience
+from gradsight._adapters.keras.backends.listener import ModelListeners
 from gradsight._adapters.keras.backends.notes import Box
 from gradsight._adapters.keras.compat import built_on
 
 
-def train_function(model: Any, original: Any, audience: Audience) -> Callable[..., Any]:
+def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:
     compiled = model.jit_compile and not model.run_eagerly
     if compiled:
-        audience.warn(
+        listeners.warn(
             "pass",
             f"only the weights and updates of {model.name!r} are recorded, because hooks would "
             "change what torch.compile computes. Compile it with jit_compile=False to record its "
@@ -24,7 +24,7 @@ def train_function(model: Any, original: Any, audience: Audience) -> Callable[..
         )
 
     def step(batch: Any) -> Any:
-        capture = _Capture(audience.observer, audience.wants_step(), audience.wants)
+        capture = _Capture(listeners, listeners.wants_step())
         capture.model = model
         if compiled:
             weights = model.trainable_weights
@@ -33,7 +33,7 @@ def train_function(model: Any, original: Any, audience: Audience) -> Callable[..
         else:
             with capture.hooked(with_layers=capture.recording):
                 logs = original([batch])
-        audience.receive(capture.updates, logs)
+        listeners.receive(capture.updates, logs)
         return logs
 
     def steps(batches: Any) -> Any:
@@ -74,12 +74,12 @@ class _Capture(Capture):
     def update(self, run: Callable[[], Any], optimizer: Any, grads: Any, variables: Any) -> Any:
         update = None
         with self.aside():
-            with self.observer.guard("noting an update"):
+            with self.listeners.guard("noting an update"):
                 variables = list(built_on(optimizer) if variables is None else variables)
                 update = self.begin_update(optimizer, variables, _tensors(variables), grads)
             result = run()
             if update:
-                with self.observer.guard("noting an update"):
+                with self.listeners.guard("noting an update"):
                     self.end_update(update, _tensors(variables))
         return result
 
@@ -98,7 +98,7 @@ class _Capture(Capture):
                 original(loss, *args, **kwargs)
         finally:
             self._in_backward = False
-        with self.observer.guard("noting a backward pass"):
+        with self.listeners.guard("noting a backward pass"):
             weights = _tensors(self.model.trainable_weights)
             self.note_pass(loss, {id(w): w.grad for w in weights if w.grad is not None})
 

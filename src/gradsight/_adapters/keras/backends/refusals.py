@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 from gradsight._adapters.keras.backends import compat
 from gradsight._capture.patches import Patches
+from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import DryRun, Observer, StepCall
+from gradsight._core.observer import Observer, StepCall
 
 _ONE_STEP = "snapshot, objective or check"
 
@@ -26,7 +27,7 @@ def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
     return _without_keras(call) if compat.backend() and callable(call.step) else None
 
 
-def trace(loss: Any, x: Any) -> None:
+def trace(observer: Observer, loss: Any, x: Any) -> None:
     if compat.is_ours(x, "Variable"):
         raise refusal("why_none")
 
@@ -45,11 +46,9 @@ def _without_keras(call: StepCall) -> Iterator[Callable[[], object]]:
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise refusal(_ONE_STEP)
 
-    keras, patches = compat.keras(), Patches()
+    keras = compat.keras()
     entrances = [(keras.Layer, "__call__"), (keras.Model, "fit"), (keras.Model, "train_on_batch")]
-    for owner, name in (*entrances, *compat.optimizer_methods("apply")):
-        patches.wrap(owner, name, refuse)
-    try:
+    with Patches() as patches:
+        for owner, name in (*entrances, *compat.optimizer_methods("apply")):
+            patches.wrap(owner, name, refuse)
         yield call.call_function
-    finally:
-        patches.undo()

@@ -1,0 +1,1 @@
+"""Makes one step of the replicas' steps. Read `replicas`, then `strategy`."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from gradsight._adapters.tensorflow.tape import hook_set
-from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, Update
+from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, UpdateNote
 
 
 class Reduction(NamedTuple):
@@ -57,7 +57,7 @@ def is_ahead() -> bool:
     """Whether this replica has made an update that the watchers have yet to count."""
     found, replica = under_way(), this_thread.replica
     waiting = found.step_outputs[replica] if found and replica is not None else []
-    return any(isinstance(step_output.note, Update) for step_output in waiting)
+    return any(isinstance(step_output.note, UpdateNote) for step_output in waiting)
 
 
 def hold(step_output: StepOutput, graph: Any | None, calls_back: bool) -> bool:

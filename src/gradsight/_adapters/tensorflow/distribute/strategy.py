@@ -13,12 +13,13 @@ import tensorflow as tf
 
 from gradsight._adapters.tensorflow.distribute.replicas import Reduction, Round, this_thread
 from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import (
-    Backward,
+    BackwardNote,
     Place,
     SparsePlace,
     StepOutput,
-    Update,
+    UpdateNote,
 )
 from gradsight._capture.patches import Patches
 from gradsight._core.errors import GradsightError
@@ -59,7 +60,7 @@ def _run(
 ) -> Any:
     if hook_set.out_of_reach() or not isinstance(strategy.extended, compat.MirroredExtended):
         return original(strategy, step, args, kwargs)
-    if hook_set.wants_ops():
+    if HOOKS.wants_ops():
         raise GradsightError(ONE_REPLICA)
     outer = this_thread.round
     this = Round(
@@ -78,7 +79,7 @@ def _run(
         result = original(strategy, compat.unconverted(replica), args, kwargs)
     finally:
         this_thread.round = outer
-    with hook_set.guard("putting the replicas' steps together"), compat.stop_recording():
+    with HOOKS.guard("putting the replicas' steps together"), compat.stop_recording():
         for step_output in _joined(this):
             functions.send(step_output)
     return result
@@ -95,7 +96,7 @@ def _reduce(
     results = original(extended, reduce_op, pairs, options)
     this = this_thread.round
     if this and functions.current_graph() is this.graph:
-        with hook_set.guard("reading an all-reduce"):
+        with HOOKS.guard("reading an all-reduce"):
             is_mean = getattr(reduce_op, "value", reduce_op).upper() == "MEAN"
             local = tf.distribute.get_strategy().experimental_local_results
             for (values, _), result in zip(pairs, results, strict=True):
@@ -115,7 +116,10 @@ def _joined(this: Round) -> list[StepOutput]:
         )
         return []
     applied = {
-        id(w) for x in this.step_outputs[0] if isinstance(x.note, Update) for w in x.note.weights
+        id(w)
+        for x in this.step_outputs[0]
+        if isinstance(x.note, UpdateNote)
+        for w in x.note.weights
     }
     joined = []
     totalled: set[int] = set()  # the weights whose whole gradient is known from the tapes
@@ -125,7 +129,7 @@ def _joined(this: Round) -> list[StepOutput]:
             replace(step_output, note=replace(step_output.note)) for step_output in alike
         )
         first.others = others
-        if isinstance(note := first.note, Backward):
+        if isinstance(note := first.note, BackwardNote):
             _total_backward(this, first, note, applied)
             totalled |= _with_gradients(note)
         else:
@@ -138,13 +142,13 @@ def _subject(step_output: StepOutput) -> tuple[object, ...]:
     return type(step_output.note), *map(id, step_output.note.weights)
 
 
-def _with_gradients(note: Backward | Update) -> set[int]:
+def _with_gradients(note: BackwardNote | UpdateNote) -> set[int]:
     pairs = zip(note.weights, note.gradients, strict=False)
     return {id(weight) for weight, place in pairs if place is not None}
 
 
 def _total_backward(
-    this: Round, step_output: StepOutput, note: Backward, applied: set[int]
+    this: Round, step_output: StepOutput, note: BackwardNote, applied: set[int]
 ) -> None:
     note.over_replicas = "sum"
     for index, place in enumerate(note.gradients):
@@ -155,7 +159,9 @@ def _total_backward(
             _set_total(step_output, index, None)  # what the optimizer is handed will have to tell
 
 
-def _total_update(this: Round, step_output: StepOutput, note: Update, totalled: set[int]) -> None:
+def _total_update(
+    this: Round, step_output: StepOutput, note: UpdateNote, totalled: set[int]
+) -> None:
     handed = _with_gradients(note) - totalled
     for index, place in enumerate(note.gradients):
         if not note.sums_replicas:

@@ -189,7 +189,7 @@ def lending_slots(optimizer: Any, slots: list[tuple[str, Any, Any]]) -> Iterator
         yield
     finally:
         optimizer._slots = own
-        patches.undo()
+        patches.close()
 
 
 def read_after(variable: Any, assignment: Any) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from gradsight._core.ops import Role
+from gradsight._core.roles import Role
 
 RULE = re.compile(r"(?:Resource)?(?:Sparse)?Apply(?:Keras)?(\w+?)(?:V2|WithAmsgrad)?")
 _ASSIGNMENT = re.compile(

@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import layers, optimizers
 from gradsight._adapters.keras.compat import backend_variable
-from gradsight._adapters.tensorflow.ops.eager import op_log
 from gradsight._adapters.tensorflow.restrict.block import Block, classify
 from gradsight._adapters.tensorflow.restrict.views import Masked, OnesElsewhere, View
 from gradsight._adapters.tensorflow.shapes import full_shape
 from gradsight._adapters.tensorflow.tape import hook_set, names
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._capture.patches import Patches
 from gradsight._core.errors import GradsightError
 from gradsight._core.identity import IdentityMap
@@ -26,10 +26,11 @@ EVER_RESTRICTED: IdentityMap[None] = IdentityMap()  # a trace keeps to it after 
 
 
 def restrict(
-    target: Any, parts: Sequence[tuple[Any, Any]], on_update: Callable[[], None]
+    optimizer: Any, parts: Sequence[tuple[Any, Any]], on_update: Callable[[], None]
 ) -> AbstractContextManager[None] | None:
-    model = target if layers.is_model(target) else None
-    optimizer = target if model is None else getattr(model, "optimizer", None)
+    """For `fit`, the compiled model stands in the optimizer's place."""
+    model = optimizer if layers.is_model(optimizer) else None
+    optimizer = optimizer if model is None else getattr(model, "optimizer", None)
     if model is not None and optimizer is None:
         raise GradsightError(f"The model {model.name!r} has no optimizer yet. Compile it first.")
     base = optimizers.base_class(optimizer, backend="tensorflow")
@@ -52,14 +53,12 @@ class _Restriction:
         if self._optimizer.built or model is not None:
             trained = model.trainable_variables if model is not None else None
             self._require_among(trained or optimizers.variables_of(self._optimizer))
-        patches = Patches()
-        hook_set.hook(patches, base, optimizers.UPDATE, self._update)
-        hook_set.hook(patches, base, optimizers.FINALIZE, self._finalize)
-        with ExitStack() as cleanup:
-            cleanup.callback(patches.undo)
+        with Patches() as patches:
+            hook_set.hook(patches, base, optimizers.UPDATE, self._update)
+            hook_set.hook(patches, base, optimizers.FINALIZE, self._finalize)
             if model is not None:
                 model.train_function = None
-                cleanup.callback(setattr, model, "train_function", None)
+                patches.callback(setattr, model, "train_function", None)
             yield
 
     def _parts(self) -> list[tuple[Any, Part]]:
@@ -104,8 +103,8 @@ class _Restriction:
             if optimizers.trains(optimizer, variable):
                 blocks.append((variable, place, block))
             EVER_RESTRICTED[backend_variable(variable)] = None
-            if op_log.current:
-                op_log.current.restricted.add(op_log.current.handle(variable))
+            if HOOKS.op_log:
+                HOOKS.op_log.restricted.add(HOOKS.op_log.handle(variable))
         with tf.control_dependencies(checks), ExitStack() as afterwards:
             if checks:
                 optimizers.wait_with_counting(optimizer)

@@ -46,12 +46,9 @@ def restrict(
 
 @contextmanager
 def _hooked(optimizer: Any, around: Callable[..., Op]) -> Iterator[None]:
-    patches = Patches()
-    patches.wrap(optimizer, "apply_gradients", around)
-    try:
+    with Patches() as patches:
+        patches.wrap(optimizer, "apply_gradients", around)
         yield
-    finally:
-        patches.undo()
 
 
 def _apply(

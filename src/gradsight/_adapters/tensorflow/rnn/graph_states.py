@@ -16,7 +16,8 @@ from gradsight._adapters.tensorflow.graph.wiring import Edge, Op, Results, enclo
 from gradsight._adapters.tensorflow.rnn import graph_loop
 from gradsight._adapters.tensorflow.rnn.graph_cells import CellCall, cell_calls
 from gradsight._adapters.tensorflow.session.fetching import RunAnatomy
-from gradsight._core.observer import Observer
+from gradsight._capture.assembler import StepAssembler
+from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
 
 _BACKWARDS = re.compile(r"(^|/)bw/bw(_\d+)?/")  # the scope that bidirectional networks make
@@ -72,8 +73,8 @@ class Looped:
 class Recurrence:
     """The recurrent cells of one objective."""
 
-    def __init__(self, objective: GraphObjective, run: RunAnatomy, observer: Observer) -> None:
-        self._objective, self._run = objective, run
+    def __init__(self, objective: GraphObjective, run: RunAnatomy, steps: StepAssembler) -> None:
+        self._objective, self._run, observer = objective, run, steps.observer
         self.profiles: list[Unrolled | Looped] = []
         self.gates: dict[str, tuple[str, ...]] = {}
         self.layers: dict[str, str] = {}  # the cell of each weight
@@ -93,7 +94,7 @@ class Recurrence:
             if wanted and not found:
                 self.missed.append(name)
             for state in first.states or [name]:
-                observer.describe(state, type=first.type, backwards=backwards)
+                steps.describe(state, LayerFacts(first.type, "recurrent", backwards=backwards))
 
     def covers(self, name: str) -> bool:
         """Whether a tensor of this name lies in a loop that the profiles stand for."""

@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Loop
 from gradsight._capture.patches import Patches
 
@@ -28,7 +29,7 @@ _this_thread = _Thread()
 def install_keras(patches: Patches, keras: Any) -> None:
     for layer in (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU):
         hook_set.hook(patches, layer, "call", _call)
-    for mixin, getter in keras_private.dropout_getters(keras):
+    for mixin, getter in keras_compat.dropout_getters(keras):
         hook_set.hook(patches, mixin, getter, partial(_dropout_mask, getter))
 
 
@@ -45,13 +46,13 @@ def dropout_masks(layer: Any, masks: dict[str, Any], replaying: bool) -> Iterato
 
 
 def _call(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    frame = forward.frame_of(layer)
-    if frame is None or _this_thread.layer is not None or not _is_wanted(layer):
+    call = forward.call_of(layer)
+    if call is None or _this_thread.layer is not None or not _is_wanted(layer):
         return original(layer, *args, **kwargs)
-    with hook_set.guard("capturing a recurrent layer"), compat.stop_recording():
+    with HOOKS.guard("capturing a recurrent layer"), compat.stop_recording():
         given = inspect.signature(original).bind(layer, *args, **kwargs).arguments
-        frame.loop = _loop(layer, given)
-    with dropout_masks(layer, frame.loop.given["dropout"] if frame.loop else {}, replaying=False):
+        call.loop = _loop(layer, given)
+    with dropout_masks(layer, call.loop.given["dropout"] if call.loop else {}, replaying=False):
         result = original(layer, *args, **kwargs)
     if not layer.return_state:
         return result
@@ -61,13 +62,13 @@ def _call(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any
 
 def _is_wanted(layer: Any) -> bool:
     due = not tf.executing_eagerly() or hook_set.may_record()
-    return due and any(listener.names.wants(layer) for listener in hook_set.listeners)
+    return due and any(listener.names.wants(layer) for listener in HOOKS.listeners)
 
 
 def _loop(layer: Any, given: dict[str, Any]) -> Loop | None:
     if any(isinstance(x, tf.RaggedTensor) for x in tf.nest.flatten(list(given.values())[1])):
         return None
-    sequences, state, constants = keras_private.loop_inputs(layer, given, lambda x: tf.shape(x)[0])
+    sequences, state, constants = keras_compat.loop_inputs(layer, given, lambda x: tf.shape(x)[0])
     dtype = getattr(layer.cell, "compute_dtype", None) or layer.compute_dtype
     masks = [mask for mask in tf.nest.flatten(given.get("mask")) if mask is not None]
     tensors = {
@@ -83,7 +84,7 @@ def _loop(layer: Any, given: dict[str, Any]) -> Loop | None:
 
 def variables_of(layer: Any) -> list[Any]:
     """The cell's weights and seeds."""
-    return [keras_private.backend_variable(variable) for variable in layer.cell.variables]
+    return [keras_compat.backend_variable(variable) for variable in layer.cell.variables]
 
 
 def _dropout_mask(
@@ -92,7 +93,7 @@ def _dropout_mask(
     layer = _this_thread.layer
     if layer is None:
         return original(cell, *args, **kwargs)
-    parts = keras_private.all_layers(layer)
+    parts = keras_compat.all_layers(layer)
     key = f"{next((i for i, part in enumerate(parts) if part is cell), None)} {getter}"
     if _this_thread.replaying:
         rate = cell.recurrent_dropout if "recurrent" in getter else cell.dropout

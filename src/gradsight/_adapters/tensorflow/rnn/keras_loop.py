@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import layers
 from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Loop, Through
 from gradsight._capture.patches import Patches
 from gradsight._core.tensors import Array
@@ -56,7 +57,7 @@ def tapping(loops: list[Loop], allowed: bool) -> Iterator[None]:
     for loop in loops:
         loop.stacks = None
         if loop.states and (filled := tap.lists.get(loop.states[0].graph)):
-            with hook_set.guard("reading a recurrent layer's loop"), compat.stop_recording():
+            with HOOKS.guard("reading a recurrent layer's loop"), compat.stop_recording():
                 stacks, count = list(map(_stacked, filled, loop.states * 2)), len(loop.states)
                 loop.stacks = {"states": stacks[:count], "gradients": stacks[count:]}
 
@@ -85,7 +86,7 @@ def _body_gradient(
         return original(outputs, inputs, arguments, body)
     results = original(outputs, [*inputs, *states], arguments, body)
     own, gradients = results[: -len(states)], results[-len(states) :]
-    with hook_set.guard("reading a recurrent layer's loop"):
+    with HOOKS.guard("reading a recurrent layer's loop"):
         tap.lists[body] = list(map(compat.gather_in_loop, [*states, *gradients]))
     return own
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
 from gradsight._adapters.tensorflow.rnn import keras_calls
 from gradsight._adapters.tensorflow.rnn.side_pass import (
@@ -136,8 +136,8 @@ def _trace(layer: Any, structure: Structure, training: bool, xla: bool) -> Any:
 
 
 def _draws_outside_variables(layer: Any) -> bool:
-    parts = keras_private.all_layers(layer.cell)
-    return any(keras_private.draws_of_its_own(part) and not keeps_masks(part) for part in parts)
+    parts = keras_compat.all_layers(layer.cell)
+    return any(keras_compat.draws_of_its_own(part) and not keeps_masks(part) for part in parts)
 
 
 def _agree(replayed: Array, real: Array) -> bool:

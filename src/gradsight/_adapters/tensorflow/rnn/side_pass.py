@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.tensorflow.rnn import keras_calls
 
 
@@ -32,8 +32,8 @@ class SidePass:
             self._from_outputs = [_swap(gradient) for gradient in self._from_outputs]
         # A cell may hold a Dropout layer, whose seed moves on at each time step.
         self._seeds = [
-            keras_private.backend_variable(part.seed_generator.state)
-            for part in keras_private.all_layers(layer.cell)
+            keras_compat.backend_variable(part.seed_generator.state)
+            for part in keras_compat.all_layers(layer.cell)
             if hasattr(part, "seed_generator") and not keeps_masks(part)
         ]
 

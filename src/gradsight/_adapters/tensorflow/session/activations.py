@@ -19,6 +19,8 @@ from gradsight._adapters.tensorflow.graph.wiring import (
     origin,
 )
 from gradsight._adapters.tensorflow.ops.roles import role_of
+from gradsight._adapters.vocabulary import loss_facts, role_named, weight_purpose
+from gradsight._core.facts import AnyFacts, LayerFacts, TensorFacts, WeightFacts
 from gradsight._core.tensors import INPUT, TARGET
 from gradsight._core.walk import reachable
 
@@ -78,27 +80,38 @@ class Activations:
     def feature_axis(self, edge: Edge) -> int:
         return 1 if edge in self._channels_first else -1
 
-    def facts(self, recorded: Mapping[Edge, str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """What is known of each recorded activation, and of each weight."""
+    def facts(self, recorded: Mapping[Edge, str]) -> Iterator[tuple[str, AnyFacts]]:
+        """Of each recorded activation, and of the weights that are not trained in full."""
 
         def unnamed_inputs(edge: Edge) -> list[Edge]:
             return [] if edge in recorded else list(edge.op.inputs)
 
         for edge, name in recorded.items():
-            inputs = [
-                recorded[e] for e in reachable(edge.op.inputs, unnamed_inputs) if e in recorded
-            ]
-            function = _FUNCTIONS.get(origin(edge).op.type)
-            extra = {"activation": function} if function else {}
-            yield name, {"type": edge.op.type, "inputs": inputs, **extra}
+            function, axis = _FUNCTIONS.get(origin(edge).op.type), self.feature_axis(edge)
+            yield (
+                name,
+                LayerFacts(edge.op.type, role_named(edge.op.type, edge.name), True, function),
+            )
+            sources = reachable(edge.op.inputs, unnamed_inputs)
+            inputs = tuple(recorded[source] for source in sources if source in recorded)
+            yield name, TensorFacts(inputs, axis, 0 if axis == 1 or edge.shape.rank == 2 else None)
         if TARGET in recorded.values() and (loss := self._kind_of_loss()):
-            yield TARGET, {"loss": loss, "from_logits": True}
+            yield TARGET, loss_facts(loss, True)
         yield from self._left_out()
+
+    def weight_facts(self, recorded: Mapping[Edge, str]) -> Iterator[tuple[str, WeightFacts]]:
+        """Each trained weight belongs to the first recorded op that uses it."""
         order = {edge: position for position, edge in enumerate(recorded)}
         for variable in self._objective.variables:
             near = reachable([variable.handle], lambda e: () if e in recorded else self._onward[e])
-            if layers := [edge for edge in near if edge in recorded]:
-                yield variable.name, {"layer": recorded[min(layers, key=order.__getitem__)]}
+            user = min(filter(order.__contains__, near), key=order.__getitem__, default=None)
+            is_kernel = user is not None and role_of(user.op.type) in (
+                "product",
+                "convolution",
+                "lookup",
+            )
+            purpose = weight_purpose(variable.name)
+            yield variable.name, WeightFacts(recorded.get(user), purpose, -1 if is_kernel else None)
 
     def _kind_of_loss(self) -> str | None:
         """By the name that Keras has for it."""
@@ -107,10 +120,12 @@ class Activations:
                 return _LOSSES.get(op.type, "binary_crossentropy")
         return None
 
-    def _left_out(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _left_out(self) -> Iterator[tuple[str, WeightFacts]]:
         """The weights that are restricted, and those behind the loss that nothing trains."""
         objective = self._objective
-        yield from ((variable.name, {"restricted": True}) for variable in objective.restricted)
+        yield from (
+            (variable.name, WeightFacts(restricted=True)) for variable in objective.restricted
+        )
         graph, handles = objective.variables[0].op.graph, {v.handle for v in objective.variables}
         used = (v for v in trainable_variables(graph) if v.handle in self._onward)
         if not (unheld := [v for v in used if v.handle not in handles]):
@@ -125,9 +140,9 @@ class Activations:
         reached = set(reachable(objective.losses, carried))
         for variable in (v for v in unheld if v not in elsewhere):
             if variable.handle in reached:
-                yield variable.name, {"held": False}
+                yield variable.name, WeightFacts(held=False)
             elif not layers.isdisjoint(self._downstream([variable.handle])):  # no target network
-                yield variable.name, {"held": False, "cut_off": True}
+                yield variable.name, WeightFacts(held=False, cut_off=True)
 
     def _downstream(self, edges: list[Edge]) -> set[Edge]:
         """The tensors that depend on the values of these, and not only on their shapes."""

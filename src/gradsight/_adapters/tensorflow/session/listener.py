@@ -1,14 +1,15 @@
-"""Tells one observer of the steps that sessions take."""
+"""Turns the runs of train ops into events, for one observer."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import tensorflow as tf
 
+from gradsight._adapters.tensorflow.framework import SESSION
 from gradsight._adapters.tensorflow.graph import compat
 from gradsight._adapters.tensorflow.graph.objectives import GraphObjective, find_objectives
 from gradsight._adapters.tensorflow.graph.variables import Variable
@@ -19,8 +20,11 @@ from gradsight._adapters.tensorflow.ops.graph.saved import Saved
 from gradsight._adapters.tensorflow.session.fetching import Fetches, RunAnatomy
 from gradsight._adapters.tensorflow.session.plan import StepPlan
 from gradsight._adapters.tensorflow.shapes import full_shape
+from gradsight._capture.events import BackwardPass, Update
+from gradsight._capture.hook_set import Listener
 from gradsight._core.errors import listing
-from gradsight._core.observer import Clock, Observer
+from gradsight._core.observer import Observer
+from gradsight._core.ops import OpGraph
 
 _MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
 
@@ -45,9 +49,9 @@ class Request:
 
 @dataclass
 class Step:
-    watch: "SessionWatch"
+    listener: "SessionListener"
     plan: StepPlan
-    clock: Clock
+    optimizer: Hashable
     fetches: Fetches
     is_wanted: bool
     capture: OpCapture | None = None
@@ -55,12 +59,12 @@ class Step:
     dumped: Dumped | None = None  # with `capture`: what its loops and branches made
 
 
-class SessionWatch:
+class SessionListener(Listener):
     def __init__(self, observer: Observer, targets: Sequence[Any]) -> None:
-        self.observer = observer
+        super().__init__(observer, SESSION)
         self._targets = list(targets)
         self._plans: dict[Hashable, tuple[list[StepPlan], object]] = {}
-        self._clocks: dict[Hashable, Clock] = {}
+        self._optimizers: dict[Hashable, Hashable] = {}  # one object for equal identities
         self._captures: WeakKeyDictionary[StepPlan, OpCapture] = WeakKeyDictionary()
         self._announced: set[tf.Graph] = set()
         self._lock = threading.RLock()  # threads may share a session
@@ -92,9 +96,9 @@ class SessionWatch:
 
     def begin(self, plan: StepPlan, request: Request) -> Step:
         with self._lock:
-            clock = self._clock(plan.objective, request)
-            wanted = self.observer.wants_step(clock.step)
-            step = Step(self, plan, clock, plan.full if wanted else plan.light, wanted)
+            optimizer = self._optimizer(plan.objective, request)
+            wanted = self.steps.wants_step(optimizer)
+            step = Step(self, plan, optimizer, plan.full if wanted else plan.light, wanted)
             if wanted and self.observer.wants_ops():
                 with self.observer.guard("listing the step's ops"):
                     if plan not in self._captures:
@@ -105,24 +109,32 @@ class SessionWatch:
         return step
 
     def finish(self, step: Step, results: Results, before: Results, request: Request) -> None:
-        observer, draft = self.observer, None
-        with self._lock:
+        with self._lock, self.observer.guard("ending a step"):
+            scalars = step.plan.scalars(results)
+            backward = BackwardPass(self.observer, scalars.pop("loss", None))
+            backward.sees_layers = False  # the plan has said what it lacks
+            update = Update(step.optimizer, [backward], None, scalars)
             if step.is_wanted:
-                with observer.guard("recording a step"):
-                    draft = observer.draft()
+                with self.observer.guard("recording a step"):
+                    backward.tensors = self.observer.draft()
+                    for tensor in step.plan.activations(results):
+                        backward.tensors.add(tensor)
                     after = request.read(step.fetches.after)
-                    for tensor in step.plan.tensors(results, before, after):
-                        draft.add(tensor)
-            if step.capture and step.start:
-                with observer.guard("capturing the step's ops"):
-                    ops = step.capture.op_graph(results, step.start)
-                    if step.dumped is not None:
-                        ops = step.capture.insides.fill(ops, step.dumped)
-                        if lost := step.capture.insides.lost():
-                            observer.warn("rewritten", _REWRITTEN.format(listing(lost)))
-                    observer.on_ops(ops, partial(step.capture.again, ops, step.start))
-            with observer.guard("ending a step"):
-                observer.finish_step(step.clock, step.plan.scalars(results), draft)
+                    update.weights = step.plan.weight_updates(results, before, after)
+            if (capture := step.capture) and (start := step.start):
+                ops = cache(partial(self._ops, capture, results, start, step.dumped))
+                update.ops, update.again = ops, lambda: capture.again(ops(), start)
+            self.steps.update(update)
+
+    def _ops(
+        self, capture: OpCapture, results: Results, start: Saved, dumped: Dumped | None
+    ) -> OpGraph:
+        ops = capture.op_graph(results, start)
+        if dumped is not None:
+            ops = capture.insides.fill(ops, dumped)
+            if lost := capture.insides.lost():
+                self.observer.warn("rewritten", _REWRITTEN.format(listing(lost)))
+        return ops
 
     def _plan(self, graph: tf.Graph, fetches: Any, feeds: list[Any]) -> list[StepPlan]:
         try:
@@ -134,22 +146,21 @@ class SessionWatch:
         objectives = find_objectives(roots, fed)
         if not objectives:
             return []
-        self.observer.describe("", framework="tf.compat.v1")
         with self.observer.guard("matching patterns to the weights"):
             self._announce(graph, [v for objective in objectives for v in objective.variables])
         run = RunAnatomy(roots, fed)
-        plans = [StepPlan(objective, run, self.observer) for objective in objectives]
+        plans = [StepPlan(objective, run, self.steps) for objective in objectives]
         for gaps in filter(None, (plan.gaps() for plan in plans)):
             self.observer.warn(gaps, gaps)
         return plans
 
-    def _clock(self, objective: GraphObjective, request: Request) -> Clock:
-        key = objective.identity
-        if key not in self._clocks:
+    def _optimizer(self, objective: GraphObjective, request: Request) -> Hashable:
+        optimizer = self._optimizers.setdefault(objective.identity, objective.identity)
+        if not self.steps.is_counting(optimizer):
             reader = objective.counter.reader() if objective.counter else None
             count = None if reader is None else int(request.read([reader])[reader])
-            self._clocks[key] = self.observer.new_clock(objective.optimizer, count)
-        return self._clocks[key]
+            self.steps.count_steps(optimizer, objective.optimizer, count)
+        return optimizer
 
     def _announce(self, graph: tf.Graph, trained: Iterable[Variable]) -> None:
         listed = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)

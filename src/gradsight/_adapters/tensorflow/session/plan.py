@@ -1,7 +1,7 @@
 """What to fetch for one objective's step, and how the results become named tensors."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -12,9 +12,10 @@ from gradsight._adapters.tensorflow.graph.wiring import Edge, Results, constant,
 from gradsight._adapters.tensorflow.rnn.graph_states import Recurrence
 from gradsight._adapters.tensorflow.session.activations import Activations
 from gradsight._adapters.tensorflow.session.fetching import Fetches, RunAnatomy
+from gradsight._capture.assembler import StepAssembler
+from gradsight._capture.events import NamedWeight, WeightUpdate
 from gradsight._core.errors import listing
-from gradsight._core.observer import Observer
-from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, of_weight, total
+from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, total
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,20 @@ class _Probe:
 
 
 class StepPlan:
-    def __init__(self, objective: GraphObjective, run: RunAnatomy, observer: Observer) -> None:
+    def __init__(self, objective: GraphObjective, run: RunAnatomy, steps: StepAssembler) -> None:
         self.objective = objective
         self.run = run
-        self._observer = observer
+        self._steps, self._observer = steps, steps.observer
         self._missed: dict[str, list[str]] = {}
         self._scale = [objective.scaling[1]] if objective.scaling else []
         self._constants: dict[str, float] = {}
         self._scalars = self._find_scalars()
-        self._recurrence = Recurrence(objective, run, observer)
+        self._recurrence = Recurrence(objective, run, steps)
         for name in self._recurrence.missed:
             self._miss(_NO_PROFILE, name)
-        self._weights = self._find_weights()
+        self._named: dict[str, NamedWeight] = {}
         self._activations = self._find_activations()
+        self._weights = self._find_weights()
         scalars = [edge for edges in self._scalars.values() for edge in edges]
         gradients = [edge for probe in self._weights for edge in edges_of(probe.gradient)]
         activations = [edge for probe in self._activations for edge in probe.edges()]
@@ -66,8 +68,8 @@ class StepPlan:
             for name, edges in self._scalars.items()
         }
 
-    def tensors(self, results: Results, before: Results, after: Results) -> Iterator[Tensor]:
-        scale = float(results[self._scale[0]]) if self._scale else 1.0
+    def activations(self, results: Results) -> Iterator[Tensor]:
+        scale = self._loss_scale(results)
         for probe in self._activations:
             value = np.asarray(results[probe.value])
             yield Tensor(probe.name, "activation", value, probe.feature_axis)
@@ -75,11 +77,18 @@ class StepPlan:
                 yield Tensor(probe.name, "activation_grad", gradient, probe.feature_axis, scale)
         for profile in self._recurrence.profiles:
             yield from profile.tensors(results, scale)
+
+    def weight_updates(
+        self, results: Results, before: Results, after: Results
+    ) -> Iterator[WeightUpdate]:
         for probe in self._weights:
             change = Change(np.asarray(before[probe.value]), np.asarray(after[probe.value]))
             gradient = self._gradient(probe, change.shape, results)
-            gates = self._recurrence.gates.get(probe.name, ())
-            yield from of_weight(probe.name, change, gradient, scale, gates)
+            weight, scale = self._named[probe.name], self._loss_scale(results)
+            yield WeightUpdate(weight, change.before, change, gradient, scale)
+
+    def _loss_scale(self, results: Results) -> float:
+        return float(results[self._scale[0]]) if self._scale else 1.0
 
     def _gradient(self, probe: _Probe, shape: tuple[int, ...], results: Results) -> Values | None:
         parts: list[Values] = []
@@ -113,8 +122,8 @@ class StepPlan:
         return scalars
 
     def _find_weights(self) -> list[_Probe]:
-        wants = self._observer.wants_name
-        wanted = [v for v in self.objective.variables if any(map(wants, self._parts(v.name)))]
+        variables = self.objective.variables
+        wanted = [v for v in variables if self._steps.wants_weight(self._named[v.name])]
         gradients = {v.name: self.objective.weight_gradient(v) for v in wanted}
         usable = self._usable(gradients) if self.objective.passes else {}
         probes = []
@@ -124,9 +133,6 @@ class StepPlan:
             else:
                 probes.append(_Probe(variable.name, reader, usable.get(variable.name, ())))
         return probes
-
-    def _parts(self, weight: str) -> list[str]:
-        return [weight, *(f"{weight}:{gate}" for gate in self._recurrence.gates.get(weight, ()))]
 
     def _find_activations(self) -> list[_Probe]:
         found, wants = Activations(self.objective, self.run.fed), self._observer.wants_name
@@ -143,10 +149,11 @@ class StepPlan:
                 self._miss(_ENCLOSED, f"{op.name}/*")
         names = {edge: name for edge, name in names.items() if edge in fetchable}
         for name, facts in found.facts(names):
-            self._observer.describe(name, **facts)
-        for weight, cell in self._recurrence.layers.items():
-            for part in self._parts(weight):
-                self._observer.describe(part, layer=cell)
+            self._steps.describe(name, facts)
+        for name, facts in found.weight_facts(names):
+            if cell := self._recurrence.layers.get(name):
+                facts = replace(facts, layer=cell, unit_axis=-1)
+            self._named[name] = NamedWeight(name, facts, self._recurrence.gates.get(name, ()))
         inner = {edge: name for edge, name in names.items() if name not in (INPUT, TARGET)}
         usable = self._usable({name: self.objective.gradient(e) for e, name in inner.items()})
         return [

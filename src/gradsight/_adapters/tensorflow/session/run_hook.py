@@ -1,6 +1,6 @@
 """The one hook on sessions, in place while anything watches them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -9,35 +9,27 @@ import tensorflow as tf
 
 from gradsight._adapters.tensorflow.graph import compat
 from gradsight._adapters.tensorflow.graph.wiring import Edge, Results
-from gradsight._adapters.tensorflow.session.listener import Request, SessionWatch, Step
+from gradsight._adapters.tensorflow.session.listener import Request, SessionListener, Step
 from gradsight._adapters.tensorflow.session.plan import StepPlan
+from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Patches
-from gradsight._core.observer import Attachment
+from gradsight._core.adapter import Attachment
+from gradsight._core.observer import Observer
 
 _RUN_ERRORS = (tf.errors.OpError, TypeError, ValueError, RuntimeError)
 
-# Watches share one hook, so that they can close in any order and leave nothing behind.
-_hooks: dict[SessionWatch, Patches] = {}
-SEEN_GRAPHS: WeakSet[tf.Graph] = WeakSet()  # those in which a watch has seen something run
+_HOOKS: HookSet[SessionListener] = HookSet()
+SEEN_GRAPHS: WeakSet[tf.Graph] = WeakSet()  # those in which a listener has seen something run
 
 
-def add(watch: SessionWatch) -> Attachment:
-    patches = _hooks[watch] = next(iter(_hooks.values()), None) or _install()
-
-    def close() -> None:
-        del _hooks[watch]
-        if not _hooks:
-            patches.undo()
-            SEEN_GRAPHS.clear()
-
-    return Attachment(close)
+def attach(observer: Observer, sessions: Sequence[Any]) -> Attachment:
+    return _HOOKS.attach(SessionListener(observer, sessions), _install)
 
 
-def _install() -> Patches:
-    patches = Patches()
+def _install(patches: Patches) -> None:
+    patches.callback(SEEN_GRAPHS.clear)
     patches.wrap(compat.Session, compat.RUN_METHOD, _run)
     patches.wrap(compat.Session, "make_callable", _make_callable)
-    return patches
 
 
 def _run(
@@ -48,15 +40,15 @@ def _run(
         return dict(zip(edges, values, strict=True))
 
     request = Request(session, fetches, feeds, read)
-    plans: list[tuple[SessionWatch, StepPlan]] = []
-    for watch in list(_hooks):
-        if watch.covers(session):
+    plans: list[tuple[SessionListener, StepPlan]] = []
+    for listener in _HOOKS.listeners:
+        if listener.covers(session):
             SEEN_GRAPHS.add(session.graph)
-            with watch.observer.guard("reading the graph"):
-                plans += [(watch, plan) for plan in watch.plans(request)]
+            with listener.observer.guard("reading the graph"):
+                plans += [(listener, plan) for plan in listener.plans(request)]
     if not plans or handle is not None:  # a handle means a partial run
-        for watch, _ in plans:
-            watch.observer.warn(
+        for listener, _ in plans:
+            listener.observer.warn(
                 "partial run",
                 "a step taken by partial_run is not recorded, because no fetch can be added to "
                 "one. Take it with session.run.",
@@ -64,7 +56,7 @@ def _run(
         return run(session, handle, fetches, feeds, *options)
 
     try:
-        steps = [watch.begin(plan, request) for watch, plan in plans]
+        steps = [listener.begin(plan, request) for listener, plan in plans]
         pinned = _distinct(step.fetches.pinned for step in steps)
         before = read(_distinct([pinned, *(step.fetches.before for step in steps)]), feeds)
     except _RUN_ERRORS:
@@ -81,7 +73,7 @@ def _run(
         answer, *values = run(session, None, [fetches, *during], feeds, watching, *options[1:])
     results = {**before, **dict(zip(during, values, strict=True))}
     for step in steps:
-        step.watch.finish(step, results, before, request)
+        step.listener.finish(step, results, before, request)
     return answer
 
 
@@ -91,7 +83,7 @@ def _dumping(steps: list[Step], session: Any, buffer: Any) -> Iterator[Any]:
     opened = []
     with ExitStack() as cleanup:
         for step in steps:
-            observer = step.watch.observer
+            observer = step.listener.observer
             # A remote session would write to another machine's disk.
             if step.capture and observer.wants_insides() and not session.sess_str:
                 with observer.guard("opening the step's loops"):
@@ -103,7 +95,7 @@ def _dumping(steps: list[Step], session: Any, buffer: Any) -> Iterator[Any]:
                         opened.append((step, step.capture.insides))
         yield buffer
         for step, insides in opened:
-            with step.watch.observer.guard("reading the step's loops"):
+            with step.listener.observer.guard("reading the step's loops"):
                 step.dumped = insides.read()
 
 
@@ -120,7 +112,7 @@ def _make_callable(
         return direct  # this form calls `run` by itself
 
     def call(*options: Any, **named: Any) -> Any:
-        if any(watch.covers(session) for watch in list(_hooks)):
+        if any(listener.covers(session) for listener in _HOOKS.listeners):
             return session.run(fetches, None, *options, **named)
         return direct(*options, **named)
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
+from gradsight._adapters.keras.calls import Call, Output, wire
+from gradsight._adapters.keras.names import is_plain_layer
 from gradsight._adapters.tensorflow.distribute import replicas
 from gradsight._adapters.tensorflow.rnn import keras_loop
 from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
-from gradsight._adapters.tensorflow.tape.forward import Sighting, TapeLog, this_thread
+from gradsight._adapters.tensorflow.tape.forward import TapeLog, this_thread
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import (
-    Backward,
-    Call,
+    BackwardNote,
     Loop,
-    Output,
     Place,
     StepOutput,
 )
@@ -34,7 +35,7 @@ def install(patches: Patches) -> None:
 
 
 def as_weight(source: Any) -> Any | None:
-    variable = keras_private.backend_variable(source)
+    variable = keras_compat.backend_variable(source)
     return variable if isinstance(variable, tf.Variable) else None
 
 
@@ -51,7 +52,7 @@ def _gradient(
         return original(tape, target, sources, output_gradients, unconnected_gradients)
 
     note, extras = None, []
-    with hook_set.guard("preparing a backward pass"):
+    with HOOKS.guard("preparing a backward pass"):
         note = _note_for(tape, log, target, sources)
         full = note is not None and functions.needs_tensors(note)
         extras = _extra_sources(log) if full else []
@@ -60,7 +61,7 @@ def _gradient(
     forgiving = compat.forgiving_missing_gradients(stoppers) if log.widened else nullcontext()
     # An enclosing tape would have to differentiate the lists that a loop is given.
     may_tap = note is not None and not note.enclosed
-    recurrent = [sighting.loop for sighting in log.sightings if sighting.loop]
+    recurrent = [call.loop for call in log.calls if call.loop]
     with forward.unseen(), forgiving, keras_loop.tapping(recurrent, may_tap):
         if extras:
             given, found = original(tape, target, [sources, extras], output_gradients)
@@ -72,7 +73,7 @@ def _gradient(
     if compat.is_fresh(tape):
         del forward.logs[tape]
 
-    with hook_set.guard("reading a backward pass"), compat.stop_recording():
+    with HOOKS.guard("reading a backward pass"), compat.stop_recording():
         _report_stoppers(stoppers)
         if note is not None:
             step_output = StepOutput(note, _scalars(log, target, output_gradients))
@@ -95,21 +96,23 @@ def _gradient(
     return given
 
 
-def _note_for(tape: Any, log: TapeLog, target: Any, sources: Any) -> Backward | None:
+def _note_for(tape: Any, log: TapeLog, target: Any, sources: Any) -> BackwardNote | None:
     weights = [w for w in map(as_weight, tf.nest.flatten(sources)) if w is not None]
     if not weights or log.graph is not functions.current_graph() or replicas.out_of_reach():
         return None
     _, origin = log.origins.setdefault(id(target), (target, object()))
-    return Backward(weights, origin, enclosed=any(other is not tape for other in this_thread.tapes))
+    return BackwardNote(
+        weights, origin, enclosed=any(other is not tape for other in this_thread.tapes)
+    )
 
 
 def _extra_sources(log: TapeLog) -> list[Any]:
     values = [
         value
-        for sighting in log.sightings
-        if sighting.subject is not TARGET
-        for output in sighting.outputs.values()
-        for value in (forward.carrier(output), keras_private.logits_of(output))
+        for call in log.calls
+        if call.subject is not TARGET
+        for output in call.outputs.values()
+        for value in (forward.carrier(output), keras_compat.logits_of(output))
         if value is not None and value.dtype.is_floating
     ]
     return list({id(value): value for value in values}.values())
@@ -138,7 +141,7 @@ def _wide(term: Any) -> Any:
     return tf.cast(term, tf.float64)
 
 
-def _of_weights(note: Backward, sources: Any, given: Any) -> list[Any]:
+def _of_weights(note: BackwardNote, sources: Any, given: Any) -> list[Any]:
     pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(given), strict=True)
     gradients = [gradient for source, gradient in pairs if as_weight(source) is not None]
     for weight, gradient in zip(note.weights, gradients, strict=True):
@@ -150,56 +153,46 @@ def _of_weights(note: Backward, sources: Any, given: Any) -> list[Any]:
 
 def _fill(
     step_output: StepOutput,
-    note: Backward,
+    note: BackwardNote,
     log: TapeLog,
     gradients: list[Any],
     found: dict[int, Any],
 ) -> None:
-    note.gradients = [
-        None if gradient is None else step_output.put(gradient) for gradient in gradients
-    ]
+    put = step_output.put
+    note.gradients = [None if gradient is None else put(gradient) for gradient in gradients]
     note.hidden = list(log.hidden)
-    made: dict[int, tuple[Output, Any]] = {}  # the first call to give each tensor, and that tensor
-    for sighting in sorted(log.sightings, key=lambda sighting: sighting.turn):
-        note.calls.append(_call_of(sighting, step_output, found, made))
 
-
-def _call_of(
-    sighting: Sighting,
-    step_output: StepOutput,
-    found: dict[int, Any],
-    made: dict[int, tuple[Output, Any]],
-) -> Call:
     def gradient_of(value: Any) -> Place | None:
         gradient = found.get(id(forward.carrier(value)))
         if gradient is not None and isinstance(value, tf.SparseTensor):
             gradient = value.with_values(tf.convert_to_tensor(gradient))
-        return None if gradient is None else step_output.put(gradient)
+        return None if gradient is None else put(gradient)
 
-    subject = sighting.subject
-    feeds = [made[id(value)] for value in sighting.inputs.values() if id(value) in made]
-    call = Call(subject, [], fed_by=[output for output, _ in feeds], outermost=sighting.outermost)
-    call.facts = sighting.facts
-    if loop := sighting.loop:
-        given = {"mask": loop.given["mask"]} if loop.stacks else loop.given
-        call.loop = Loop(tf.nest.map_structure(step_output.put, given), loop.training)
-        call.loop.stacks = loop.stacks and tf.nest.map_structure(step_output.put, loop.stacks)
-    for part, value in sighting.outputs.items():
-        alike = (out.feature_axis for out, x in feeds if x.shape.rank == value.shape.rank)
-        inherited = made[id(value)][0].feature_axis if id(value) in made else next(alike, -1)
-        axis = layers.feature_axis(subject, inherited) if (value.shape.rank or 0) > 2 else -1
-        output = Output(part, step_output.put(value), gradient_of(value), axis)
-        logits = keras_private.logits_of(value)
-        if output.gradient is None and logits is not None and subject is not TARGET:
-            places = step_output.put(logits), gradient_of(logits)
-            call.outputs.append(Output(f"{part}:logits", *places, axis, is_logits=True))
-        call.outputs.append(output)
-        made.setdefault(id(value), (output, value))
-    if sighting.outermost or any(each.names.is_root(subject) for each in hook_set.listeners):
-        call.inputs = [
-            Output(part, step_output.put(value)) for part, value in sighting.inputs.items()
-        ]
-    return call
+    def store(call: Call, is_input: bool, part: str) -> Output:
+        if is_input:
+            return Output(part, put(call.inputs[part]))
+        output = Output(part, put(value := call.outputs[part]), gradient_of(value))
+        # Logits belong to the head, and only where the loss has read them in place of its output.
+        logits, is_layer = keras_compat.logits_of(value), not layers.is_model(call.subject)
+        if (
+            output.gradient is None
+            and id(logits) in found
+            and is_layer
+            and call.subject is not TARGET
+        ):
+            gradient = gradient_of(logits)
+            output.logits = None if gradient is None else Output(part, put(logits), gradient)
+        return output
+
+    for call in log.calls:
+        is_root = any(each.names.is_root(call.subject) for each in HOOKS.listeners)
+        call.keeps_inputs = is_root or (call.is_outermost and not is_plain_layer(call.subject))
+    for call, wired in wire(log.calls, store):
+        if (loop := call.loop) and not wired.is_input:
+            given = {"mask": loop.given["mask"]} if loop.stacks else loop.given
+            wired.loop = Loop(tf.nest.map_structure(put, given), loop.training)
+            wired.loop.stacks = loop.stacks and tf.nest.map_structure(put, loop.stacks)
+        note.calls.append(wired)
 
 
 def _report_stoppers(op_types: list[str]) -> None:

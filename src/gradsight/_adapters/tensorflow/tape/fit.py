@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gradsight._adapters.keras import compat as keras_private
-from gradsight._adapters.keras.metrics import metrics_in
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.tensorflow.distribute import strategy
+from gradsight._adapters.tensorflow.framework import FIT
 from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
-from gradsight._adapters.tensorflow.tape.listener import Listener
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS, Receiver
 from gradsight._capture.patches import Patches
 from gradsight._core.identity import IdentityMap
 
@@ -24,22 +24,20 @@ def install_keras(patches: Patches, keras: Any) -> None:
 
 def forget_callbacks() -> None:
     """Let Keras trace anew the steps that would go on calling back into Python."""
-    for model in _seen:
-        traces = _traces(model.train_function)
-        if any(functions.Trace.of(trace.graph).calls_back for trace in traces) and not _obstacle(
-            model, traces
-        ):
-            model.train_function = None
+    with HOOKS.guard("resetting Keras's training step"):
+        for model in _seen:
+            traces = _traces(model.train_function)
+            calls_back = any(functions.Trace.of(trace.graph).calls_back for trace in traces)
+            if calls_back and not _obstacle(model, traces):
+                model.train_function = None
     _seen.clear()
 
 
-def _listeners(model: Any) -> list[Listener]:
-    weights = [
-        keras_private.backend_variable(weight) for weight in keras_private.all_weights(model)
-    ]
+def _listeners(model: Any) -> list[Receiver]:
+    weights = [keras_compat.backend_variable(weight) for weight in keras_compat.all_weights(model)]
     return [
         listener
-        for listener in hook_set.listeners
+        for listener in HOOKS.listeners
         if listener.names.of(model) is not None or listener.names.concern(weights)
     ]
 
@@ -51,7 +49,7 @@ def _make_train_function(original: Callable[..., Any], model: Any, force: bool =
         or _seen[model]() is not model.train_function
         or (model.train_function is None)
     ):
-        with hook_set.guard("preparing Keras's training step"):
+        with HOOKS.guard("preparing Keras's training step"):
             force = _prepare(model) or force
     result = original(model, force)
     _seen[model] = weakref.ref(model.train_function)
@@ -60,16 +58,16 @@ def _make_train_function(original: Callable[..., Any], model: Any, force: bool =
 
 def _prepare(model: Any) -> bool:
     """Whether Keras must trace its step again for us to see inside it."""
-    for listener in hook_set.listeners:
+    for listener in HOOKS.listeners:
         listener.names.discover([model])
     listeners = _listeners(model)
     traces = _traces(model.train_function)
     unseen = not all(functions.Trace.of(trace.graph).watched for trace in traces)
     obstacle = unseen and listeners and _obstacle(model, traces)
     for listener in listeners:
-        listener.fits = True
+        listener.steps.framework = FIT
         if model.run_eagerly and model.optimizer is not None:
-            listener.expect(model.optimizer)
+            listener.steps.expect_optimizer(keras_compat.inner_optimizer(model.optimizer))
         if obstacle:
             listener.observer.warn(
                 "traced",
@@ -86,10 +84,10 @@ def _obstacle(model: Any, traces: list[Any]) -> str | None:
         return "its seeded random ops would start over"
     if strategy.spans_workers(model.distribute_strategy):
         return "its all-reduces would no longer match those of a worker that did not"
-    held = set(map(id, keras_private.built_on(model.optimizer)))
+    held = set(map(id, keras_compat.built_on(model.optimizer)))
     written = {id(handle) for trace in traces for handle in compat.written_captures(trace)}
     for weight in model.weights if held else ():
-        moves = id(compat.handles(keras_private.backend_variable(weight))[0]) in written
+        moves = id(compat.handles(keras_compat.backend_variable(weight))[0]) in written
         if moves == (id(weight) in held) != weight.trainable:
             return "layers were frozen or unfrozen after compile"
     return None
@@ -105,7 +103,7 @@ def _traces(step: Any) -> list[Any]:
 
 
 def _batch_end(original: Callable[..., Any], callbacks: Any, batch: int, logs: Any = None) -> Any:
-    if any(listener.recorded_last for listener in hook_set.listeners):
+    if any(listener.steps.recorded_last for listener in HOOKS.listeners):
         _log_metrics(callbacks.model, logs, always=False)
     return original(callbacks, batch, logs)
 
@@ -116,8 +114,7 @@ def _epoch_end(original: Callable[..., Any], callbacks: Any, epoch: int, logs: A
 
 
 def _log_metrics(model: Any, logs: dict[str, Any] | None, always: bool) -> None:
-    with hook_set.guard("reading Keras's metrics"):
-        metrics = metrics_in(logs)
-        for listener in _listeners(model) if metrics else ():
-            if always or listener.recorded_last:
-                listener.log_metrics(metrics)
+    with HOOKS.guard("reading Keras's metrics"):
+        for listener in _listeners(model):
+            if always or listener.steps.recorded_last:
+                listener.log_metrics(logs)

@@ -1,6 +1,5 @@
 """Notes what each layer, module, tap and loss gives while a tape is recording."""
 
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,46 +10,23 @@ import numpy as np
 import tensorflow as tf
 import wrapt
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
+from gradsight._adapters.keras.calls import Call
 from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Loop
+from gradsight._capture.names import parts_of
 from gradsight._capture.patches import Patches
+from gradsight._core.facts import LossFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
 
 
 @dataclass
-class Sighting:
-    """One call, with the tensors themselves. Parts are keyed "" or, of several, ":0" or ":key"."""
-
-    subject: Any
-    outputs: dict[str, Any]
-    inputs: dict[str, Any] = field(default_factory=dict)
-    outermost: bool = False
-    facts: dict[str, Any] = field(default_factory=dict)
-    loop: Loop | None = None
-    turn: int = field(default_factory=itertools.count().__next__)
-
-
-@dataclass
-class _Frame:
-    """A call of a layer or module, with the calls that it made."""
-
-    subject: Any
-    calls: list["_Frame"] = field(default_factory=list)
-    sighting: Sighting | None = None
-    loop: Loop | None = None
-
-    def sightings(self) -> list[Sighting]:
-        below = [sighting for call in self.calls for sighting in call.sightings()]
-        return sorted(filter(None, [*below, self.sighting]), key=lambda sighting: sighting.turn)
-
-
-@dataclass
 class TapeLog:
     graph: Any | None
-    sightings: list[Sighting] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     hidden: list[Any] = field(default_factory=list)
     widened: bool = False  # we made the tape watch something that it would not have
     scales: list[tuple[Any, Any, Any]] = field(default_factory=list)  # scaled loss, scale, loss
@@ -60,7 +36,7 @@ class TapeLog:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.tapes: list[Any] = []
-        self.frames: list[_Frame] = []
+        self.calls: list[Call] = []  # under way, the outermost first
         self.unseen = False
 
 
@@ -75,7 +51,7 @@ def install(patches: Patches) -> None:
 
     def init(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
-        with hook_set.guard("hooking into a tf.Module"):
+        with HOOKS.guard("hooking into a tf.Module"):
             follow_module(patches, type(module))
 
     hook_set.hook(patches, tf.Module, "__init__", init)
@@ -88,7 +64,7 @@ def install_keras(patches: Patches, keras: Any) -> None:
 def follow_module(patches: Patches, module: type) -> None:
     """Hook the `__call__` of a tf.Module's class: unlike layers, modules share none."""
     owner = next((cls for cls in module.__mro__ if "__call__" in vars(cls)), None)
-    is_layer = any(issubclass(module, keras.layers.Layer) for keras in keras_private.flavours())
+    is_layer = any(issubclass(module, keras.layers.Layer) for keras in keras_compat.flavours())
     if owner is None or is_layer or patches.has(owner, "__call__"):
         return
     if isinstance(method := vars(owner)["__call__"], compat.Function):
@@ -101,17 +77,17 @@ def open_logs() -> list[TapeLog]:
     return [logs[tape] for tape in this_thread.tapes]
 
 
-def frame_of(layer: Any) -> _Frame | None:
+def call_of(layer: Any) -> Call | None:
     """The call under way, if it is this layer's and a tape is recording it."""
-    frames = this_thread.frames
+    calls = this_thread.calls
     seen = this_thread.tapes and not this_thread.unseen
-    return frames[-1] if seen and frames and frames[-1].subject is layer else None
+    return calls[-1] if seen and calls and calls[-1].subject is layer else None
 
 
 def loop_of(cell: Any) -> Loop | None:
     """That of the recurrent layer which is calling this, its own cell."""
-    frames = () if this_thread.unseen else reversed(this_thread.frames)
-    return next((each.loop for each in frames if each.loop and each.subject.cell is cell), None)
+    calls = () if this_thread.unseen else reversed(this_thread.calls)
+    return next((each.loop for each in calls if each.loop and each.subject.cell is cell), None)
 
 
 @contextmanager
@@ -125,11 +101,11 @@ def unseen() -> Iterator[None]:
 
 
 def tap(value: Any, name: str) -> None:
-    if hook_set.listeners and not hook_set.out_of_reach():
-        with hook_set.guard(f"tapping {name!r}"):
-            for listener in hook_set.listeners:
-                listener.expect_tap(name)
-            _note(Sighting(name, _parts(value)))
+    if HOOKS.listeners and not hook_set.out_of_reach():
+        with HOOKS.guard(f"tapping {name!r}"):
+            for listener in HOOKS.listeners:
+                listener.steps.expect_tap(name)
+            _note(Call(name, _parts(value)))
 
 
 def _tape_on(original: Callable[[Any], None], tape: Any) -> None:
@@ -172,69 +148,56 @@ class _TracedMethod(wrapt.ObjectProxy):
         return bound if module is None else wrapt.FunctionWrapper(bound, call)
 
 
-def _observe(subject: Any, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-    frames = this_thread.frames
-    if frames and frames[-1].subject is subject:  # a subclass calling up to its parent's
-        return call()
-    frames.append(frame := _Frame(subject))
+def _observe(subject: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    calls = this_thread.calls
+    if calls and calls[-1].subject is subject:  # a subclass calling up to its parent's
+        return run()
+    calls.append(call := Call(subject, arguments=(args, kwargs), is_outermost=not calls))
     try:
-        result = call()
+        result = run()
     finally:
-        frames.pop()
-    if (this_thread.tapes or not frames) and not this_thread.unseen:
-        with hook_set.guard(f"capturing the output of a {type(subject).__name__}"):
-            _note_call(frame, result, args[0] if args else next(iter(kwargs.values()), None))
+        calls.pop()
+    if (this_thread.tapes or not calls) and not this_thread.unseen:
+        with HOOKS.guard(f"capturing the output of a {type(subject).__name__}"):
+            _note_result(call, result, args[0] if args else next(iter(kwargs.values()), None))
     return result
 
 
-def _note_call(frame: _Frame, result: Any, first_argument: Any) -> None:
-    frames = this_thread.frames
+def _note_result(call: Call, result: Any, first_argument: Any) -> None:
+    outer = this_thread.calls
     if not this_thread.tapes:
-        for listener in hook_set.listeners if _parts(result) else ():
-            listener.names.sight(frame.subject)
-    elif not any(layers.is_opaque(outer.subject) for outer in frames):
-        _number_as_written(frame)
-        frame.sighting = Sighting(frame.subject, _parts(result), _parts(first_argument), not frames)
-        frame.sighting.loop = frame.loop
-        _note(frame.sighting)
-        if frames:
-            frames[-1].calls.append(frame)
+        if _parts(result):
+            for listener in HOOKS.listeners:
+                listener.names.sight(call.subject)
+    elif not any(layers.is_opaque(each.subject) for each in outer):
+        call.outputs, call.inputs = _parts(result), _parts(first_argument)
+        _note(call)
+        if outer:
+            outer[-1].calls.append(call)
 
 
-def _number_as_written(model: _Frame) -> None:
-    """A Functional model may run a shared layer's second call before its first."""
-    for layer, places in keras_private.shared_calls(model.subject):
-        calls = [frame for frame in model.calls if frame.subject is layer]
-        if len(calls) == len(places):
-            written = [calls[places.index(place)] for place in sorted(places)]
-            sightings = [sighting for frame in written for sighting in frame.sightings()]
-            for sighting, turn in zip(sightings, sorted(s.turn for s in sightings), strict=True):
-                sighting.turn = turn
+def note_targets(targets: Any, predictions: Any, facts: LossFacts) -> None:
+    if this_thread.tapes and not this_thread.calls:
+        _note(Call(TARGET, _parts(targets), _parts(predictions), facts=facts))
 
 
-def note_targets(targets: Any, predictions: Any, facts: dict[str, Any]) -> None:
-    if this_thread.tapes and not this_thread.frames:
-        _note(Sighting(TARGET, _parts(targets), _parts(predictions), facts=facts))
-
-
-def _note(sighting: Sighting) -> None:
+def _note(call: Call) -> None:
+    call.end()
     graph = functions.current_graph()
-    if this_thread.unseen or not sighting.outputs or _is_shape_inference(graph):
+    if this_thread.unseen or not call.outputs or _is_shape_inference(graph):
         return
-    if not any(listener.names.wants(sighting.subject) for listener in hook_set.listeners):
+    if not any(listener.names.wants(call.subject) for listener in HOOKS.listeners):
         return
-    floats = [part for part in map(carrier, sighting.outputs.values()) if part.dtype.is_floating]
-    unwatched = (
-        [] if sighting.subject is TARGET else [x for x in floats if not compat.on_a_tape([x])]
-    )
+    floats = [part for part in map(carrier, call.outputs.values()) if part.dtype.is_floating]
+    unwatched = [] if call.subject is TARGET else [x for x in floats if not compat.on_a_tape([x])]
     if unwatched and graph is None and not hook_set.may_record():
         return  # a frozen backbone's backward pass is paid for on recorded steps only
     for tape in this_thread.tapes:
         log = logs[tape]
         if log.graph is not graph:
-            log.hidden.append(sighting.subject)
+            log.hidden.append(call.subject)
         elif compat.tapes_are_recording():
-            log.sightings.append(sighting)
+            log.calls.append(call)
             # A layer with nothing trainable before it has no gradient unless it is watched.
             tape.watch(unwatched)
             log.widened |= bool(unwatched)
@@ -246,27 +209,18 @@ def carrier(value: Any) -> Any:
 
 
 def _parts(structure: Any) -> dict[str, Any]:
-    leaves = dict(_leaves(structure, ""))
-    if len(leaves) == 1 and not isinstance(structure, dict):
-        return {"": leaves.popitem()[1]}
-    return leaves
+    return parts_of(structure, _as_tensor)
 
 
-def _leaves(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(structure, np.ndarray) and structure.dtype.kind in "biuf":
-        structure = tf.constant(structure)
-    if isinstance(structure, tf.RaggedTensor):
-        structure = structure.flat_values
-    if isinstance(structure, tf.Tensor | tf.SparseTensor):
-        if structure.dtype.is_floating or structure.dtype.is_integer or structure.dtype.is_bool:
-            yield path, structure
-    elif isinstance(structure, dict | list | tuple):
-        keys = getattr(structure, "_fields", range(len(structure)))
-        items = (
-            structure.items() if isinstance(structure, dict) else zip(keys, structure, strict=True)
-        )
-        for key, item in items:
-            yield from _leaves(item, f"{path}:{key}")
+def _as_tensor(given: Any) -> Any | None:
+    if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
+        return tf.constant(given)
+    given = given.flat_values if isinstance(given, tf.RaggedTensor) else given
+    if not isinstance(given, tf.Tensor | tf.SparseTensor):
+        return None
+    return (
+        given if given.dtype.is_floating or given.dtype.is_integer or given.dtype.is_bool else None
+    )
 
 
 def _is_shape_inference(graph: Any | None) -> bool:

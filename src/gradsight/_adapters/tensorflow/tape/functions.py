@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradsight._adapters.tensorflow.distribute import replicas
 from gradsight._adapters.tensorflow.tape import compat, hook_set
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Note, StepOutput
 from gradsight._capture.patches import Patches
 
@@ -126,7 +127,7 @@ def _call(
     trace, graph = Trace.of(concrete.graph), current_graph()
     extended, full = None, True
     if graph is None or not hook_set.out_of_reach():
-        with hook_set.guard("preparing a tf.function"):
+        with HOOKS.guard("preparing a tf.function"):
             _prepare(concrete, trace, graph, tensor_inputs + captured_inputs)
             if trace.step_outputs and not compat.on_a_tape(tensor_inputs + captured_inputs):
                 full = graph is not None or _runs_full(concrete, trace)
@@ -152,7 +153,7 @@ def _call(
             f"XLA cannot run the step with its tensors read out ({error.message[:200]}), so only "
             "the loss is recorded. Leave out the layers in question with exclude=.",
         )
-    with hook_set.guard("reading a tf.function's results"):
+    with HOOKS.guard("reading a tf.function's results"):
         _forward(trace.step_outputs, extras, full)
     if graph is None:
         hook_set.settle()
@@ -176,7 +177,7 @@ def _report_if_unseen_step(concrete: Any, trace: Trace, inputs: list[Any]) -> No
         written = compat.written_inputs(concrete)
         trains = written and any("gradient_tape" in node.name for node in compat.nodes(concrete))
         trace.unseen_writes = written if trains else []
-    for listener in hook_set.listeners if trace.unseen_writes else ():
+    for listener in HOOKS.listeners if trace.unseen_writes else ():
         if "traced" not in listener.observer.warned and listener.names.concern_handles(
             [inputs[i] for i in trace.unseen_writes]
         ):

@@ -4,31 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsight._core.observer import Draft
+from gradsight._capture.assembler import StepAssembler
+from gradsight._capture.events import BackwardPass
 from gradsight._core.tensors import Values
 
 
 @dataclass
 class Pass:
-    """One backward pass, or several micro-batches' worth. Weights are known by their ids."""
+    """One `tape.gradient`, or several micro-batches' worth."""
 
     origin: object
-    loss: float | None
-    draft: Draft | None  # None on a step that is not recorded
-    gradients: dict[int, Values] | None = None  # None once it stands for several passes
-    count: int = 1
-
-    def absorb(self, later: "Pass") -> None:
-        if self.loss is not None and later.loss is not None:
-            self.loss = (self.loss * self.count + later.loss * later.count) / (
-                self.count + later.count
-            )
-        if self.draft and later.draft:
-            self.draft.absorb(later.draft)
-        else:
-            self.draft = None
-        self.count += later.count
-        self.gradients = None
+    events: list[BackwardPass]  # one for each local replica
+    scale: float
+    # By the weight's id. None are kept once it stands for several micro-batches.
+    gradients: dict[int, Values] = field(default_factory=dict)
 
 
 @dataclass
@@ -41,24 +30,19 @@ class _Waiting:
     earlier: Pass | None = None
     applied: set[int] = field(default_factory=set)
 
-    def all_in_one(self) -> Pass:
-        if self.earlier:
-            self.earlier.absorb(self.latest)
-            self.latest, self.earlier = self.earlier, None
-        return self.latest
 
-
-class Passes:
+class WaitingPasses:
     """The backward passes that no update has used yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: StepAssembler) -> None:
+        self._steps = steps
         self._waiting: dict[frozenset[int], _Waiting] = {}
 
     def add(self, weights: Sequence[Any], new: Pass, enclosed: bool) -> None:
         key = frozenset(map(id, weights))
         old = self._waiting.pop(key, None)
         accumulates = old and not old.applied and (enclosed or not old.enclosed)
-        earlier = old.all_in_one() if old and accumulates else None
+        earlier = self._all_in_one(old) if old and accumulates else None
         self._waiting[key] = _Waiting(key, new, enclosed, earlier)
 
     def awaits(self, weight: Any) -> bool:
@@ -76,14 +60,10 @@ class Passes:
             return direct
         if found and ids <= found[-1].weights:
             found = found[-1:]  # the others were asked for out of interest
-        return [waiting.all_in_one() for waiting in found]
+        return list(map(self._all_in_one, found))
 
-
-def distinct(passes: Sequence[Pass]) -> list[Pass]:
-    """One pass for each loss: a tape may be asked for one loss's gradients in several parts."""
-    return list({id(each.origin): each for each in passes}.values())
-
-
-def total_loss(passes: Sequence[Pass]) -> float | None:
-    losses = [each.loss for each in distinct(passes) if each.loss is not None]
-    return sum(losses) if losses else None
+    def _all_in_one(self, waiting: _Waiting) -> Pass:
+        if earlier := waiting.earlier:
+            whole = self._steps.combine([*earlier.events, *waiting.latest.events])
+            waiting.latest, waiting.earlier = Pass(earlier.origin, [whole], 1.0), None
+        return waiting.latest

@@ -10,7 +10,10 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import layers
 from gradsight._adapters.tensorflow.tape import forward, hook_set
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
+from gradsight._adapters.vocabulary import loss_facts
 from gradsight._capture.patches import Patches
+from gradsight._core.facts import LossFacts
 
 # By the names that Keras has for them.
 _OF_TENSORFLOW = {
@@ -20,7 +23,7 @@ _OF_TENSORFLOW = {
 }
 _OF_KERAS = [*_OF_TENSORFLOW.values(), "mean_squared_error", "mean_absolute_error", "huber"]
 
-Reading = tuple[Any, Any, dict[str, Any]]  # targets, predictions, facts
+Reading = tuple[Any, Any, LossFacts]  # targets, predictions, facts
 
 
 class _Thread(threading.local):
@@ -55,7 +58,7 @@ def _call(
         result = original(*args, **kwargs)
     finally:
         _this_thread.in_loss = False
-    with hook_set.guard("capturing the targets"):
+    with HOOKS.guard("capturing the targets"):
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         forward.note_targets(*read(given))
     return result
@@ -67,6 +70,5 @@ def _of_object(given: dict[str, Any]) -> Reading:
 
 def _of_function(loss: str, given: dict[str, Any]) -> Reading:
     if "logits" in given:
-        return given["labels"], given["logits"], {"loss": loss, "from_logits": True}
-    facts = {"loss": loss, "from_logits": bool(given.get("from_logits"))}
-    return given["y_true"], given["y_pred"], facts
+        return given["labels"], given["logits"], loss_facts(loss, True)
+    return given["y_true"], given["y_pred"], loss_facts(loss, bool(given.get("from_logits")))

@@ -16,9 +16,9 @@ class Names(names.Names):
     """Knows tf.Modules too, and each weight by its tf.Variable."""
 
     def concern_handles(self, handles: Sequence[Any]) -> bool:
-        self._walk_roots()
+        self.refresh()
         given = set(map(id, handles))
-        ours = (id(handle) for weight in self._owners for handle in compat.handles(weight))
+        ours = (id(handle) for weight in self.weights for handle in compat.handles(weight))
         return self.discovering or not given.isdisjoint(ours)
 
     def _is_variable(self, thing: Any) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from gradsight._adapters.keras.calls import WiredCall
 from gradsight._adapters.tensorflow.tape import compat
 from gradsight._core.tensors import Array, Sparse, Values, dense, total
 
@@ -24,17 +25,6 @@ class SparsePlace(NamedTuple):
 
 
 Place = int | SparsePlace
-
-
-@dataclass
-class Output:
-    """One tensor that a call took or gave."""
-
-    part: str  # "" or, of several, ":0" or ":key"
-    value: Place
-    gradient: Place | None = None
-    feature_axis: int = -1
-    is_logits: bool = False
 
 
 @dataclass
@@ -55,33 +45,20 @@ class Through(NamedTuple):
 
 
 @dataclass
-class Call:
-    """One call of a layer, a module, `tap` or a loss, made while a tape was recording."""
-
-    subject: Any  # the layer or module, or the name of a tap or target
-    outputs: list[Output]
-    inputs: list[Output] = field(default_factory=list)  # of a model only
-    fed_by: list[Output] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
-    outermost: bool = False
-    loop: Loop | None = None
-
-
-@dataclass
-class Backward:
+class BackwardNote:
     """A `tape.gradient` with respect to weights. Its scalars are `loss` and `scale`."""
 
     weights: list[Any]
     origin: object  # the same for the gradients of one loss on one tape
     enclosed: bool  # by another tape, so perhaps only part of a larger forward pass
     gradients: list[Place | None] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[WiredCall] = field(default_factory=list)
     hidden: list[Any] = field(default_factory=list)  # subjects called where the tape cannot see
     over_replicas: Literal["sum", "mean"] | None = None  # how their losses make the whole loss
 
 
 @dataclass
-class Update:
+class UpdateNote:
     """An optimizer's `apply`, or with no optimizer an assignment to a weight by hand.
 
     Its scalars are `learning_rate`, `counter`, `loss_scale` and `next_loss_scale`, where known.
@@ -96,7 +73,7 @@ class Update:
     sums_replicas: bool = True  # False if the user has done that already
 
 
-Note = Backward | Update
+Note = BackwardNote | UpdateNote
 
 
 @dataclass

@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.tensorflow.distribute import replicas
-from gradsight._adapters.tensorflow.ops.eager import op_log
 from gradsight._adapters.tensorflow.tape import backward, compat, forward, functions, hook_set
-from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, Update
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
+from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, UpdateNote
 from gradsight._capture.patches import Patches
 
 _ASSIGNMENTS = "assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update"
@@ -45,7 +45,7 @@ def install_keras(patches: Patches, keras: Any) -> None:
 
 def update_methods() -> list[tuple[type, str]]:
     """Each class of optimizer, with the method that all its updates go through."""
-    of_keras = (pair for keras in keras_private.flavours() for pair in _update_methods_of(keras))
+    of_keras = (pair for keras in keras_compat.flavours() for pair in _update_methods_of(keras))
     return [(tf.compat.v1.train.Optimizer, "apply_gradients"), *of_keras]
 
 
@@ -61,7 +61,7 @@ def _update_methods_of(keras: Any) -> list[tuple[type, str]]:
 def _scale_loss(original: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
     scaled = original(optimizer, loss)
     if forward.this_thread.tapes and scaled is not loss and not callable(loss):
-        with hook_set.guard("reading the loss scale"), compat.stop_recording():
+        with HOOKS.guard("reading the loss scale"), compat.stop_recording():
             scale = original(optimizer, tf.ones([]))
             for log in forward.open_logs():
                 log.scales.append((scaled, scale, loss))
@@ -72,7 +72,7 @@ def _apply(
     original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
 ) -> Any:
     variables = None if trainable_variables is None else list(trainable_variables)
-    pairs = zip(grads, variables or keras_private.built_on(optimizer), strict=False)
+    pairs = zip(grads, variables or keras_compat.built_on(optimizer), strict=False)
     return _observe(optimizer, list(pairs), lambda: original(optimizer, grads, variables))
 
 
@@ -124,14 +124,14 @@ def _observe(
     if _is_updating() or hook_set.out_of_reach() or replicas.out_of_reach():
         return update()
     step_output = None
-    with hook_set.guard("reading the weights before an update"), compat.stop_recording():
+    with HOOKS.guard("reading the weights before an update"), compat.stop_recording():
         step_output = _before(optimizer, pairs, counter, sums_replicas)
-        if op_log.current and tf.executing_eagerly():
-            op_log.current.begin_update(keras_private.inner_optimizer(optimizer), pairs)
+        if HOOKS.op_log and tf.executing_eagerly():
+            HOOKS.op_log.begin_update(keras_compat.inner_optimizer(optimizer), pairs)
     with _updating():
         result = update()
     if step_output is not None:
-        with hook_set.guard("reading the weights after an update"), compat.stop_recording():
+        with HOOKS.guard("reading the weights after an update"), compat.stop_recording():
             _after(step_output)
             functions.send(step_output)
     return result
@@ -158,10 +158,10 @@ def _updating() -> Iterator[None]:
 def _before(
     optimizer: Any | None, pairs: Sequence[tuple[Any, Any]], counter: Any, sums_replicas: bool
 ) -> StepOutput:
-    weights = [keras_private.backend_variable(variable) for _, variable in pairs]
+    weights = [keras_compat.backend_variable(variable) for _, variable in pairs]
     gradients = [gradient for gradient, _ in pairs]
     sources = {backward.origins.get(gradient) for gradient in gradients if gradient is not None}
-    note = Update(optimizer, weights, sources.pop() if len(sources) == 1 else None)
+    note = UpdateNote(optimizer, weights, sources.pop() if len(sources) == 1 else None)
     note.sums_replicas = sums_replicas
     step_output = StepOutput(note)
     if optimizer is not None:
@@ -179,7 +179,7 @@ def _before(
 
 def _after(step_output: StepOutput) -> None:
     note = step_output.note
-    assert isinstance(note, Update)
+    assert isinstance(note, UpdateNote)
     if note.before:
         note.after = [step_output.put(weight.read_value()) for weight in note.weights]
     if "loss_scale" in step_output.scalars:
@@ -191,16 +191,15 @@ def _optimizer_scalars(optimizer: Any, counter: Any) -> dict[str, Any]:
         scalars = {"learning_rate": compat.v1_learning_rate(optimizer), "counter": counter}
     else:
         scalars = {
-            "learning_rate": keras_private.learning_rate(optimizer),
-            "counter": keras_private.batch_counter(optimizer),
+            "learning_rate": keras_compat.learning_rate(optimizer),
+            "counter": keras_compat.batch_counter(optimizer),
             "loss_scale": _loss_scale(optimizer),
         }
     return {name: _as_tensor(value) for name, value in scalars.items() if value is not None}
 
 
 def _loss_scale(optimizer: Any) -> Any | None:
-    wraps = keras_private.inner_optimizer(optimizer) is not optimizer
-    if not (wraps or getattr(optimizer, "loss_scale_factor", None)):
+    if not keras_compat.scales_loss(optimizer):
         return None
     scale = getattr(optimizer, "scale_loss", None) or optimizer.get_scaled_loss
     return scale(tf.ones([]))
@@ -211,4 +210,4 @@ def _as_tensor(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return tf.constant(value, tf.float64)
-    return tf.convert_to_tensor(keras_private.backend_variable(value))
+    return tf.convert_to_tensor(keras_compat.backend_variable(value))

@@ -9,7 +9,8 @@ import torch
 
 from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.ops import roles
-from gradsight._adapters.torch.ops.versions import Layout, Node, Value, read_back
+from gradsight._adapters.torch.ops.versions import Layout, read_back
+from gradsight._capture.op_log import Node, Value
 from gradsight._core.ops import Spec
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")

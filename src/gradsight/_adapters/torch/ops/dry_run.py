@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradsight._adapters.torch.ops import aten, op_log
-from gradsight._adapters.torch.ops.op_graph import GraphMaker
+from gradsight._adapters.torch.ops import aten
+from gradsight._adapters.torch.ops.op_graph import TorchGraphBuilder
+from gradsight._adapters.torch.ops.op_log import OpLog
 from gradsight._adapters.torch.ops.undo import Undo
-from gradsight._adapters.torch.record import install, names
-from gradsight._adapters.torch.record.listener import Listener
+from gradsight._adapters.torch.record import names
+from gradsight._adapters.torch.record.install import install
+from gradsight._adapters.torch.record.listener import HOOKS, TorchListener
+from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import DryRun, Observer, StepCall
+from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.walk import leaves
-from gradsight._recording.collector import Collector
 
 
 def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
@@ -37,8 +39,7 @@ def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object
         given = inspect.signature(call.step).bind(*call.args, **call.kwargs).arguments
     except TypeError as error:
         raise GradsightError(f"The step's arguments must follow it ({error}).") from None
-    optimizers = [getattr(each, "optimizer", each) for each in call.optimizers]
-    listener, log = Listener(observer, [], optimizers), op_log.OpLog(is_dry_run=True)
+    listener, log = TorchListener(observer, [], call.optimizers), OpLog(HOOKS, is_dry_run=True)
     log.arguments = dict(_arrays(given))
 
     def take() -> None:
@@ -49,10 +50,10 @@ def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object
         yield take
 
 
-def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     if not (callable(loss) and isinstance(x, torch.Tensor)):
         return None
-    listener, log = Listener(Collector(ops=True), [], []), op_log.OpLog(is_dry_run=True)
+    listener, log = TorchListener(observer, [], []), OpLog(HOOKS, is_dry_run=True)
     with Undo() as undo, _recorded_by(listener, log, undo):
         with log.aside():
             start, log.traced = log.read(x), x
@@ -62,26 +63,27 @@ def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
         terms = aten.tensors_in(returned) or [torch.as_tensor(returned)]
         with log.aside():
             losses = [log.read(term) for term in terms]
-        op_log.keep(False)
+        HOOKS.record_ops(None)
         start.owner = x  # it need not be a leaf to get a gradient
         owners = (value.owner for node in log.nodes for value in node.inputs)
         listener.names.discover([x, *(each for each in owners if each is not None)], set())
-        maker = GraphMaker(log, listener.names, [x] if isinstance(x, torch.nn.Parameter) else [])
-        graph, name = maker.make(losses), maker.name(start)
+        held = [x] if isinstance(x, torch.nn.Parameter) else []
+        builder = TorchGraphBuilder(log, listener.names, held)
+        graph, name = builder.build(losses), builder.name(start)
         if x.grad_fn is not None:
-            maker.trace_back(name, x)
+            builder.trace_back(name, x)
     return graph, name
 
 
 @contextmanager
-def _recorded_by(listener: Listener, log: op_log.OpLog, undo: Undo) -> Iterator[None]:
-    with install.alone(listener), torch.compiler.set_stance("force_eager"), undo.following_writes():
-        try:
-            op_log.keep(listener.observer.wants_ops(), log)
-            yield
-            listener.flush()
-        finally:
-            op_log.keep(False)
+def _recorded_by(listener: TorchListener, log: OpLog, undo: Undo) -> Iterator[None]:
+    with (
+        HOOKS.alone(listener, install),
+        torch.compiler.set_stance("force_eager"),
+        undo.following_writes(),
+        HOOKS.dry_step(log),
+    ):
+        yield
 
 
 def _arrays(given: Any) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.ops.versions import Node, Value
+from gradsight._capture.op_log import Node, Value
 from gradsight._core.walk import reachable
 
 

@@ -1,28 +1,21 @@
 """Runs a step's aten ops again in float64, the backward pass included."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.ops.versions import Node, Value, as_array
+from gradsight._adapters.torch.ops.versions import Origin, as_array
+from gradsight._capture.op_log import Node, Value
 from gradsight._core.errors import GradsightError
-from gradsight._core.ops import Float64Step, Op, OpGraph
+from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
 
 
-@contextmanager
-def of_nodes(
-    nodes: Mapping[str, Node], values: Mapping[str, Value], ops: OpGraph
-) -> Iterator[Float64Step]:
-    yield _Replay(nodes, values, ops)
-
-
-class _Replay:
+class Replay:
     def __init__(
         self, nodes: Mapping[str, Node], values: Mapping[str, Value], ops: OpGraph
     ) -> None:
@@ -60,7 +53,7 @@ class _Replay:
     def _run(self, op: Op, found: Mapping[str, Any]) -> list[Any]:
         # Some kernels count on the layout that they had in the real step.
         inputs = [
-            found[x].contiguous() if self._values[x].is_contiguous else found[x] for x in op.inputs
+            found[x].contiguous() if self._origin(x).is_contiguous else found[x] for x in op.inputs
         ]
         if op.type == "native_dropout":
             kept = self._as_recorded(op.outputs[1])
@@ -93,7 +86,10 @@ class _Replay:
     def _tensor(self, name: str, values: Array) -> Any:
         value = self._values[name]
         array = np.array(values, np.float64 if value.spec.is_float else None, order="C")
-        return torch.from_numpy(array).to(value.device)
+        return torch.from_numpy(array).to(self._origin(name).device)
+
+    def _origin(self, name: str) -> Origin:
+        return self._values[name].origin or Origin()
 
 
 def _with_statistics(

@@ -1,7 +1,7 @@
 """Notes every aten op that runs, while an observer wants a step op by op."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,24 +12,26 @@ from torch.utils.checkpoint import CheckpointFunction
 from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.ops import aten
 from gradsight._adapters.torch.ops.edges import Edges, Pass, is_made_from
-from gradsight._adapters.torch.ops.versions import Node, Value, Values
-from gradsight._adapters.torch.record import forward, hook_set
+from gradsight._adapters.torch.ops.versions import Values
+from gradsight._adapters.torch.record.running import this_thread
+from gradsight._capture.hook_set import HookSet
+from gradsight._capture.op_log import Node, Value
 from gradsight._capture.patches import Patches
+from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
-from gradsight._core.source import call_site, stack_now
 from gradsight._core.walk import reachable
 
 
 class OpLog:
-    def __init__(self, is_dry_run: bool = False) -> None:
+    def __init__(self, hooks: HookSet[Any], is_dry_run: bool = False) -> None:
         self.nodes: list[Node] = []  # from the first op that autograd tracks
         self.passes: list[Pass] = []
         self.applied: IdentityMap[Value | None] = IdentityMap()  # `.grad`, as each weight moved
         self.arguments: dict[str, Any] = {}
         self.traced: Any = None  # a tensor to follow also through what autograd recorded earlier
-        self.values = Values(_offer, self._add)
+        self.values = Values(hooks.offer, self._add)
         self._is_dry_run = self._in_step = is_dry_run
-        self._is_busy = False
+        self._hooks = hooks
         self._finished = 0  # how many of the nodes belong to steps that have ended
         self._edges = Edges()
         self._pass: Pass | None = None
@@ -37,30 +39,21 @@ class OpLog:
         self._escapes = 0
         self._checkpoints = 0  # how many reentrant ones are running their forward pass
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        patches, mode = Patches(), compat.OnEachOp(self._dispatch)
-        with ExitStack() as undo:
-            undo.callback(patches.undo)
-            patches.wrap(torch.autograd, compat.ENGINE, self._differentiate)
-            patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
-            patches.replace(compat.FunctionBase, "apply", classmethod(partial(self._call_custom)))
-            for method in ("numpy", "tolist"):
-                patches.replace(torch.Tensor, method, self._escaping(getattr(torch.Tensor, method)))
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-            undo.callback(compat.without_onednn, compat.without_onednn(True))
-            undo.callback(compat.leave_mode, mode.__enter__())
-            yield
+    def install(self, patches: Patches) -> None:
+        patches.wrap(torch.autograd, compat.ENGINE, self._differentiate)
+        patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
+        patches.replace(compat.FunctionBase, "apply", classmethod(partial(self._call_custom)))
+        for method in ("numpy", "tolist"):
+            patches.replace(torch.Tensor, method, self._escaping(getattr(torch.Tensor, method)))
+        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        patches.callback(compat.without_onednn, compat.without_onednn(True))
+        patches.callback(compat.leave_mode, compat.OnEachOp(self._dispatch).__enter__())
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For our own work, which is no part of the step and must never stop it."""
-        was, self._is_busy = self._is_busy, True
-        try:
-            with compat.unheard_by_modes(), _guard():
-                yield
-        finally:
-            self._is_busy = was
+        with compat.unheard_by_modes(), self._hooks.guard("noting an op"):
+            yield
 
     def end_step(self) -> None:
         """The ops stay until a new forward pass, as another optimizer may share them."""
@@ -77,17 +70,17 @@ class OpLog:
         ends = (loss.node for taken in self.passes if not taken.is_kept for loss in taken.losses)
         spent = {x.node for taken in self.passes if not taken.is_kept for x in taken.gradients}
         awaited = {node for node in over if node.is_tracked} - spent - set(ends)
-        kept = set(reachable(awaited, lambda node: (x.node for x in node.inputs if x.node)))
-        for node in over:
+        kept = set(reachable(awaited, Node.sources))
+        for node in (node for node in over if node in spent or node not in kept):
             # What is left of a spent pass must not drag all earlier steps along.
-            for value in node.outputs if node in spent or node not in kept else ():
+            for value in node.outputs:
                 value.node, value.is_literal = None, not node.is_taped
         self.passes, self._finished = [], 0
         self.applied.clear()
         self.values.forget_inputs()
 
     def _is_heard(self) -> bool:
-        return bool(hook_set.listeners) and not (self._is_busy or hook_set.at_work())
+        return bool(self._hooks.listeners) and not is_own_code()
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         arguments, node = compat.named_arguments(op, args, kwargs), None
@@ -111,7 +104,7 @@ class OpLog:
         if is_tracked and aten.type_of(op) != "detach":
             self._enter_step()
         known = filter(None, map(self.values.known, tensors))
-        if not (self._in_step or forward.open_modules() or any(x.node for x in known)):
+        if not (self._in_step or this_thread.modules or any(x.node for x in known)):
             return None
         node = aten.node_for(op, arguments, partial(self.read, is_tracked=is_tracked))
         node.is_tracked = is_tracked and node.role != "stop"
@@ -163,12 +156,10 @@ class OpLog:
         return not is_backward and bool(torch.is_grad_enabled() or self._checkpoints)
 
     def _add(self, node: Node) -> None:
-        node.stack, node.modules, node.in_pass = stack_now(), [*forward.open_modules()], self._pass
+        differentiated = self._edges.differentiated() if self._pass else None
+        node.locate(this_thread.modules, self._pass, differentiated)
+        node.site = hash((node.site, *(x.spec for x in node.outputs)))  # weights share a site
         node.is_taped = self._is_taped() or (node.role == "stop" and not self._pass)
-        node.differentiates = self._edges.differentiated() if self._pass else None
-        node.site = hash((call_site(), node.differentiates and node.differentiates.site))
-        for value in node.outputs:
-            value.node, value.is_literal = node, False
         if self._in_step and node.role != "stop":  # most of those are autograd's own
             self.nodes.append(node)
 
@@ -188,7 +179,7 @@ class OpLog:
             value = self.values.of(tensor)
             while value.node and value.node.role == "stop":
                 value = value.node.inputs[0]
-            value.escapes.append(next(reversed(stack_now()), None))
+            value.note_escape()
 
     def _scale_loss(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
@@ -282,33 +273,3 @@ def _on_other_tensors(apply: Callable[..., Any], args: Sequence[Any]) -> Callabl
         return aten.tensors_in(apply(*swapped))
 
     return run
-
-
-def _guard() -> AbstractContextManager[None]:
-    listeners = hook_set.listeners
-    return listeners[-1].observer.guard("noting an op") if listeners else nullcontext()
-
-
-def _offer(array: Any) -> Any:
-    wanting = (each.observer for each in hook_set.listeners if each.observer.wants_ops())
-    return next((observer.offer(array) for observer in wanting), array)
-
-
-current: OpLog | None = None
-_listening = ExitStack()
-
-
-def sync_op_recording() -> None:
-    """Log for as long as any observer wants ops."""
-    keep(any(listener.observer.wants_ops() for listener in hook_set.listeners))
-
-
-def keep(wanted: bool, earlier: OpLog | None = None) -> None:
-    """Start the log, or go on with an earlier one, or stop."""
-    global current
-    if wanted and current is None:
-        current = earlier or OpLog()
-        _listening.enter_context(current.listening())
-    elif current and not wanted:
-        current = None
-        _listening.close()

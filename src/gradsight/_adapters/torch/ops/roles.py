@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradsight._core.ops import Role
+from gradsight._core.roles import Role
 
 _TYPES: dict[Role, str] = {
     "constant": "zeros ones full empty empty_strided arange linspace eye scalar_tensor lift_fresh",

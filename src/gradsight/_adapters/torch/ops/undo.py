@@ -11,7 +11,7 @@ import torch
 from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.ops import aten
 from gradsight._adapters.torch.ops.versions import Layout
-from gradsight._adapters.torch.record import forward
+from gradsight._adapters.torch.record.running import this_thread
 from gradsight._core.identity import IdentityMap
 
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -84,7 +84,7 @@ class Undo(ExitStack):
     def _save(self, tensor: Any) -> None:
         if _is_dense(tensor):
             # A lazy module keeps the first values that it is given, and loses its training.
-            is_trained = isinstance(tensor, torch.nn.Parameter) and not forward.open_modules()
+            is_trained = isinstance(tensor, torch.nn.Parameter) and not this_thread.modules
             saved = self._saved.setdefault(storage := tensor.untyped_storage(), set())
             if Layout.of(tensor) in saved or (storage in self._new and not is_trained):
                 return

@@ -1,18 +1,17 @@
-"""Gives each state of each tensor a value of its own, though ops overwrite and share memory."""
+"""Gives each version of each tensor a value of its own, though ops overwrite and share memory."""
 
 import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from gradsight._capture.op_log import Node, Value
 from gradsight._core.identity import IdentityMap
-from gradsight._core.ops import Role, Spec
-from gradsight._core.source import Frame, Stack
+from gradsight._core.ops import Spec
 from gradsight._core.tensors import Array
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -42,37 +41,11 @@ class Layout(NamedTuple):
         return bool(np.shares_memory(a, b))
 
 
-@dataclass(eq=False)
-class Value:
-    """It keeps its ancestors alive, so ops that lead nowhere are forgotten."""
+class Origin(NamedTuple):
+    """What a `Value` keeps of its tensor, to make one like it."""
 
-    spec: Spec
-    array: Array | None
-    summary: Any = None  # in place of an array that did not fit in memory
     device: Any = "cpu"
     is_contiguous: bool = True
-    node: "Node | None" = None
-    owner: Any = None  # the parameter or other leaf of autograd that held it
-    is_literal: bool = False  # a number in the code, or what an earlier step left behind
-    escapes: list[Frame | None] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Node:
-    type: str
-    role: Role
-    inputs: list[Value]
-    run: Callable[..., Sequence[Any]] | None  # on other inputs. None: the outputs stay as they are
-    attributes: dict[str, Any] = field(default_factory=dict)
-    outputs: list[Value] = field(default_factory=list)
-    stack: Stack = ()
-    site: int = 0  # the same for each iteration of a loop
-    modules: Sequence[Any] = ()  # the calls under way, the outermost first
-    is_taped: bool = False  # autograd was on
-    is_tracked: bool = False  # and an input required a gradient
-    in_pass: Any = None  # the backward pass that ran it
-    differentiates: "Node | None" = None
-    turn: int = field(default_factory=count().__next__)
 
 
 @dataclass(eq=False)
@@ -127,9 +100,7 @@ class Values:
         array = np.zeros_like(array) if is_blank else array.copy()
         spec = Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
         is_contiguous = tensor.layout == torch.strided and tensor.is_contiguous()
-        if (kept := self._offer(array)) is array:
-            return Value(spec, array, None, tensor.device, is_contiguous)
-        return Value(spec, None, kept, tensor.device, is_contiguous)
+        return Value.offered(spec, array, self._offer, Origin(tensor.device, is_contiguous))
 
     def bind(self, tensor: Any, value: Value) -> Value:
         memory = self._memory(tensor)

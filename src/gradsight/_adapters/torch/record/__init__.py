@@ -1,0 +1,9 @@
+"""Turns what a PyTorch loop does into events.
+
+1. `forward`, `backward` and `updates` are the hooks. They broadcast to each `listener`.
+2. `calls` reduces each module's output as it is made, and hooks the gradient that will reach it.
+3. `grad_accumulation` follows which backward passes each parameter's `.grad` holds.
+4. `manual_updates` notices a step that no optimizer took.
+
+`names`, `layers` and `targets` say what a module, a weight or a loss is.
+"""

@@ -1,29 +1,20 @@
 """Tells the listeners of each backward pass, with its loss and its loss scale."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import hook_set
+from gradsight._adapters.torch.record import running
+from gradsight._adapters.torch.record.listener import HOOKS
+from gradsight._adapters.torch.record.running import this_thread
 from gradsight._capture.patches import Patches
+from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 
-
-@dataclass(eq=False)
-class Backward:
-    roots: list[Any]
-    is_weighted: bool  # the caller gave the roots' gradients, so their sum is no loss
-    keeps_graph: bool
-    scale: Any
-    inputs: Sequence[Any] | None = None  # of `autograd.grad`, which leaves `.grad` alone
-
-
-under_way: Backward | None = None
 _scales: IdentityMap[Any] = IdentityMap()  # of the losses that a GradScaler has scaled
-_latest_scale: list[Any] = []
 
 
 def install(patches: Patches) -> None:
@@ -35,10 +26,10 @@ def install(patches: Patches) -> None:
 @compat.uncompiled
 def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
     scaled = original(scaler, outputs)
-    if scaled is not outputs and isinstance(scaled, torch.Tensor) and hook_set.listeners:
-        with hook_set.work(hook_set.listeners[-1], "reading the loss scale"):
+    if scaled is not outputs and isinstance(scaled, torch.Tensor) and HOOKS.listeners:
+        with HOOKS.guard("reading the loss scale"):
             _scales[scaled] = original(scaler, torch.ones((), device=scaled.device))
-            _latest_scale[:] = [_scales[scaled]]
+            this_thread.latest_scale = _scales[scaled]
     return scaled
 
 
@@ -84,24 +75,20 @@ def _grad(
 def _observe(
     run: Callable[[], Any], roots: Any, weights: Any, keeps_graph: bool, inputs: Any = None
 ) -> Any:
-    global under_way
     # Reentrant checkpointing runs passes of its own inside the loss's.
-    if under_way or hook_set.at_work() or torch.compiler.is_compiling():
+    if running.backward_pass() or is_own_code() or torch.compiler.is_compiling():
         return run()
     roots = _tensors(roots)
-    scale = next((_scales[root] for root in roots if root in _scales), None)
-    scale = next(iter(_latest_scale), 1.0) if scale is None else scale
-    _latest_scale.clear()
-    backward = Backward(roots, bool(_tensors(weights)), keeps_graph, scale, inputs)
-    hook_set.broadcast(
-        "preparing a backward pass", lambda listener: listener.begin_backward(backward)
-    )
-    under_way = backward
+    scale = next((_scales[root] for root in roots if root in _scales), this_thread.latest_scale)
+    this_thread.latest_scale = 1.0
+    backward = running.Backward(roots, bool(_tensors(weights)), keeps_graph, scale, inputs)
+    HOOKS.broadcast("preparing a backward pass", lambda each: each.begin_backward(backward))
+    running.backward_passes[threading.get_ident()] = backward
     try:
         result = run()
     finally:
-        under_way = None
-    hook_set.broadcast("reading a backward pass", lambda each: each.end_backward(backward, result))
+        del running.backward_passes[threading.get_ident()]
+    HOOKS.broadcast("reading a backward pass", lambda each: each.end_backward(backward, result))
     return result
 
 

@@ -1,42 +1,29 @@
 """Leads each call of a module through the listeners, on the steps that they may record."""
 
 import sys
-import threading
 from functools import partial
 from typing import Any
 
 import torch
 
 from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import hook_set
+from gradsight._adapters.torch.record.listener import HOOKS
+from gradsight._adapters.torch.record.running import this_thread
 from gradsight._capture.patches import Patches
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.modules: list[Any] = []
-
-
-_this_thread = _Thread()
+from gradsight._core.guard import is_own_code
 
 
 def install(patches: Patches) -> None:
     patches.replace(torch.nn.Module, compat.DETOUR, _Detour())
 
 
-def open_modules() -> list[Any]:
-    """The calls under way, the outermost first."""
-    return _this_thread.modules
-
-
 def tap(value: Any, name: str) -> None:
-    is_real = isinstance(value, torch.Tensor) and not torch.jit.is_tracing()
-    if is_real and hook_set.listeners and not hook_set.at_work():
-        hook_set.broadcast(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
+    if isinstance(value, torch.Tensor) and not (torch.jit.is_tracing() or is_own_code()):
+        HOOKS.broadcast(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
 
 
 def note_compiled_tap(name: str) -> None:
-    hook_set.broadcast(f"tapping {name!r}", lambda listener: listener.calls.expect_tap(name))
+    HOOKS.broadcast(f"tapping {name!r}", lambda listener: listener.steps.expect_tap(name))
 
 
 class _Detour:
@@ -57,24 +44,24 @@ class _Detour:
 
 
 def _is_anyone_awake() -> bool:
-    is_awake = any(listener.is_awake for listener in hook_set.listeners)
-    return is_awake and not (hook_set.at_work() or torch.jit.is_tracing())
+    is_awake = any(listener.is_awake for listener in HOOKS.listeners)
+    return is_awake and not (is_own_code() or torch.jit.is_tracing())
 
 
 def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     task, ends = f"capturing a {type(module).__name__}", []
-    for listener in hook_set.listeners:
-        with hook_set.work(listener, task):
+    for listener in HOOKS.listeners:
+        with listener.observer.guard(task):
             ends.append((listener, listener.calls.begin(module, args, kwargs)))
-    _this_thread.modules.append(module)
+    this_thread.modules.append(module)
     result = None
     try:
         result = compat.call_module(module, args, kwargs)
     finally:
-        _this_thread.modules.pop()
+        this_thread.modules.pop()
         for listener, end in ends:
             if end:
-                with hook_set.work(listener, task):
+                with listener.observer.guard(task):
                     end(result)
     return result
 

@@ -1,40 +1,62 @@
-"""Keeps each backward pass until a step applies its gradients, or they are zeroed."""
+"""Follows which backward passes each `.grad` holds, until a step applies it or it is zeroed."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
+
 from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import backward, scalars, targets
-from gradsight._adapters.torch.record.backward import Backward
-from gradsight._adapters.torch.record.calls import Call, Forward, repeat_mark
-from gradsight._adapters.torch.record.weights import Weights
+from gradsight._adapters.torch.record import running, targets
+from gradsight._adapters.torch.record.running import Backward
+from gradsight._adapters.torch.rnn.side_pass import Loop
 from gradsight._adapters.torch.tensors import sharding
-from gradsight._adapters.torch.tensors.values import values_of
+from gradsight._adapters.torch.tensors.values import as_number, values_of
+from gradsight._capture.assembler import StepAssembler
+from gradsight._capture.events import (
+    BackwardPass,
+    ForwardPass,
+    LayerCall,
+    NamedWeight,
+    Update,
+    next_turn,
+)
+from gradsight._core.facts import LayerFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft, Observer
-from gradsight._core.tensors import TARGET, Tensor
 
 _PASSES_TO_SEE_THE_STRUCTURE = 12  # by then each model of a GAN has had its turn
 
 Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
 
 
-@dataclass(eq=False)
-class Pass:
-    loss: Any | None
-    scale: Any
-    draft: Draft | None  # of the targets. None on a step that is not recorded
-    forwards: dict[Forward, None] = field(default_factory=dict)
-    gradients: dict[Call, Draft] = field(default_factory=dict)
-    # Whole gradients, where another pass may add to them, or a recurrent layer needs them.
-    kept: dict[Call, dict[str, Any]] = field(default_factory=dict)
-    # The norms of gradients that it found as a step had left them, by the parameters' ids.
-    leftovers: dict[int, Any] = field(default_factory=dict)
-    turn: int = field(default_factory=count().__next__)
+class Forward(ForwardPass):
+    """An outermost call of a module, and all that it made."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self.makers: IdentityMap[tuple[LayerCall, str]] = IdentityMap()  # of its tensors
+        self.feature_axes = {4: 1, 5: 1}  # the latest, by rank
+        self.loops: dict[LayerCall, tuple[Loop, list[str]]] = {}  # with their outputs' parts
+        self.is_hooked = False  # a gradient can reach it
+        self.was_differentiated = False
+
+
+class Pass(BackwardPass):
+    def __init__(self, observer: Observer, backward: Backward, is_recorded: bool) -> None:
+        terms, loss = [sharding.local(root.detach()) for root in backward.roots], None
+        is_partial = any(map(sharding.is_partial, backward.roots))
+        if terms and not (backward.is_weighted or is_partial or terms[0].numel() != 1):
+            loss = as_number(sum(terms[1:], terms[0]))
+        super().__init__(observer, loss, as_number(backward.scale), is_recorded)
+        self.is_scaled = isinstance(backward.scale, torch.Tensor)
+        self.turn = next_turn()
+        # Whole gradients, where another pass may add to them, or a recurrent layer needs them.
+        self.kept: dict[LayerCall, dict[str, Any]] = {}
+        # The norms of gradients that it found as a step had left them, by the parameters' ids.
+        self.leftovers: dict[int, Any] = {}
 
 
 @dataclass
@@ -47,150 +69,105 @@ class GradHistory:
     leftover: Any | None = None  # the norm of what the first of them was added to
 
 
-class Passes:
-    def __init__(self, observer: Observer, weights: Weights) -> None:
-        self._observer, self._weights = observer, weights
+class GradAccumulation:
+    def __init__(self, steps: StepAssembler, wanted: Callable[[Any], NamedWeight | None]) -> None:
+        self._steps, self._wanted = steps, wanted
         self._recorded = count()
-        self.histories: IdentityMap[GradHistory] = IdentityMap()
+        self._histories: IdentityMap[GradHistory] = IdentityMap()
         self._applied: IdentityMap[Mark] = IdentityMap()  # each `.grad` as its last step left it
-        self._current: tuple[Backward, Pass, list[tuple[Any, Mark]]] | None = None
+        self._running: IdentityMap[tuple[Pass, list[tuple[Any, Mark]]]] = IdentityMap()
 
-    def begin(self, news: Backward, parameters: Sequence[Any], full: bool) -> Pass:
-        is_loss = not (news.is_weighted or any(map(sharding.is_partial, news.roots)))
-        terms = [sharding.local(root.detach()) for root in news.roots if is_loss]
-        loss = sum(terms[1:], terms[0]).squeeze() / news.scale if terms else None
-        new = Pass(loss, news.scale, self._targets(news) if full else None)
+    def begin(self, backward: Backward, parameters: Iterable[Any], loose: list[Forward]) -> None:
+        """`loose` are forward passes that no gradient can reach, and that count all the same."""
+        new = Pass(self._steps.observer, backward, self._steps.is_due)
+        new.forwards |= dict.fromkeys(loose)
         marks = [(each, _mark(each)) for each in parameters]
-        for parameter, mark in marks if full and news.inputs is None else ():
-            # Zeroing through `.data` leaves the mark as it was, so the values must tell.
-            if mark is not None and mark == self._applied.get(parameter):
-                new.leftovers[id(parameter)] = sharding.local(parameter.grad.detach()).norm()
-        self._current = news, new, marks
-        return new
-
-    def note_gradient(self, forward: Forward, call: Call, part: str | None, gradient: Any) -> None:
-        if not self._current or self._current[0] is not backward.under_way:
-            return  # a gradient of something else than the loss
-        news, current, _ = self._current
-        current.forwards[forward] = None
-        if part is None or current.draft is None:
+        self._running[backward] = new, marks
+        if not new.is_recorded:
             return
-        if news.keeps_graph or forward.passes or call.loop:
-            current.kept.setdefault(call, {})[part] = gradient.detach() / current.scale
-        else:
-            draft = current.gradients.setdefault(call, self._observer.draft())
-            _add_gradient(draft, call, part, gradient, current.scale)
+        if next(self._recorded) < _PASSES_TO_SEE_THE_STRUCTURE:
+            for name, function in targets.applied_next(backward.roots):
+                self._steps.describe(name, LayerFacts(then=function))
+        new.forwards[targets.of_losses(backward.roots, self._steps.observer)] = None
+        if backward.inputs is None:
+            for parameter, mark in marks:
+                # Zeroing through `.data` leaves the mark as it was, so the values must tell.
+                if mark is not None and mark == self._applied.get(parameter):
+                    new.leftovers[id(parameter)] = sharding.local(parameter.grad.detach()).norm()
 
-    def end(self, news: Backward, results: Any, withheld: Sequence[Any]) -> list[Any]:
+    def note_gradient(self, forward: Forward, call: LayerCall, part: str, gradient: Any) -> None:
+        backward = running.backward_pass()
+        if gradient is None or backward is None or backward not in self._running:
+            return  # a gradient of something else than the loss
+        current, _ = self._running[backward]
+        current.forwards[forward] = None
+        is_loop = call in forward.loops
+        if not (current.is_recorded and (is_loop or part in call.axes)):
+            return
+        with self._steps.observer.guard(f"reading the gradient of {call.layer!r}"):
+            if backward.keeps_graph or forward.was_differentiated or is_loop:
+                current.kept.setdefault(call, {})[part] = gradient.detach() / backward.scale
+            else:
+                current.add_gradient(call, values_of(gradient), part)
+
+    def end(self, backward: Backward, results: Any, withheld: Sequence[Any]) -> list[Any]:
         """Returns the parameters that it reached. The `withheld` get their gradients later."""
-        if not self._current or self._current[0] is not news:
+        if backward not in self._running:
             return []
-        (_, current, marks), self._current = self._current, None
-        given = dict(zip(map(id, news.inputs or ()), results or (), strict=False))
+        current, marks = self._running.pop(backward)
+        given = dict(zip(map(id, backward.inputs or ()), results or (), strict=False))
         reached, waiting = [], set(map(id, withheld))
         for parameter, before in marks:
             after, gradient = _mark(parameter), given.get(id(parameter))
             if gradient is None and after == before and id(parameter) not in waiting:
                 continue
-            history = self.histories.get(parameter)
+            history = self._histories.get(parameter)
             if history is None or history.mark != before:
-                history = self.histories[parameter] = GradHistory()  # it has been zeroed since
+                history = self._histories[parameter] = GradHistory()  # it has been zeroed since
                 history.leftover = current.leftovers.get(id(parameter))
             history.passes.append(current)
             history.mark, history.gradient = after, None
             gradient = parameter.grad if gradient is None else gradient
-            if current.draft is not None and gradient is not None:
-                history.gradient = self._weights.of_gradient(parameter, gradient, current.scale)
+            if current.is_recorded and gradient is not None and (weight := self._wanted(parameter)):
+                values = values_of(gradient)
+                history.gradient = self._steps.reduce_gradient(weight, values, current.scale)
             reached.append(parameter)
-        for forward in current.forwards:
-            forward.passes += 1
-        for call, gradients in current.kept.items():
-            if call.loop:
-                self._through_time(current, call, gradients)
+        for forward in [each for each in current.forwards if isinstance(each, Forward)]:
+            forward.was_differentiated = True
+            for call in current.kept.keys() & forward.loops.keys():
+                self._through_time(current, call, *forward.loops[call])
         return reached
 
     def leftover(self, parameters: Sequence[Any]) -> Any | None:
         """The norm of one gradient that an earlier step applied, and this step's was added to."""
-        histories = (self.histories[each] for each in parameters if each in self.histories)
-        return next(
-            (history.leftover for history in histories if history.leftover is not None), None
-        )
+        histories = (self._histories[each] for each in parameters if each in self._histories)
+        return next((each.leftover for each in histories if each.leftover is not None), None)
 
     def take(self, parameters: Sequence[Any]) -> tuple[list[Pass], dict[int, Draft]]:
         """The passes behind these parameters' gradients, and those gradients by parameter."""
-        histories = {
-            id(each): self.histories.pop(each) for each in parameters if each in self.histories
-        }
+        histories = {id(x): self._histories.pop(x) for x in parameters if x in self._histories}
         for each in parameters:
             self._applied[each] = _mark(each)
         passes = {each for history in histories.values() for each in history.passes}
-        gradients = {
-            key: history.gradient for key, history in histories.items() if history.gradient
-        }
+        gradients = {key: each.gradient for key, each in histories.items() if each.gradient}
         return sorted(passes, key=lambda each: each.turn), gradients
 
-    def fill(self, draft: Draft, passes: Sequence[Pass]) -> set[str]:
-        """Add the passes' activations and their gradients. Returns the names of their calls."""
-        added: set[Call] = set()
-        for current in passes:
-            for call, rename in _numbered(current):
-                if call not in added:
-                    added.add(call)
-                    draft.absorb(call.draft, rename)
-                    draft.absorb(self._summed(call, passes), rename)
-                if call in current.gradients:
-                    draft.absorb(current.gradients[call], rename)
-            if current.draft:
-                draft.absorb(current.draft)
-        return {call.stem for call in added}
-
-    def _summed(self, call: Call, passes: Sequence[Pass]) -> Draft:
+    def add_sums(self, update: Update, passes: Sequence[Pass]) -> None:
         """Several losses of one forward pass may each have had a backward pass."""
-        draft = self._observer.draft()
-        kept = [each.kept[call] for each in passes if call in each.kept]
-        for part in call.axes:
-            if terms := [gradients[part] for gradients in kept if part in gradients]:
-                _add_gradient(draft, call, part, sum(terms[1:], terms[0]), 1.0)
-        return draft
+        terms = defaultdict(list)
+        for call, gradients in (item for each in passes for item in each.kept.items()):
+            for part in filter(gradients.__contains__, call.axes):
+                terms[call, part].append(gradients[part])
+        if terms:
+            update.passes = [sums := BackwardPass(self._steps.observer, None), *passes]
+            for (call, part), (first, *rest) in terms.items():
+                sums.add_gradient(call, values_of(sum(rest, first)), part)
 
-    def _through_time(self, current: Pass, call: Call, gradients: dict[str, Any]) -> None:
-        with self._observer.guard(f"following {call.stem!r} through time"):
-            draft = current.gradients.setdefault(call, self._observer.draft())
-            arriving = [gradients.get(part) for part in call.axes]
-            for tensor in call.loop.tensors(call.stem + call.repeat, arriving, 1.0, self._observer):
-                draft.add(tensor)
-
-    def _targets(self, news: Backward) -> Draft:
-        draft, found = self._observer.draft(), list(targets.targets(news.roots))
-        if next(self._recorded) < _PASSES_TO_SEE_THE_STRUCTURE:
-            for name, function in targets.applied_next(news.roots):
-                self._observer.describe(name, then=function)
-        for place, (target, facts) in enumerate(found):
-            name = f"{TARGET}:{place}" if len(found) > 1 else TARGET
-            if self._observer.wants_name(name):
-                draft.add(Tensor(name, "activation", values_of(target)))
-                self._observer.describe(name, **facts)
-        return draft
-
-
-def _numbered(current: Pass) -> Iterator[tuple[Call, Callable[[str], str]]]:
-    """A model that is called twice for one loss is `name#2` the second time."""
-    counts: Counter[str] = Counter()
-    calls = (call for forward in current.forwards for call in forward.calls)
-    for call in sorted(calls, key=lambda call: call.turn):
-        counts[call.stem] += 1
-        own, final = call.stem + call.repeat, call.stem + repeat_mark(counts[call.stem])
-        yield call, partial(_renamed, own, final)
-
-
-def _renamed(old: str, new: str, name: str) -> str:
-    """For a call's name and all its parts."""
-    return new + name.removeprefix(old)
-
-
-def _add_gradient(draft: Draft, call: Call, part: str, gradient: Any, scale: Any) -> None:
-    name, values = call.stem + call.repeat + part, values_of(gradient)
-    draft.add(Tensor(name, "activation_grad", values, call.axes[part], scalars.as_scale(scale)))
+    def _through_time(self, current: Pass, call: LayerCall, loop: Loop, parts: list[str]) -> None:
+        with self._steps.observer.guard(f"following {call.layer!r} through time"):
+            arriving = [current.kept[call].get(part) for part in parts]
+            for tensor in loop.tensors(call.name, arriving, self._steps):
+                current.draft_of(call).add(tensor)
 
 
 def _mark(parameter: Any) -> Mark:

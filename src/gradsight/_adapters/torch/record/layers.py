@@ -1,12 +1,17 @@
 """What can be told of a module, or of what it gives, by looking at it."""
 
-import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
+
+from gradsight._adapters.vocabulary import class_facts
+from gradsight._capture.events import Axes
+from gradsight._capture.names import parts_of
+from gradsight._core.facts import LayerFacts
 
 _CHANNELS_FIRST = re.compile(r".*[123]d|GroupNorm|SyncBatchNorm|Upsample|PixelShuffle")
 _FEATURES_LAST = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RNNBase, nn.MultiheadAttention
@@ -18,42 +23,46 @@ _ACTIVATIONS = {
 }  # fmt: skip
 
 
-def feature_axis(module: Any, rank: int, inherited: int) -> int:
-    """Where a module's neurons lie. `inherited` is the axis of the last tensor of this rank."""
-    if rank < 3 or isinstance(module, _FEATURES_LAST):
-        return -1
-    own = (cls for cls in type(module).__mro__ if cls.__module__.startswith("torch.nn."))
-    if found := next(filter(None, (_CHANNELS_FIRST.fullmatch(c.__name__) for c in own)), None):
-        is_unbatched = found[0].endswith(f"{rank - 1}d") and "Norm" not in found[0]
-        return 0 if is_unbatched else 1
-    return inherited
+def axes(module: Any, rank: int, inherited: Mapping[int, int]) -> Axes:
+    """Of a module's output. `inherited` has the feature axis of the last tensor of each rank."""
+    if rank < 3:
+        return Axes(-1, 0 if rank == 2 else None)
+    if isinstance(module, _FEATURES_LAST):
+        return Axes(-1)  # time may come first
+    if name := _channels_first_class(module.__class__):
+        is_unbatched = name.endswith(f"{rank - 1}d") and "Norm" not in name
+        return Axes(0) if is_unbatched else Axes(1, 0)
+    feature_axis = inherited.get(rank, -1)
+    return Axes(feature_axis, 0 if feature_axis == 1 else None)
 
 
-def facts(module: Any) -> dict[str, Any]:
+@cache
+def _channels_first_class(module_class: type) -> str | None:
+    own = (cls.__name__ for cls in module_class.__mro__ if cls.__module__.startswith("torch.nn."))
+    return next(filter(_CHANNELS_FIRST.fullmatch, own), None)
+
+
+def facts(module: Any) -> LayerFacts:
     activation = _ACTIVATIONS.get(type(module))
-    return {"type": type(module).__name__} | ({"activation": activation} if activation else {})
+    if isinstance(module, nn.GRU | nn.GRUCell) or vars(module).get("nonlinearity") == "tanh":
+        activation = "tanh"
+    return class_facts(module.__class__, ("torch.",), "forward", activation)
+
+
+def unit_axis(module: Any) -> int | None:
+    """Where the neurons lie in a module's weights. In the user's own class, anywhere."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return -1
+    if getattr(module, "transposed", False) is True:
+        return 1
+    return 0 if facts(module).role else None
 
 
 def parts(structure: Any) -> dict[str, Any]:
-    """The tensors in it, keyed "" or, of several, ":0" or ":key"."""
-    found = dict(_leaves(structure, ""))
-    if len(found) == 1 and isinstance(structure, tuple | list):
-        return {"": found.popitem()[1]}
-    return found
+    return parts_of(structure, _as_tensor)
 
 
-def _leaves(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
-    items: Any = ()
-    if isinstance(structure, nn.utils.rnn.PackedSequence):
-        yield path, structure.data
-    elif isinstance(structure, torch.Tensor):
-        yield path, structure
-    elif isinstance(structure, Mapping):
-        items = structure.items()
-    elif isinstance(structure, tuple | list):
-        keys = getattr(structure, "_fields", range(len(structure)))
-        items = zip(keys, structure, strict=True)
-    elif dataclasses.is_dataclass(structure):
-        items = ((f.name, getattr(structure, f.name)) for f in dataclasses.fields(structure))
-    for key, item in items:
-        yield from _leaves(item, f"{path}:{key}")
+def _as_tensor(given: Any) -> Any | None:
+    if isinstance(given, nn.utils.rnn.PackedSequence):
+        return given.data
+    return given if isinstance(given, torch.Tensor) else None

@@ -1,251 +1,224 @@
-"""Puts backward passes and updates together into steps, for one observer."""
+"""Turns backward passes and optimizer steps into events, for one observer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.ops import op_log
-from gradsight._adapters.torch.ops.op_graph import GraphMaker
-from gradsight._adapters.torch.record import hook_set, scalars, targets, updates
-from gradsight._adapters.torch.record.backward import Backward
+from gradsight._adapters.torch.framework import TORCH
+from gradsight._adapters.torch.ops.op_graph import TorchGraphBuilder
+from gradsight._adapters.torch.ops.op_log import OpLog
+from gradsight._adapters.torch.record import targets
 from gradsight._adapters.torch.record.calls import Calls
-from gradsight._adapters.torch.record.grad_accumulation import Pass, Passes
+from gradsight._adapters.torch.record.grad_accumulation import GradAccumulation
 from gradsight._adapters.torch.record.manual_updates import ManualUpdate
 from gradsight._adapters.torch.record.names import Names, living
-from gradsight._adapters.torch.record.weights import Weights
-from gradsight._core.errors import listing
+from gradsight._adapters.torch.record.running import Backward, this_thread
+from gradsight._adapters.torch.restrict.step_hooks import RESTRICTED
+from gradsight._adapters.torch.tensors import sharding
+from gradsight._adapters.torch.tensors.values import as_number, change_of, fetch_later, values_of
+from gradsight._capture.events import NamedWeight, Update, WeightUpdate
+from gradsight._capture.hook_set import HookSet, Listener
+from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import IDLE_AFTER, MANUAL, Clock, Draft, Observer
-from gradsight._core.tensors import OUTPUT
+from gradsight._core.observer import MANUAL, Draft, Observer
+from gradsight._core.source import live_frames
 
 
 @dataclass
-class _Trainer:
-    """One optimizer. It has no clock before its first step."""
-
-    last_heard: int
-    clock: Clock | None = None
-
-
-@dataclass
-class _Update:
-    """A step that has begun."""
-
-    trainer: _Trainer
+class _BegunStep:
     parameters: list[Any]
     before: dict[int, Any] | None  # copies, by the parameters' ids. None if it is not recorded
     scalars: dict[str, Any]
     versions: Sequence[int] = ()
 
 
-class Listener:
+class TorchListener(Listener):
     def __init__(self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]):
-        self.observer = observer
+        super().__init__(observer, TORCH)
         self.names = Names(targets)
-        self._weights = Weights(observer, self.names)
-        self.passes = Passes(observer, self._weights)
-        self.calls = Calls(self)
-        self._only = list(optimizers)
-        self._trainers: IdentityMap[_Trainer] = IdentityMap()
-        self._manual: _Trainer | None = None
-        self._by_hand: ManualUpdate | None = None
-        self._updating: IdentityMap[_Update] = IdentityMap()
-        self._parameters = self.names.parameters()
+        # Lightning and Accelerate hand out wrappers, which do not step by themselves.
+        self.only = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
+        self._gradients = GradAccumulation(self.steps, self._wanted)
+        self.calls = Calls(self.steps, self.names, self._gradients, self._begin_forward)
+        self._manual: ManualUpdate | None = None
+        self._begun: IdentityMap[_BegunStep] = IdentityMap()  # by optimizer
         self._held: set[int] = set()  # the parameters of all optimizers, by their ids
-        self._missing: set[str] = set()
-        self._heard = 0
-        self._is_due = True
         for optimizer in living(torch.optim.Optimizer):
             self.expect(optimizer)
 
     @property
     def is_awake(self) -> bool:
         """Whether calls of modules matter: one may be recorded, or may follow a step by hand."""
-        return self._is_due or self._by_hand is not None
+        return self.steps.is_due or self._manual is not None
+
+    def new_op_log(self) -> OpLog:
+        return OpLog(HOOKS)
 
     def expect(self, optimizer: Any) -> None:
         if "param_groups" in vars(optimizer):  # a wrapper has none of its own
-            self._trainers.setdefault(optimizer, _Trainer(self._heard))
             self._held.update(map(id, _parameters_of(optimizer)))
-            self._look_ahead()
+            if self._follows(optimizer):
+                self.steps.expect_optimizer(optimizer)
 
     def lose(self, optimizer: Any) -> None:
-        """Its steps will not be heard, so they are noticed as steps by hand are."""
-        if self._trainers.pop(optimizer, None) and self._follows(optimizer):
+        """Its hooks will not fire, so its steps are noticed as steps by hand are."""
+        if self._follows(optimizer):
+            self.steps.forget_optimizer(optimizer)
             self._held.difference_update(map(id, _parameters_of(optimizer)))
             self.observer.warn(
                 "compiled step",
-                f"torch.compile has taken in the whole of {type(optimizer).__name__}.step, so this "
-                f"step is not recorded. The later ones are, as steps of {MANUAL!r}, if "
-                "optimizer= is left out. Call step outside compiled code to have them all.",
+                f"{type(optimizer).__name__}.step runs inside torch.compile, where optimizer hooks "
+                f"do not fire, so this step is not recorded. The later ones are, as steps of "
+                f"{MANUAL!r}, if optimizer= is left out. Call step outside compiled code to have "
+                "them all.",
             )
 
-    def begin_forward(self, module: Any | None) -> bool:
-        """Whether to record an outermost call."""
-        self._end_step_by_hand()
-        if self._is_due and module is not None:
-            self.names.discover([module], self._held)
-        return self._is_due and not self._is_reevaluating()
-
-    def begin_backward(self, news: Backward) -> None:
-        self._end_step_by_hand()
+    def begin_backward(self, backward: Backward) -> None:
+        self.flush()
         if self._is_reevaluating():
             return
-        if self._is_due:
-            self._find_parameters(news)
-        if news.inputs is None or any(self.names.of(each) is not None for each in news.inputs):
-            new = self.passes.begin(news, self._parameters, self._is_due)
-            new.forwards |= dict.fromkeys(self.calls.loose.values())
-            self.calls.loose.clear()
+        if self.steps.is_due:
+            if self.names.discovering:  # bare tensors and compiled code call no module in sight
+                self.names.discover(targets.leaves(backward.roots), self._held)
+            self.names.refresh()
+        if backward.inputs is None or any(self.names.of(x) is not None for x in backward.inputs):
+            self._gradients.begin(backward, self.names.weights, self.calls.take_loose())
 
-    def end_backward(self, news: Backward, results: Any) -> None:
-        reached = self.passes.end(news, results, self.names.withheld())
+    def end_backward(self, backward: Backward, results: Any) -> None:
+        reached = self._gradients.end(backward, results, self.names.withheld())
         unheld = [each for each in reached if id(each) not in self._held]
-        if unheld and not self._only:
-            earlier = self._by_hand.parameters if self._by_hand else []
-            known = {id(each): each for each in (*earlier, *unheld)}
-            wanted = filter(self._weights.is_wanted, known.values()) if self._is_due else ()
-            self._by_hand = ManualUpdate(list(known.values()), list(wanted))
+        if unheld and not self.only:
+            earlier = self._manual.parameters if self._manual else []
+            known = list({id(each): each for each in (*earlier, *unheld)}.values())
+            self._manual = ManualUpdate(known, self._copies(known) if self.steps.is_due else None)
 
     def begin_update(self, optimizer: Any) -> None:
-        self._end_step_by_hand()
-        if optimizer not in self._trainers:
-            self.expect(optimizer)
+        self.flush()
         own = [each for each in _parameters_of(optimizer) if each.requires_grad]
-        if optimizer not in self._trainers or not self._follows(optimizer):
-            self.passes.take(own)
+        if not self._follows(optimizer):
+            self._gradients.take(own)
             return
-        trainer = self._trainers[optimizer]
-        if trainer.clock is None:
-            trainer.clock = self._new_clock(type(optimizer).__name__, _counter(optimizer))
+        if not self.steps.is_counting(optimizer):
+            self.expect(optimizer)
+            self.steps.count_steps(optimizer, type(optimizer).__name__, _own_count(optimizer))
         # What the optimizer was not given is recorded too, so that it is seen not to move.
-        unheld, self._by_hand = self._by_hand.parameters if self._by_hand else [], None
+        unheld, self._manual = self._manual.parameters if self._manual else [], None
         parameters, before = [*own, *unheld], None
-        if self.observer.wants_step(trainer.clock.step):
-            wanted = filter(self._weights.is_wanted, parameters)
-            before = {id(each): each.detach().clone() for each in wanted}
+        if self.steps.wants_step(optimizer):
+            before = self._copies(parameters)
             for each in unheld:
-                self.observer.describe(self.names.of(each) or "", held=False)
+                self.steps.describe(self.names.of(each) or "", WeightFacts(held=False))
         rate = optimizer.param_groups[0].get("lr")
-        known = {} if rate is None else {"learning_rate": rate * 1}  # a tensor may be changed later
+        scalars = {} if rate is None else {"learning_rate": as_number(rate)}
         versions = list(map(compat.version, own))
-        self._updating[optimizer] = _Update(trainer, parameters, before, known, versions)
+        self._begun[optimizer] = _BegunStep(parameters, before, scalars, versions)
 
     def end_update(self, optimizer: Any, skipped: Any) -> None:
-        if update := self._updating.pop(optimizer, None):
-            self._finish(update, optimizer, skipped)
+        if step := self._begun.pop(optimizer, None):
+            self._report(optimizer, step, _parameters_of(optimizer), skipped)
 
     def flush(self) -> None:
-        with hook_set.work(self, "reading a training step"):
-            self._end_step_by_hand()
+        if (manual := self._manual) and manual.has_moved():
+            self._manual = None
+            self.steps.count_steps(MANUAL, MANUAL)
+            self._report(
+                MANUAL, _BegunStep(manual.parameters, manual.before, {}), manual.parameters
+            )
+
+    def _begin_forward(self, module: Any | None) -> bool:
+        """Whether to record an outermost call."""
+        self.flush()
+        if self.steps.is_due and module is not None:
+            self.names.discover([module], self._held)
+        return self.steps.is_due and not self._is_reevaluating()
 
     def _follows(self, optimizer: Any) -> bool:
-        if self._only and not any(optimizer is each for each in self._only):
+        is_chosen = not self.only or any(optimizer is each for each in self.only)
+        if not is_chosen or "param_groups" not in vars(optimizer):
             return False
         known = (self.names.of(each) is not None for each in _parameters_of(optimizer))
         return self.names.discovering or any(known)
 
     def _is_reevaluating(self) -> bool:
         """LBFGS calls its closure again after it has moved the weights. The first call counts."""
-        return updates.is_stepping() and any(
-            list(map(compat.version, update.parameters[: len(update.versions)])) != update.versions
-            for update in self._updating.values()
+        return is_stepping() and any(
+            list(map(compat.version, step.parameters[: len(step.versions)])) != step.versions
+            for step in self._begun.values()
         )
 
-    def _find_parameters(self, news: Backward) -> None:
-        if self.names.discovering:  # bare tensors and compiled code call no module in sight
-            self.names.discover(targets.leaves(news.roots), self._held)
-        self.names.refresh()
-        self._parameters = self.names.parameters()
+    def _wanted(self, parameter: Any) -> NamedWeight | None:
+        weight = self.names.weight(parameter)
+        if weight and compat.is_flattened(parameter):
+            self.observer.warn(
+                "flattened",
+                "weights inside FullyShardedDataParallel are not recorded, since a rank's part "
+                "cannot be told from the whole. Use fully_shard to see them.",
+            )
+            return None
+        if weight and sharding.is_distributed(parameter):
+            weight = weight._replace(gates=())  # they do not line up with the shards
+            if facts := sharding.facts(parameter):
+                self.steps.describe(weight.name, facts)
+        return weight if weight and self.steps.wants_weight(weight) else None
 
-    def _new_clock(self, name: str, counter: int | None) -> Clock:
-        self.observer.describe("", framework="torch")
-        return self.observer.new_clock(name, counter)
+    def _copies(self, parameters: list[Any]) -> dict[int, Any]:
+        return {id(each): each.detach().clone() for each in filter(self._wanted, parameters)}
 
-    def _end_step_by_hand(self) -> None:
-        if (moved := self._by_hand) and moved.has_moved():
-            self._by_hand = None
-            self._manual = self._manual or _Trainer(self._heard, self._new_clock(MANUAL, None))
-            assert self._manual.clock
-            before = moved.before if self.observer.wants_step(self._manual.clock.step) else None
-            self._finish(_Update(self._manual, moved.parameters, before, {}), None, skipped=0)
-
-    def _finish(self, update: _Update, optimizer: Any | None, skipped: Any) -> None:
-        known = dict(update.scalars)
+    def _report(self, optimizer: Any, step: _BegunStep, held: list[Any], skipped: Any = 0) -> None:
+        scalars = step.scalars
         # `zero_grad` never reaches what the optimizer was not given, which is another fault.
-        held = update.parameters if optimizer is None else _parameters_of(optimizer)
-        if (leftover := self.passes.leftover(held)) is not None:
-            known["leftover_gradient"] = leftover
-        passes, gradients = self.passes.take(update.parameters)
-        if losses := [each.loss for each in passes if each.loss is not None]:
-            known = {"loss": sum(losses[1:], losses[0]), **known}
-        if passes and isinstance(passes[-1].scale, torch.Tensor):
-            known |= {"loss_scale": passes[-1].scale, "skipped": skipped > 0}
-        draft = None if update.before is None else self._draft(update, passes, gradients)
-        self._heard += 1
-        update.trainer.last_heard = self._heard
-        assert update.trainer.clock
-        if log := op_log.current:
-            if draft is not None and self.observer.wants_ops():
-                with log.aside():
-                    self.observer.on_ops(GraphMaker(log, self.names, held).make(), lambda: None)
-            log.end_step()
+        if (leftover := self._gradients.leftover(held)) is not None:
+            scalars["leftover_gradient"] = as_number(leftover)
+        passes, gradients = self._gradients.take(step.parameters)
+        if passes and passes[-1].is_scaled:
+            scalars |= {"loss_scale": passes[-1].scale, "skipped": as_number(skipped > 0)}
+        update = Update(optimizer, passes, scalars=scalars)
+        if step.before is not None and self.steps.wants_step(optimizer):
+            self._gradients.add_sums(update, passes)
+            update.weights = self._weight_updates(step.parameters, step.before, gradients)
+        else:
+            numbers = (number for each in passes for number in (each.loss, each.scale))
+            update.is_ready = fetch_later([*scalars.values(), *numbers])
+        if log := HOOKS.op_log:
+            update.ops = TorchGraphBuilder(log, self.names, held).build
         try:
-            scalars.finish(self.observer, update.trainer.clock, known, draft)
+            self.steps.update(update)
         finally:
-            self._look_ahead()
-            op_log.sync_op_recording()
+            if log:
+                log.end_step()
+            HOOKS.sync_op_recording()
 
-    def _draft(self, update: _Update, passes: list[Pass], gradients: dict[int, Draft]) -> Draft:
-        draft = self.observer.draft()
-        called = self.passes.fill(draft, passes)
-        self.calls.mark_seen(called)
-        for parameter in update.parameters:
-            if (before := (update.before or {}).get(id(parameter))) is None:
-                continue
-            gradient = gradients.get(id(parameter))
-            if gradient is None and parameter.grad is not None:  # set by hand, or left from before
-                gradient = self._weights.of_gradient(parameter, parameter.grad, 1.0)
-            self._weights.add(draft, parameter, before, gradient)
-        if passes and all(each.draft for each in passes):
-            self._report_missing([p for p in update.parameters if id(p) in gradients], called)
-        elif any(each.grad is not None for each in update.parameters):
-            self.observer.warn(
-                "pass",
-                "an optimizer applied gradients from a backward pass that was not seen, so that "
-                "step lacks its activations, and has its gradients as they were at the step. Call "
-                "watch before the forward pass, and take gradients with backward or autograd.grad.",
-            )
-        return draft
+    def _weight_updates(
+        self, parameters: list[Any], copies: dict[int, Any], gradients: dict[int, Draft]
+    ) -> Iterator[WeightUpdate]:
+        """One at a time, since to read a tensor may be to copy it."""
+        for parameter in parameters:
+            if id(parameter) in copies and (weight := self._wanted(parameter)):
+                if parameter in RESTRICTED:
+                    self.steps.describe(weight.name, WeightFacts(restricted=True))
+                before, after = sharding.local(copies[id(parameter)]), sharding.local(parameter)
+                reduced, left = gradients.get(id(parameter)), parameter.grad
+                # Without a backward pass, a gradient was set by hand or is left from before.
+                gradient = None if reduced or left is None else values_of(left)
+                change = change_of(before, after.detach())
+                yield WeightUpdate(weight, values_of(before), change, gradient, 1.0, reduced)
 
-    def _report_missing(self, trained: Sequence[Any], called: set[str]) -> None:
-        owners = dict.fromkeys(self.names.layer(each) for each in trained if self.names.of(each))
-        unseen = (x for x in owners if x and called.isdisjoint([x, x + OUTPUT]))
-        if new := [x for x in unseen if x not in self._missing and self.observer.wants_layer(x)]:
-            self._missing.update(new)
-            self.observer.warn(
-                f"not captured: {new}",
-                f"the activations of {listing(new)} are not captured. Modules and taps are out of "
-                "sight inside torch.compile or TorchScript, where reading them would change the "
-                "results. So is a module whose forward or weights are used directly. Weights and "
-                "their gradients are still recorded. Leave it uncompiled to see inside it.",
-            )
 
-    def _look_ahead(self) -> None:
-        trainers = [t for each, t in self._trainers.items() if t.clock or self._follows(each)]
-        trainers += filter(None, [self._manual])
-        active = [each for each in trainers if self._heard - each.last_heard < IDLE_AFTER]
-        due = (not each.clock or self.observer.wants_step(each.clock.step) for each in active)
-        self._is_due = not active or any(due)
+HOOKS: HookSet[TorchListener] = HookSet()
+
+
+def is_stepping() -> bool:
+    """A step is known by its frame, since one that raises runs no closing hook."""
+    return this_thread.step_frame is not None and this_thread.step_frame in live_frames()
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _counter(optimizer: Any) -> int | None:
+def _own_count(optimizer: Any) -> int | None:
     counts = [state["step"] for state in optimizer.state.values() if "step" in state]
     return int(max(counts)) if counts else None

@@ -15,9 +15,9 @@ _PROBE_SIZE = 4096
 class ManualUpdate:
     """The parameters that have got a gradient, as they were at that time."""
 
-    def __init__(self, parameters: Sequence[Any], copied: Sequence[Any]) -> None:
+    def __init__(self, parameters: Sequence[Any], before: dict[int, Any] | None) -> None:
         self.parameters = list(parameters)
-        self.before = {id(each): each.detach().clone() for each in copied}
+        self.before = before  # copies by their ids, if the step may be recorded
         self._versions = list(map(compat.version, parameters))
         smallest = sorted(parameters, key=torch.numel)[:_PROBES]
         self._probes = [(each, _probe(each).clone()) for each in smallest]

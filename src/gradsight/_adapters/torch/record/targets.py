@@ -2,9 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from gradsight._adapters.torch import compat
+from gradsight._adapters.torch.record import layers
+from gradsight._adapters.torch.tensors.values import values_of
+from gradsight._adapters.vocabulary import loss_facts
+from gradsight._capture.events import ForwardPass, LayerCall, target_name
+from gradsight._core.observer import Observer
 from gradsight._core.walk import reachable
 
 _LOSSES = {
@@ -38,53 +44,65 @@ _ACTIVATIONS = {
 _LABEL = "gradsight"
 
 
-def targets(roots: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The target of each built-in loss that the roots are made of, and that loss's facts."""
+def of_losses(roots: list[Any], observer: Observer) -> ForwardPass:
+    """A call for each built-in loss that the roots are made of, whose output is its target."""
 
     def terms(node: Any) -> list[Any]:
         return _sources(node) if _kind(node) in _JOINS else []
 
-    for node in reachable((root.grad_fn for root in roots if root.grad_fn), terms):
-        if loss := _LOSSES.get(node.name()):
+    nodes = reachable((root.grad_fn for root in roots if root.grad_fn), terms)
+    forward, losses = ForwardPass(observer), [node for node in nodes if node.name() in _LOSSES]
+    for place, node in enumerate(losses):
+        if observer.wants_name(name := target_name(place, len(losses))):
+            loss, target = _LOSSES[node.name()], compat.saved_target(node)
             if loss == "nll_loss" and _sources(node)[0].name() == "LogSoftmaxBackward0":
-                loss = "cross_entropy"
-            logits = loss in ("cross_entropy", "binary_cross_entropy_with_logits")
-            target = compat.saved_target(node)
-            own = tuple(0 if stride == 0 else slice(None) for stride in target.stride())
-            facts = {"loss": loss, "from_logits": logits, **_prediction(node, loss, target.shape)}
-            if target[own].numel() < target.numel():
-                facts["broadcast"] = True
-            yield target[own], facts  # as before broadcasting
+                loss, node = "cross_entropy", _sources(node)[0]
+            # As it was before broadcasting.
+            own = target[tuple(0 if stride == 0 else slice(None) for stride in target.stride())]
+            function, is_expanded = _prediction(_sources(node)[0], target.shape)
+            facts = replace(
+                loss_facts(loss, loss in ("cross_entropy", "binary_cross_entropy_with_logits")),
+                prediction=function,
+                broadcast=is_expanded or own.numel() < target.numel() or None,
+            )
+            inputs = list(filter(None, [_labelled(node)]))
+            forward.add_call(name, facts, inputs).add_output(
+                values_of(own), "", layers.axes(None, own.ndim, {})
+            )
+    return forward
 
 
-def _prediction(loss_node: Any, loss: str, shape: Any) -> dict[str, Any]:
-    facts: dict[str, Any] = {}
-    node = _sources(loss_node)[0]
-    node = _sources(node)[0] if loss == "cross_entropy" else node
+def _prediction(node: Any, shape: Any) -> tuple[str | None, bool]:
+    """The last function before a loss, and whether its result was expanded to this shape."""
+    is_expanded = False
     while _kind(node) in _RESHAPES:
         if _kind(node) == "Expand" and math.prod(compat.expanded_from(node)) < math.prod(shape):
-            facts["broadcast"] = True
+            is_expanded = True
         node = _sources(node)[0]
-    if function := "linear" if _kind(node) in _LAYERS else activation_of(node):
-        facts["prediction"] = function
-    return facts
+    return "linear" if _kind(node) in _LAYERS else activation_of(node), is_expanded
 
 
 def activation_of(node: Any) -> str | None:
     return _ACTIVATIONS.get(_kind(node)) if node else None
 
 
-def label(tensor: Any, name: str) -> None:
-    """Let `applied_next` know the tensor by this name."""
+def label(tensor: Any, call: LayerCall, part: str) -> None:
+    """Mark the tensor in the autograd graph as this output of this call."""
     if tensor.grad_fn is not None:
-        tensor.grad_fn.metadata.setdefault(_LABEL, name)
+        tensor.grad_fn.metadata.setdefault((_LABEL, tensor.output_nr), (call, part))
+
+
+def _labelled(node: Any) -> tuple[LayerCall, str] | None:
+    """The output that is this node's first argument."""
+    source, place = node.next_functions[0]
+    return source.metadata.get((_LABEL, place)) if source else None
 
 
 def applied_next(roots: list[Any]) -> Iterator[tuple[str, str]]:
     """Each labelled tensor that goes straight into an activation function, and that function."""
     for node in reachable((root.grad_fn for root in roots if root.grad_fn), _sources):
-        if (function := activation_of(node)) and (name := _sources(node)[0].metadata.get(_LABEL)):
-            yield name, function
+        if (function := activation_of(node)) and (output := _labelled(node)):
+            yield output[0].name + output[1], function
 
 
 def _kind(node: Any) -> str:

@@ -1,0 +1,1 @@
+"""`restrict` for PyTorch. `step_hooks` applies one of two `strategies` to each `block`."""

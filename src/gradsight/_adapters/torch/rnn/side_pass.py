@@ -15,7 +15,8 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.rnn import cells
 from gradsight._adapters.torch.tensors.values import values_of
-from gradsight._core.observer import Observer
+from gradsight._capture.assembler import StepAssembler
+from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
 
 _FUSED_WEIGHT = re.compile(r"(weight|bias)_(ih|hh)(_l\d+(_reverse)?)?")
@@ -61,14 +62,12 @@ class Loop:
             precision = torch.get_autocast_dtype(self._device.type)
         self._tolerance = _TOLERANCE.get(precision, 0)
 
-    def tensors(
-        self, name: str, gradients: Sequence[Any], scale: float, observer: Observer
-    ) -> list[Tensor]:
+    def tensors(self, name: str, gradients: Sequence[Any], steps: StepAssembler) -> list[Tensor]:
         """`gradients` are those of the output, h_n and any c_n, with None where none arrived."""
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             layers = self._replay() if self._is_usual_call() else None
             if layers is None:
-                observer.warn(
+                steps.observer.warn(
                     f"states of {name}",
                     f"the states of {name!r} are not recorded, because running it again did not "
                     "give its output. That happens with a subclass that has its own forward, and "
@@ -78,7 +77,7 @@ class Loop:
                 return []
             if any(gradient is not None for gradient in gradients):
                 self._carry_back(layers, gradients)
-            return list(self._named(name, layers, scale, observer))
+            return list(self._named(name, layers, steps))
 
     def _is_usual_call(self) -> bool:
         """A subclass may take or return anything."""
@@ -130,7 +129,7 @@ class Loop:
             )
 
     def _named(
-        self, name: str, layers: list[list[cells.Sweep]], scale: float, observer: Observer
+        self, name: str, layers: list[list[cells.Sweep]], steps: StepAssembler
     ) -> Iterator[Tensor]:
         mask = None if self._mask is None else self._mask.T.numpy(force=True)
         for layer, sweeps in enumerate(layers):
@@ -139,11 +138,11 @@ class Loop:
                 for place, values in enumerate(sweep.states):
                     state = name + suffix + (":c" if place else "")
                     kind = type(self._module).__name__
-                    observer.describe(state, type=kind, backwards=sweep.backwards)
+                    steps.describe(state, LayerFacts(kind, "recurrent", backwards=sweep.backwards))
                     yield Tensor(state, "state", _batch_first(values), mask=mask)
                     if sweep.gradients:
                         gradient = _batch_first(sweep.gradients[place])
-                        yield Tensor(state, "state_grad", gradient, scale=scale, mask=mask)
+                        yield Tensor(state, "state_grad", gradient, mask=mask)
 
     def _cell(self, place: int) -> cells.Cell:
         count = len(self._weights) // (self._module.num_layers * self._directions)

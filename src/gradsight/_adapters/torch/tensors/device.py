@@ -74,6 +74,10 @@ class Dense(OnDevice):
         whole = self._part(lambda x: x)
         return Dense(whole.masked_fill(to_device(outside, whole.device), 0))
 
+    def split(self, count: int, axis: int) -> list["Dense"]:
+        whole = [self._tensor] if self._before is None else [self._tensor, self._before]
+        return [Dense(*parts) for parts in zip(*(x.chunk(count, axis) for x in whole), strict=True)]
+
 
 class Scattered(OnDevice):
     """A sparse tensor, from entries that may repeat a position. `coalesce` would wait."""
@@ -130,6 +134,9 @@ class Scattered(OnDevice):
 
     def padded(self, mask: Array) -> Dense:
         return self._dense().padded(mask)
+
+    def split(self, count: int, axis: int) -> list[Dense]:
+        return self._dense().split(count, axis)
 
 
 def _index(places: Array, shape: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, ...]:

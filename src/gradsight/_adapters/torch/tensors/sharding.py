@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.facts import ShardFacts
 
 
 def rank_and_world_size() -> tuple[int, int] | None:
@@ -43,23 +44,17 @@ def readable(tensor: Any) -> torch.Tensor:
     return local(tensor)
 
 
-def facts(weight: Any) -> dict[str, Any]:
-    """How a weight is sharded, as docs/format.md has it."""
-    if not is_distributed(weight):
-        return {}
+def facts(weight: Any) -> ShardFacts | None:
+    """How a distributed weight is sharded. None if every rank has all of it."""
     mesh = weight.device_mesh
     cuts = [(n, each) for n, each in enumerate(weight.placements) if not each.is_replicate()]
     shards = math.prod(mesh.size(n) for n, _ in cuts)
     if shards == 1:
-        return {}
+        return None
     shard = 0
     for n, _ in cuts:
         shard = shard * mesh.size(n) + mesh.get_local_rank(n)
     is_plain = len(cuts) == 1 and type(cuts[0][1]).__name__ == "Shard"
-    return {
-        "sharded": True,
-        "shard": shard,
-        "shards": shards,
-        "shard_axis": cuts[0][1].dim if is_plain else None,
-        "shape": list(weight.shape),
-    }
+    return ShardFacts(
+        True, shard, shards, cuts[0][1].dim if is_plain else None, tuple(weight.shape)
+    )

@@ -1,11 +1,12 @@
 """PyTorch's tensors as the values of `_core.tensors`."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsFloat
 
 import torch
 
 from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.tensors import device, sharding
+from gradsight._adapters.torch.tensors import device, sharding, transfer
 from gradsight._core.tensors import Array, Change, Sparse, Values
 
 
@@ -29,6 +30,22 @@ def change_of(before: Any, after: Any) -> Values:
     if device.is_remote(after):
         return device.Dense(after, before)
     return Change(_array(before), _array(after))
+
+
+def as_number(value: Any) -> SupportsFloat:
+    """A scalar as it is now. One on an accelerator is not waited for."""
+    if isinstance(value, torch.Tensor) and device.is_remote(value):
+        return transfer.Result(device.exact(value.detach(), copy=True))
+    return float(value)
+
+
+def fetch_later(numbers: Iterable[SupportsFloat | None]) -> Callable[[], bool] | None:
+    """Start copying those that are on a device. Returns a test of whether they have arrived."""
+    if not (awaited := [each for each in numbers if isinstance(each, transfer.Result)]):
+        return None
+    # A device without streams cannot copy in the background. Its numbers stay until they are due.
+    transfer.send([each for each in awaited if each.stream])
+    return lambda: all(each.has_arrived() for each in awaited)
 
 
 def _is_ordinary(tensor: Any) -> bool:

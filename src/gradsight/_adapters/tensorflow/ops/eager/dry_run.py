@@ -9,17 +9,20 @@ import tensorflow as tf
 from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.compat import backend_variable
 from gradsight._adapters.tensorflow.distribute import strategy
-from gradsight._adapters.tensorflow.ops.eager import op_log, step_calls
-from gradsight._adapters.tensorflow.ops.eager.op_graph import GraphMaker, as_lookup
+from gradsight._adapters.tensorflow.framework import FIT, TAPE
+from gradsight._adapters.tensorflow.ops.eager import step_calls
+from gradsight._adapters.tensorflow.ops.eager.op_graph import TapeGraphBuilder, as_lookup
+from gradsight._adapters.tensorflow.ops.eager.op_log import OpLog
 from gradsight._adapters.tensorflow.ops.eager.undo import Undo
 from gradsight._adapters.tensorflow.tape import compat, install, names
-from gradsight._adapters.tensorflow.tape.listener import Listener
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
+from gradsight._adapters.tensorflow.tape.listener import TapeListener
 from gradsight._capture.patches import Patches
+from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
-from gradsight._core.observer import DryRun, Observer, StepCall
+from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.walk import reachable
-from gradsight._recording.collector import Collector
 
 
 def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
@@ -36,27 +39,24 @@ def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
 def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object]]:
     step, arguments = step_calls.prepared(call)
     is_model = layers.is_model(call.step)
-    listener = Listener(observer, [call.step] if is_model else [], call.optimizers)
-    listener.fits = is_model
+    listener = TapeListener(observer, [call.step] if is_model else [], call.optimizers)
+    listener.steps.framework = FIT if is_model else TAPE
 
     def take() -> None:
-        with _recorded_by(listener, undo):
-            if op_log.current:
-                op_log.current.arguments = arguments
+        with _recorded_by(listener, undo) as log:
+            log.arguments = arguments
             step()
 
     with Undo() as undo:
         yield take
 
 
-def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     is_variable = names.is_variable(x)
     if not (callable(loss) and (is_variable or isinstance(x, tf.Tensor))):
         return None
-    listener = Listener(Collector(ops=True), [], [])
-    with Undo() as undo, _recorded_by(listener, undo):
-        log = op_log.current
-        assert log
+    listener = TapeListener(observer, [], [])
+    with Undo() as undo, _recorded_by(listener, undo) as log:
         with tf.GradientTape() as tape:
             if not is_variable and x.dtype.is_floating:
                 tape.watch(x)
@@ -66,28 +66,21 @@ def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
         losses = [tf.convert_to_tensor(term) for term in tf.nest.flatten(value)]
         with compat.forgiving_missing_gradients([]):
             tape.gradient(losses, [backend_variable(x)])
-        op_log.keep(False)
-        maker = GraphMaker(log, listener.names, ())
-        graph, name = maker.make(), maker.name(log.handle(x) if is_variable else log.value(x))
+        HOOKS.record_ops(None)
+        builder = TapeGraphBuilder(log, listener.names, ())
+        graph, name = builder.build(), builder.name(log.handle(x) if is_variable else log.value(x))
     if not is_variable:
         as_lookup(graph, name)
     return graph, name
 
 
 @contextmanager
-def _recorded_by(listener: Listener, undo: Undo) -> Iterator[None]:
+def _recorded_by(listener: TapeListener, undo: Undo) -> Iterator[OpLog]:
     # The step's modules were made before we came, so every class of them is followed.
     classes = reachable([tf.Module], lambda module: module.__subclasses__())
-    modules = [module for module in classes if not module.__module__.startswith("tensorflow.")]
-    patches = Patches()
-    with install.alone(listener, modules):
-        op_log.keep(False)  # it must wrap the hooks that follow, to be undone before them
+    with HOOKS.alone(listener, install.install), compat.recording_allowed(), Patches() as patches:
+        install.follow_modules(x for x in classes if not x.__module__.startswith("tensorflow."))
         undo.install(patches)
         strategy.refuse(patches)
-        try:
-            op_log.keep(listener.observer.wants_ops(), op_log.OpLog(is_dry_run=True))
-            yield
-            listener.flush()
-        finally:
-            op_log.keep(False)
-            patches.undo()
+        with HOOKS.dry_step(log := OpLog(is_dry_run=True)):
+            yield log

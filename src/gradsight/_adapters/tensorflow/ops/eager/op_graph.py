@@ -1,6 +1,5 @@
 """Makes an `OpGraph` of the log of a step's ops."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,70 +7,70 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import layers
+from gradsight._adapters.tensorflow.framework import TAPE
 from gradsight._adapters.tensorflow.ops import probe
-from gradsight._adapters.tensorflow.ops.eager.logged import CALL, CUSTOM, Gradient, Node, Value
+from gradsight._adapters.tensorflow.ops.eager.logged import Gradient
 from gradsight._adapters.tensorflow.ops.eager.op_log import OpLog
-from gradsight._adapters.tensorflow.ops.roles import role_of
+from gradsight._adapters.tensorflow.ops.float64.step import of_ops
 from gradsight._adapters.tensorflow.shapes import full_shape
 from gradsight._adapters.tensorflow.tape.names import Names, modules_of
-from gradsight._capture.op_graph import EagerGraphMaker, scope_of, was_made_from
-from gradsight._core.ops import Float64Step, Op, OpGraph, Role, Spec, Term, Weight
-from gradsight._core.walk import reachable
+from gradsight._capture.op_graph import OpGraphBuilder
+from gradsight._capture.op_log import Node, Value
+from gradsight._core.ops import Float64Step, Op, OpGraph, Spec, Weight
+from gradsight._core.roles import Role
 
-_OWN_ROLES: dict[str, Role] = {CUSTOM: "custom", CALL: "call"}
 
-
-class GraphMaker(EagerGraphMaker[Value]):
+class TapeGraphBuilder(OpGraphBuilder):
     """`updated` are the variables of the step, each with the gradient that it was given."""
+
+    _names: Names
 
     def __init__(
         self, log: OpLog, names: Names, updated: Sequence[tuple[Gradient | None, Any]]
     ) -> None:
-        self._log, self._names = log, names
+        super().__init__(names, layers.facts)
+        self._log, self.graph.traits = log, TAPE
         self._updated = {log.handle(variable): (given, variable) for given, variable in updated}
-        self._nodes: dict[str, Node] = {}
-        self._op_names: dict[Node, str] = {}
-        super().__init__(OpGraph({}, {}, [], {}, self._passes, _in_float64))
 
-    def make(self) -> OpGraph:
-        graph, passes = self.graph, self._own_passes()
-        applied = [value for given, _ in self._updated.values() for value in given or () if value]
-        ends = [*applied, *(loss for taken in passes for loss in taken.losses)]
-        for given in self._log.arguments.values():
-            if isinstance(given, tf.Tensor):
-                self._log.value(given).node = None  # an input, whatever made it
-        starts = [*self._log.nodes, *(value.node for value in ends if value.node)]
-        nodes = reachable(starts, lambda node: (value.node for value in node.inputs if value.node))
-        nodes.sort(key=lambda node: node.turn)
+    def build(self) -> OpGraph:
+        graph, log, passes = self.graph, self._log, self._own_passes()
+        applied = [value for given, _ in self._updated.values() for value in given or ()]
+        arguments = {x: log.value(y) if tf.is_tensor(y) else y for x, y in log.arguments.items()}
+        for argument in arguments.values():
+            if isinstance(argument, Value):
+                argument.node = None  # an input, whatever made it
+        nodes = self.in_order(log.nodes, [*applied, *(x for each in passes for x in each.losses)])
         self._add_weights(nodes, [source for taken in passes for source in taken.sources])
-        self._add_arguments(nodes)
-        for node in nodes:
-            self._add(node)
-        self._add_iterations(nodes)
+        leaves = {value: None for node in nodes for value in node.inputs if not value.node}
+        self.add_arguments(arguments, list(leaves))
+        self.add_ops(nodes)
         for taken in passes:
             graph.losses = [self.name(loss) for loss in taken.losses]
             graph.loss_scale = float(taken.scale)
             for value, gradient in taken.gradients.items():
-                graph.gradients[self.name(value)] = self._terms(gradient)
+                graph.gradients[self.name(value)] = (self.term(*gradient),)
         for handle, (given, _) in self._updated.items():
-            if weight := graph.weights.get(self._tensors.get(handle, "")):
-                weight.is_held, weight.applied = True, self._terms(given)
+            if weight := graph.weights.get(self.tensors.get(handle, "")):
+                weight.is_held, weight.applied = True, (self.term(*given),) if given else ()
         return graph
 
-    def name(self, value: Value, scope: str = "") -> str:
-        """A tensor that no op of the step made becomes a constant or an input."""
-        if value not in self._tensors:
-            variable = self._log.variables.get(value)
-            is_old = value.tensor_id < self._log.first_tensor_id and bool(value.spec.shape)
-            has_values = value.array is not None or value.summary is not None
-            if variable is not None:
-                label = self._names.of(variable) or variable.name.removesuffix(":0")
-                self._add_leaf(value, self._claim(label), "VarHandleOp", "constant")
-            elif is_old and has_values and not scope.startswith("gradients/"):
-                self._add_leaf(value, self._claim("input"), "Input", "input")
-            else:
-                self._add_leaf(value, self._claim(f"{scope}Const"), "Const", "constant")
-        return self._tensors[value]
+    def describe_leaf(self, value: Value, scope: str) -> tuple[str, str, Role]:
+        if (variable := self._log.variables.get(value)) is not None:
+            label = self._names.of(variable) or variable.name.removesuffix(":0")
+            return label, "VarHandleOp", "constant"
+        is_old = value.origin < self._log.first_tensor_id and bool(value.spec.shape)
+        has_values = value.array is not None or value.summary is not None
+        if is_old and has_values and not scope.startswith("gradients/"):
+            return "input", "Input", "input"
+        return f"{scope}Const", "Const", "constant"
+
+    def passes(self, op: Op, position: int) -> bool:
+        if op.name in self.nodes and position in self.nodes[op.name].blocked:
+            return False
+        return probe.passes(op, position, self.graph.specs)
+
+    def in_float64(self, ops: OpGraph) -> AbstractContextManager[Float64Step]:
+        return of_ops(ops)
 
     def _own_passes(self) -> list[Any]:
         """The latest pass towards these variables, and any others from the same loss."""
@@ -95,7 +94,7 @@ class GraphMaker(EagerGraphMaker[Value]):
         for variable in (*given, *(x for x in sources if not isinstance(x, tf.Tensor))):
             found[log.handle(variable)] = found.get(log.handle(variable)) or Weight(variable)
         for node in nodes:
-            if node.is_backward and not node.is_taped:
+            if node.in_pass and not node.is_taped:
                 break  # later reads are of the optimizer's state
             for variable in (log.variables[x] for x in node.inputs if x in log.variables):
                 if variable.trainable and variable.dtype.is_floating:
@@ -110,7 +109,7 @@ class GraphMaker(EagerGraphMaker[Value]):
             weight.is_held_elsewhere = id(weight.variable) in others and handle not in self._updated
             weight.is_restricted = handle in log.restricted
             self.graph.weights[name] = weight
-            self._add_leaf(handle, name, "VarHandleOp", "weight")
+            self.add_leaf(handle, name, "VarHandleOp", "weight")
             self.graph.specs[name] = Spec(full_shape(variable), variable.dtype.name)
             self.graph.values[name] = variable.numpy()
 
@@ -119,67 +118,11 @@ class GraphMaker(EagerGraphMaker[Value]):
         outermost = (node.layers[0] for node in nodes if node.layers)
         called = list({id(model): model for model in outermost}.values())
         self._names.discover(called)
-        roots = self._names.roots()
+        roots = list(self._names.roots)
         inner = (part for root in roots for part in modules_of(root)[1:] if layers.is_model(part))
         for model in (*called, *inner, *roots):
             is_lone = layers.is_a(model, "Layer") and not layers.is_model(model)
             yield model, None if is_lone else self._names.of(model) or model.name
-
-    def _add_arguments(self, nodes: list[Node]) -> None:
-        leaves = {value: None for node in nodes for value in node.inputs if not value.node}
-        for label, given in self._log.arguments.items():
-            if isinstance(given, tf.Tensor):
-                values = [self._log.value(given)]
-            else:
-                values = [value for value in leaves if was_made_from(value, given)]
-            self._add_argument(label, values)
-
-    def _add(self, node: Node) -> None:
-        made_by = node.differentiates or node
-        layer = next((x for x in reversed(made_by.layers) if self._names.of(x)), None)
-        path = self._names.of(layer) if layer is not None else None
-        forward = self._op_names.get(node.differentiates) if node.differentiates else None
-        scope = scope_of(path, node.is_backward, forward)
-        inputs = [self.name(value, scope) for value in node.inputs]
-        name = self._op_names[node] = self._claim(scope + node.label)
-        role = _OWN_ROLES.get(node.type) or role_of(node.type)
-        self._nodes[name] = node
-        self.graph.ops[name] = Op(
-            name,
-            node.type,
-            role,
-            inputs,
-            self._keep_outputs(node.outputs, name),
-            node.stack,
-            path,
-            None if layer is None else type(layer).__name__,
-            node.is_backward,
-            forward,
-            node.is_taped or role == "stop",  # TensorFlow stops the tape to run that one
-            attributes=dict(zip(node.attributes[::2], node.attributes[1::2], strict=True)),
-        )
-
-    def _add_iterations(self, nodes: list[Node]) -> None:
-        """Each pass through a Python loop makes ops of its own. They are told by where they ran."""
-        repeats = defaultdict(list)
-        for node in nodes:
-            layer = self.graph.ops[self._op_names[node]].layer
-            for place, value in enumerate(node.outputs):
-                repeats[node.site, node.type, layer, place].append(self._tensors[value])
-        self._keep_iterations(repeats.values())
-
-    def _is_taken(self, name: str) -> bool:
-        return super()._is_taken(name) or self._names.is_taken(name)
-
-    def _terms(self, gradient: Gradient | None) -> tuple[Term, ...]:
-        if gradient is None:
-            return ()
-        return (Term(*(self.name(value, "gradients/") for value in gradient if value)),)
-
-    def _passes(self, op: Op, position: int) -> bool:
-        if op.name in self._nodes and position in self._nodes[op.name].blocked:
-            return False
-        return probe.passes(op, position, self.graph.specs)
 
 
 def as_lookup(graph: OpGraph, tensor: str) -> None:
@@ -194,9 +137,3 @@ def as_lookup(graph: OpGraph, tensor: str) -> None:
         table = graph.values[name]
         if table.ndim == rows.ndim and wanted.issubset(row.tobytes() for row in table):
             op.type, op.role, op.inputs = "Gather", "lookup", [name]
-
-
-def _in_float64(ops: OpGraph) -> AbstractContextManager[Float64Step]:
-    from gradsight._adapters.tensorflow.ops.float64.step import of_ops
-
-    return of_ops(ops)

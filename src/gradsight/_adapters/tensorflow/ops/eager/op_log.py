@@ -18,22 +18,24 @@ from gradsight._adapters.tensorflow.ops.eager.logged import (
     CALL,
     CUSTOM,
     Gradient,
-    Node,
     TapePass,
-    Value,
     came_from_numpy,
     on_arrays,
 )
 from gradsight._adapters.tensorflow.ops.roles import role_of
 from gradsight._adapters.tensorflow.shapes import full_shape
 from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
+from gradsight._capture.op_log import Node, Value
 from gradsight._capture.patches import Patches
+from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import StepCall
 from gradsight._core.ops import Spec
-from gradsight._core.source import call_site, stack_now
+from gradsight._core.roles import Role
 
 _SEEDS = ("seed", "seed2")
+_OWN_ROLES: dict[str, Role] = {CUSTOM: "custom", CALL: "call"}
 
 
 class OpLog:
@@ -47,7 +49,7 @@ class OpLog:
         self.arguments: dict[str, Any] = {}
         self.first_tensor_id = 0  # tensors made earlier came from outside the step
         self._values: IdentityMap[Value] = IdentityMap()
-        self._by_attributes: dict[int, Node] = {}
+        self._by_attributes: dict[int, tuple[Node, Any]] = {}  # by their id, which they keep
         self._in_step = False
         self._finished = 0  # how many of the nodes belong to steps that have ended
         self._pass: TapePass | None = None
@@ -76,15 +78,14 @@ class OpLog:
             hook_set.hook(patches, owner, method, self._if_ours(around))
 
     def value(self, tensor: Any) -> Value:
-        if (known := self._values.get(tensor)) is not None:
-            return known
-        opaque = tensor.dtype in (tf.resource, tf.variant)
-        array = None if opaque else np.asarray(compat.host_memory(tensor))
-        spec = Spec(full_shape(tensor), tensor.dtype.name)
-        value = self._values[tensor] = Value(spec, array, compat.tensor_id(tensor))
-        if array is not None and (kept := hook_set.offer(array)) is not array:
-            value.array, value.summary = None, kept
-        return value
+        if tensor not in self._values:
+            spec, origin = Spec(full_shape(tensor), tensor.dtype.name), compat.tensor_id(tensor)
+            if tensor.dtype in (tf.resource, tf.variant):
+                self._values[tensor] = Value(spec, None, origin=origin)
+            else:
+                array = np.asarray(compat.host_memory(tensor))
+                self._values[tensor] = Value.offered(spec, array, HOOKS.offer, origin)
+        return self._values[tensor]
 
     def handle(self, variable: Any) -> Value:
         inner = backend_variable(variable)
@@ -102,7 +103,7 @@ class OpLog:
 
     def _if_ours(self, around: Callable[..., Any]) -> Callable[..., Any]:
         def filtered(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            ours = threading.get_ident() == self._thread and not hook_set.at_work()
+            ours = threading.get_ident() == self._thread and not is_own_code()
             if ours and tf.executing_eagerly():
                 return around(original, *args, **kwargs)
             return original(*args, **kwargs)
@@ -113,25 +114,20 @@ class OpLog:
         self, type: str, label: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Any
     ) -> Node:
         reads = bool(inputs) and inputs[0].dtype == tf.resource and type != CALL
-        node = Node(
-            type,
-            label,
-            [self.value(tensor) for tensor in inputs],
-            attributes or (),
-            stack_now(),
-            [frame.subject for frame in forward.this_thread.frames],
-            compat.on_a_tape(inputs[:1]) if reads else compat.tapes_are_recording(),
-            self._pass is not None,
-            self._differentiating,
-            hash((call_site(), self._differentiating and self._differentiating.site)),
-        )
+        role = _OWN_ROLES.get(type) or role_of(type)
+        node = Node(type, role, list(map(self.value, inputs)), label=label)
+        if attributes:  # names and values in turn
+            node.attributes = dict(zip(attributes[::2], attributes[1::2], strict=True))
+        is_taped = compat.on_a_tape(inputs[:1]) if reads else compat.tapes_are_recording()
+        node.is_taped = is_taped or role == "stop"  # TensorFlow stops the tape to run that one
         for tensor in outputs:
             self._values.pop(tensor, None)
             node.outputs.append(self.value(tensor))
-            node.outputs[-1].node = node
+        layers = (call.subject for call in forward.this_thread.calls)
+        node.locate(layers, self._pass, self._differentiating)
         if self._in_step:
             self.nodes.append(node)
-            self._by_attributes[id(attributes)] = node
+            self._by_attributes[id(attributes)] = node, attributes
         return node
 
     def _execute(
@@ -145,7 +141,7 @@ class OpLog:
         name: str | None = None,
     ) -> Any:
         results = original(op_type, num_outputs, inputs, attrs, ctx, name)
-        with hook_set.guard("noting an op"):
+        with HOOKS.guard("noting an op"):
             kind = tf.compat.as_str(op_type)
             label = (name or "").rstrip("/").rpartition("/")[2] or kind
             if role_of(kind) == "random" and not self.is_dry_run:
@@ -186,7 +182,7 @@ class OpLog:
         self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
     ) -> Any:
         result = original(concrete, tensor_inputs, captured_inputs)
-        with hook_set.guard("noting a function's call"):
+        with HOOKS.guard("noting a function's call"):
             flat = tf.nest.flatten(result, expand_composites=True)
             outputs = [each for each in flat if isinstance(each, tf.Tensor)]
             self._add(CALL, concrete.graph.name, [*tensor_inputs, *captured_inputs], outputs, None)
@@ -210,7 +206,7 @@ class OpLog:
     def _note_escape(self, tensor: Any) -> None:
         if isinstance(tensor, tf.Tensor) and tensor.dtype.is_floating:
             self._escapes += 1
-            self.value(tensor).escapes.append(next(reversed(stack_now()), None))
+            self.value(tensor).note_escape()
 
     def _tape_on(self, original: Callable[[Any], None], tape: Any) -> None:
         begins = compat.is_fresh(tape) and not forward.this_thread.tapes and self._pass is None
@@ -247,7 +243,7 @@ class OpLog:
             result = original(tape, target, sources, *args, **kwargs)
         finally:
             self._pass = None
-        with hook_set.guard("noting a backward pass"):
+        with HOOKS.guard("noting a backward pass"):
             for source, given in zip(taken.sources, tf.nest.flatten(result), strict=True):
                 if gradient := self._as_gradient(given):
                     is_tensor = isinstance(source, tf.Tensor)
@@ -261,7 +257,8 @@ class OpLog:
         return (self.value(given), None) if isinstance(given, tf.Tensor) else None
 
     def _differentiate(self, function: Callable[..., Any], op: Any, *arriving: Any) -> Any:
-        with self._backward_step(self._by_attributes.get(id(op.attrs)), arriving):
+        node, _ = self._by_attributes.get(id(op.attrs), (None, None))
+        with self._backward_step(node, arriving):
             return function(op, *arriving)
 
     @contextmanager
@@ -296,11 +293,11 @@ class OpLog:
         if not self._customs or name != self._customs[-1][0].__name__:
             return original(name, outputs, inputs, backward_function, *rest, **options)
         f, args, kwargs, escapes, first_id = self._customs[-1]
-        attributes: tuple[Any, ...] = ("name", name)
+        attributes: dict[str, Any] = {"name": name}
         node = self._add(CUSTOM, name, [*outputs, *inputs], outputs, None)
         results = node.inputs[: len(outputs)]
         if escapes != self._escapes or any(came_from_numpy(x, first_id) for x in results):
-            attributes += ("forward", on_arrays(f, args, kwargs))
+            attributes["forward"] = on_arrays(f, args, kwargs)
         node.attributes, node.blocked = attributes, set(range(len(outputs)))
 
         def backward(*arriving: Any) -> Any:
@@ -310,18 +307,3 @@ class OpLog:
             return given
 
         return original(name, outputs, inputs, backward, *rest, **options)
-
-
-current: OpLog | None = None
-_patches = Patches()
-
-
-def keep(wanted: bool, earlier: OpLog | None = None) -> None:
-    """Start the log, or go on with an earlier one, or stop."""
-    global current, _patches
-    if wanted and current is None:
-        current, _patches = earlier or OpLog(), Patches()
-        current.install(_patches)
-    elif current and not wanted:
-        current = None
-        _patches.undo()

@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.keras import compat as keras_private
+from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.tensorflow.tape import compat, functions, hook_set, updates
+from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._capture.patches import Patches
 
 _READERS = (b"ReadVariableOp", b"ResourceGather", b"VarIsInitializedOp", b"DestroyResourceOp")
@@ -29,7 +30,7 @@ class Undo(ExitStack):
         # A trace would outlive us, and hold on to the optimizer's state that we take away again.
         hook_set.hook(patches, compat.Function, "__call__", functions.run_as_python)
         hook_set.hook(patches, compat.ConcreteFunction, compat.CALL, self._call)
-        for owner, method in (*updates.update_methods(), *keras_private.counting_seeds()):
+        for owner, method in (*updates.update_methods(), *keras_compat.counting_seeds()):
             hook_set.hook(patches, owner, method, self._keeping_attributes)
 
     def _execute(
@@ -60,7 +61,7 @@ class Undo(ExitStack):
         for handle in tensors:
             if id(handle) in self._seen or (dtype := compat.variable_dtype(handle)) is None:
                 continue
-            with hook_set.guard("saving a variable"), compat.stop_recording():
+            with HOOKS.guard("saving a variable"), compat.stop_recording():
                 # A new variable is kept at its next change, so it goes back to its first value.
                 if handle.dtype == tf.resource and tf.raw_ops.VarIsInitializedOp(resource=handle):
                     self._seen[id(handle)] = handle
@@ -88,7 +89,7 @@ class Undo(ExitStack):
         elif isinstance(thing, set):
             self.callback(_refill, set, set.update, thing, set.copy(thing))
         for part in parts:
-            if isinstance(part, dict | list | set) or keras_private.is_part_of_optimizer(part):
+            if isinstance(part, dict | list | set) or keras_compat.is_part_of_optimizer(part):
                 self._keep_contents(part)
 
 

@@ -17,12 +17,12 @@ from gradsight._adapters.tensorflow.ops.graph.saved import Saved, pulled_tensors
 from gradsight._adapters.tensorflow.session import run_hook
 from gradsight._adapters.tensorflow.session.listener import (
     PRIVATE_SESSIONS,
-    SessionWatch,
     fed_tensors,
 )
 from gradsight._capture.patches import Patches
+from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError, listing
-from gradsight._core.observer import DryRun, Observer, StepCall
+from gradsight._core.observer import Observer, StepCall
 
 v1 = tf.compat.v1
 Feeds = Mapping[Any, Any]
@@ -69,7 +69,7 @@ def _dry_run(
             with _explained("The step failed"):
                 session.run(roots, feeds)
 
-        with closing(run_hook.add(SessionWatch(observer, [session]))):
+        with closing(run_hook.attach(observer, [session])):
             yield take_step
 
 
@@ -81,12 +81,9 @@ def _refusing_sessions(call: StepCall) -> None:
             "The function runs a session. Pass the train op itself, with feed_dict= and session=."
         )
 
-    patches = Patches()
-    patches.wrap(compat.Session, compat.RUN_METHOD, refuse)
-    try:
+    with Patches() as patches:
+        patches.wrap(compat.Session, compat.RUN_METHOD, refuse)
         call.call_function()
-    finally:
-        patches.undo()
 
 
 def _feed_and_session(call: StepCall) -> tuple[Feeds, Any]:

@@ -17,6 +17,7 @@ from gradsight._adapters.tensorflow.ops import probe
 from gradsight._adapters.tensorflow.ops.roles import role_of
 from gradsight._adapters.tensorflow.shapes import static_shape
 from gradsight._core import ops as neutral
+from gradsight._core.roles import Role
 from gradsight._core.source import users_frames
 from gradsight._core.walk import reachable
 
@@ -103,7 +104,7 @@ class Listing:
             attributes=Attributes(op),
         )
 
-    def _role(self, op: Op) -> neutral.Role:
+    def _role(self, op: Op) -> Role:
         if op in self._weights:
             return "weight"
         if op not in self._computed:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from gradsight._adapters.tensorflow.framework import SESSION
 from gradsight._adapters.tensorflow.graph.backward import backward_passes
 from gradsight._adapters.tensorflow.graph.variables import (
     objects_for,
@@ -15,6 +16,7 @@ from gradsight._adapters.tensorflow.graph.wiring import IDENTITIES, Edge, Op
 from gradsight._adapters.tensorflow.ops.graph.listing import Listing, name_of
 from gradsight._adapters.tensorflow.ops.roles import is_write, role_of
 from gradsight._core.errors import GradsightError
+from gradsight._core.observer import Observer
 from gradsight._core.ops import OpGraph, Weight
 from gradsight._core.walk import reachable
 
@@ -37,7 +39,7 @@ def gradients(loss: Any, tensors: Sequence[Any]) -> list[Any | None]:
         return [_first_known(chain, [next(found) for _ in chain]) for chain in chains]
 
 
-def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
+def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     if not tf.is_symbolic_tensor(loss):
         return None
     graph, edge = loss.graph, _tensor_in(loss.graph, x)
@@ -61,6 +63,7 @@ def trace(loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     ops = OpGraph(
         listing.ops, listing.specs, [name_of(loss)], listed, listing.passes, _no_float64_step
     )
+    ops.traits = SESSION
     return ops, name_of(edge)
 
 

@@ -1,0 +1,47 @@
+"""What a listener does with Keras's optimizers and metrics, whatever the backend."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradsight._adapters.keras.compat import inner_optimizer, optimizer_name
+from gradsight._adapters.keras.names import Names
+from gradsight._capture.events import NamedWeight, Update
+from gradsight._capture.hook_set import Listener
+from gradsight._core.framework import Framework
+
+
+class KerasListener(Listener):
+    def __init__(self, names: Names, optimizers: Sequence[Any], framework: Framework) -> None:
+        super().__init__(names.observer, framework)
+        self.names = names
+        self.only = list(map(inner_optimizer, optimizers))
+
+    def follows(self, optimizer: Any, weights: Sequence[Any]) -> bool:
+        """Whether this optimizer's update of these weights is to be reported."""
+        inner = inner_optimizer(optimizer)
+        is_chosen = not self.only or any(inner is each for each in self.only)
+        return self.steps.is_counting(inner) or (is_chosen and self.names.concern(weights))
+
+    def wanted(self, variable: Any) -> NamedWeight | None:
+        weight = self.names.weight(variable)
+        return weight if weight and self.steps.wants_weight(weight) else None
+
+    def new_update(self, optimizer: Any, read: Mapping[str, float]) -> Update:
+        """`read` has `counter`, `learning_rate`, `loss_scale` and `next_loss_scale`, if known."""
+        inner, scalars = inner_optimizer(optimizer), dict(read)
+        batches = getattr(inner, "gradient_accumulation_steps", None) or 1
+        step, batch = divmod(int(scalars.pop("counter", 0)), batches)
+        self.steps.count_steps(inner, optimizer_name(inner), step)
+        if "loss_scale" in scalars:
+            scalars["skipped"] = float(scalars.pop("next_loss_scale") < scalars["loss_scale"])
+        return Update(inner, [], None, scalars, batches, batch)
+
+    def log_metrics(self, logs: Any) -> None:
+        """Keras's own `loss` is a running mean, and the run has each step's, and the rate."""
+        with self.observer.guard("reading Keras's metrics"):
+            given = logs.items() if isinstance(logs, Mapping) else ()
+            others = ((name, x) for name, x in given if name not in ("loss", "learning_rate"))
+            numbers = {name: x for name, x in others if not isinstance(x, dict | str)}
+            self.steps.log_metrics({name: x for name, x in numbers.items() if np.ndim(x) == 0})

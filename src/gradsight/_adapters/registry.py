@@ -1,0 +1,100 @@
+"""Loads each adapter when the program has imported its framework, and never sooner."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any, NamedTuple, TypeVar
+
+import wrapt
+
+from gradsight._adapters import launchers
+from gradsight._core.adapter import Adapter, Ranks, Taps
+from gradsight._core.errors import GradsightError
+from gradsight._core.launch import Launch
+
+P = TypeVar("P")
+
+
+class Entry(NamedTuple):
+    module: str  # that has the adapter, as `ADAPTER`
+    framework: str  # the module whose import brings it into play
+    supported: str  # the framework's versions
+
+
+ENTRIES = [
+    Entry("gradsight._adapters.keras.backends.adapter", "keras", "3.16"),
+    Entry("gradsight._adapters.tensorflow.session.adapter", "tensorflow", "2.18 to 2.22"),
+    Entry("gradsight._adapters.tensorflow.tape.adapter", "tensorflow", "2.18 to 2.22"),
+    Entry("gradsight._adapters.torch.adapter", "torch", "2.6 to 2.13"),
+]
+failures: dict[str, str] = {}  # why a framework cannot be watched, by its module
+
+
+def _load(entry: Entry) -> Adapter | None:
+    """None if the adapter cannot be imported, with the reason in `failures`."""
+    framework = entry.framework
+    try:
+        return None if framework in failures else import_module(entry.module).ADAPTER
+    except Exception as error:  # noqa: BLE001  # another version may lack or break anything
+        found = getattr(sys.modules.get(framework), "__version__", "of an unknown version")
+        failures[framework] = (
+            f"version {version('gradsight')} cannot work with {framework} {found} "
+            f"({type(error).__name__}: {error}), so nothing that {framework} trains is seen. "
+            f"Install {framework} {entry.supported}, or a later gradsight."
+        )
+        return None
+
+
+def offering(protocol: Callable[..., P]) -> list[P]:
+    """The adapters in play that are declared to implement this protocol."""
+    loaded: list[Any] = [_load(entry) for entry in ENTRIES if sys.modules.get(entry.framework)]
+    return [adapter for adapter in loaded if protocol in type(adapter).__mro__]
+
+
+def when_in_play(callback: Callable[[Adapter | None], None]) -> None:
+    """Call back with each adapter as soon as the program has imported its framework.
+
+    Importing it ourselves would come before the environment variables that a script sets for it.
+    """
+    for entry in ENTRIES:
+        wrapt.register_post_import_hook(lambda _, e=entry: callback(_load(e)), entry.framework)
+
+
+def for_target(target: object) -> Adapter | None:
+    """None if it may belong to an adapter that did not load."""
+    adapter = next((adapter for adapter in offering(Adapter) if adapter.claims(target)), None)
+    if adapter is None and not failures:
+        raise GradsightError(
+            f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, an "
+            "nn.Module, variables, a list of these, or a tf.compat.v1 session."
+        )
+    return adapter
+
+
+def refusal(message: str) -> GradsightError:
+    """For what no adapter has taken, which may be because the right one did not load."""
+    return GradsightError(" ".join([message, *(f"gradsight {why}" for why in failures.values())]))
+
+
+def launch() -> Launch:
+    """This process's place in its job."""
+    asked = (adapter.rank_and_world_size() for adapter in offering(Ranks))
+    return launchers.launch(next(filter(None, asked), None))
+
+
+def tap(value: Any, name: str) -> None:
+    if sys.modules.get("torch") and sys.modules["torch"].compiler.is_compiling():
+        _note_compiled_tap(name)
+        return
+    for adapter in offering(Taps):
+        adapter.tap(value, name)
+
+
+def _note_compiled_tap(name: str) -> None:
+    if forward := sys.modules.get("gradsight._adapters.torch.record.forward"):
+        forward.note_compiled_tap(name)
+
+
+# torch.compile calls a function with this mark while it traces, and does not look inside.
+vars(_note_compiled_tap)["_dynamo_marked_constant"] = True

@@ -1,0 +1,35 @@
+"""How PyTorch differs from other frameworks, and its words for a fix. It imports no framework."""
+
+from gradsight._core.framework import Framework, Wording
+
+_WORDING = Wording(
+    learning_rate="lr=",
+    penalty_factor="weight_decay=, or the factor of the penalty in the loss,",
+    logit_loss="CrossEntropyLoss or BCEWithLogitsLoss",
+    squeeze="prediction.squeeze(-1)",
+    leaky_activation="nn.LeakyReLU or nn.GELU",
+    he_initializer="with torch.nn.init.kaiming_normal_",
+    clip_gradients="call torch.nn.utils.clip_grad_norm_(parameters, 1.0) before each step",
+    gradient_breaks=".detach(), .item(), .numpy(), torch.tensor(x), no_grad, argmax or round",
+    escaped_form="a NumPy array or a Python number",
+    or_maximize=", and for maximize=True",
+    add_activation="Put an activation, such as nn.ReLU(), after each but the last of them.",
+    initialise_at_random="Keep the modules' own initialisation, or use nn.init.kaiming_normal_.",
+    zero_gradients="Call optimizer.zero_grad() after each optimizer.step(), or before the next "
+    "backward pass.",
+    hand_over_weights="Make the optimizer from model.parameters() after the last change to the "
+    "model. To freeze a weight, call requires_grad_(False).",
+    hand_over_gradient="Call zero_grad() before backward(), and not between it and step().",
+    pick_rows="Pick those rows from the parameter's .grad.",
+    sync_replicas="Wrap the whole model in DistributedDataParallel after loading it, call the "
+    "wrapper and not its .module, and run the last backward pass of a step outside no_sync.",
+    remove_stop="Remove the detach(), .data or torch.tensor(...) there. If it is meant, set "
+    "requires_grad to False for what lies before.",
+    hidden_layers="Modules and taps are out of sight inside torch.compile or TorchScript, where "
+    "reading them would change the results. So is a module whose forward or weights are used "
+    "directly. Leave it uncompiled to see inside it.",
+    unseen_pass="Call watch before the forward pass, and take gradients with backward or "
+    "autograd.grad.",
+    unused_tap="Call gs.tap on the way to the loss, outside no_grad and compiled code.",
+)
+TORCH = Framework("torch", _WORDING, "sum", needs_tape=False, sees_leftovers=True)
