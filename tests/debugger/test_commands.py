@@ -12,12 +12,12 @@ import tensorflow as tf
 from prompt_toolkit.document import Document
 
 import gradsight as gs
-from gradsight._checks.non_finite import first_non_finite
 from gradsight._core.findings import Finding, Report
 from gradsight._debugger.commands import View, commands
 from gradsight._debugger.filters import has_inf_or_nan
 from gradsight._debugger.prompt import Names, Prompt
 from gradsight._debugger.stop import Resume, Stop
+from gradsight._rules.codes.non_finite import first_non_finite
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(64, 3)).astype("f"), RNG.normal(size=(64, 1)).astype("f")

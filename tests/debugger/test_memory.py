@@ -10,8 +10,8 @@ import tensorflow as tf
 
 import gradsight as gs
 from gradsight._adapters.tensorflow.tape import compat
-from gradsight._checks.non_finite import first_non_finite
 from gradsight._cli.debug import size
+from gradsight._rules.codes.non_finite import first_non_finite
 
 v1 = tf.compat.v1
 X = np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from gradsight._api.load import load
 from gradsight._core.errors import GradsightError
-from gradsight._core.findings import Report, as_codes
-from gradsight._diagnosis.report import report_on
+from gradsight._core.findings import Report
+from gradsight._rules.judge_run import report_on
+from gradsight._rules.registry import as_codes
 from gradsight._store.run import Run
 
 

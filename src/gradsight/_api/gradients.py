@@ -3,11 +3,11 @@
 from typing import Any
 
 from gradsight._adapters import registry
-from gradsight._checks.why import why_no_gradient
 from gradsight._core.adapter import DryRuns, ReadsGraphs
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Finding
 from gradsight._recording.collector import Collector
+from gradsight._rules.evidence.step.breaks import why_no_gradient
 
 
 def why_none(loss: Any, x: Any) -> Finding | None:

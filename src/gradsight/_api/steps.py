@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from gradsight import _checks
 from gradsight._adapters import registry
-from gradsight._checks.case import Case
 from gradsight._core import patterns
 from gradsight._core.adapter import DryRuns, ReadsGraphs
 from gradsight._core.errors import GradsightError, listing
-from gradsight._core.findings import Finding, Report, as_codes
+from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
 from gradsight._core.patterns import Patterns
 from gradsight._core.snapshot import Objective, Snapshot
 from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector, QuietCollector
+from gradsight._rules.evidence.step.case import Case
+from gradsight._rules.judge_step import judge_all
+from gradsight._rules.registry import as_codes
 
 # Accumulation updates once in many calls, and loss scaling skips its first steps.
 _MOST_CALLS = 64
@@ -97,23 +98,6 @@ def check(
         names = _frozen_names(frozen, firsts)
         cases = [Case(first, names, steps.follower(first)) for first in firsts]
         return judge_all(cases, codes)
-
-
-def judge_all(cases: Iterable[Case], ignore: set[str]) -> Report:
-    findings: dict[object, Finding] = {}
-    unchecked: list[str] = []
-    used: set[str | None] = set()  # an argument need only serve one of the optimizers
-    for case in cases:
-        with case:
-            found = _checks.judge(case, ignore)
-        for finding in found:
-            # Two optimizers may share a forward pass, and so a fault.
-            key = finding.code, finding.name, finding.code == "unused-input" or finding.severity
-            findings.setdefault(key, replace(finding, step=finding.step or case.first.step))
-        used |= case.ops.arguments.keys() - {f.name for f in found if f.code == "unused-input"}
-        unchecked += case.unchecked
-    kept = (f for f in findings.values() if f.code != "unused-input" or f.name not in used)
-    return Report(kept, unchecked)
 
 
 def note_other_optimizers(steps: Sequence[Snapshot]) -> None:

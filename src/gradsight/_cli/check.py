@@ -19,7 +19,7 @@ def check(script: str, args: tuple[str, ...], as_json: bool, ignore: tuple[str, 
     Exits 0 if no finding is an error, 1 if one is, and 2 if nothing could be checked.
     """
     from gradsight._api.check_program import check_program
-    from gradsight._core.findings import as_codes
+    from gradsight._rules.registry import as_codes
 
     def program() -> None:
         try:

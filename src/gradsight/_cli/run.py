@@ -37,9 +37,9 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
     Arguments after SCRIPT go to the script, and its exit status is this command's.
     """
     from gradsight._api.watch import is_first_rank, watch_program
-    from gradsight._diagnosis.report import report_on
     from gradsight._export.layer_table import layer_table
     from gradsight._export.terminal import print_table
+    from gradsight._rules.judge_run import report_on
     from gradsight._store.reader import Reader
 
     watcher = watch_program(every=int(every) if every.isdecimal() else every, **options)

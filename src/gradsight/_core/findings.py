@@ -6,36 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from gradsight._core import notebook
-from gradsight._core.errors import GradsightError, nearest
+from gradsight._core.errors import GradsightError
 
 Severity = Literal["error", "warning", "note"]
-Code = Literal[
-    "non-finite",
-    "shape-broadcast",
-    "output-loss-mismatch",
-    "wrong-gradient",
-    "wrong-direction",
-    "stale-gradients",
-    "replica-drift",
-    "identical-neurons",
-    "no-gradient",
-    "not-updated",
-    "unused-input",
-    "batch-mixing",
-    "unscaled-inputs",
-    "penalty-dominates",
-    "linear-stack",
-    "learning-rate-high",
-    "learning-rate-low",
-    "exploding-gradients",
-    "dead-neurons",
-    "saturated-neurons",
-    "vanishing-gradients",
-    "stalled",
-    "stopped-early",
-    "overfitting",
-]
-CODES: tuple[Code, ...] = get_args(Code)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 
@@ -43,7 +16,7 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 class Finding:
     """One thing that is wrong, or worth knowing."""
 
-    code: Code
+    code: str
     severity: Severity
     name: str | None
     """The tensor, layer or op where it shows first."""
@@ -119,14 +92,6 @@ class Report:
         for code, _, reason in (each.partition(": ") for each in self.unchecked):
             by_reason.setdefault(reason, []).append(code)
         return [(", ".join(codes), reason) for reason, codes in by_reason.items()]
-
-
-def as_codes(codes: str | Iterable[str]) -> set[str]:
-    """The codes given as `ignore=`."""
-    chosen = {codes} if isinstance(codes, str) else set(codes)
-    for code in chosen.difference(CODES):
-        raise GradsightError(f"ignore=: {code!r} is not a code. {nearest(str(code), CODES)}")
-    return chosen
 
 
 def _indented(text: str) -> str:

@@ -7,14 +7,14 @@ import click
 import numpy as np
 from rich.text import Text
 
-from gradsight._checks.routes import mention
-from gradsight._checks.why import why_no_gradient
-from gradsight._checks.zeros import where_it_vanishes
 from gradsight._core.errors import GradsightError
 from gradsight._core.tensors import Array
 from gradsight._debugger.commands import View, coloured, columns, command
 from gradsight._debugger.tensors import figure, printing_options, show_tensor
 from gradsight._debugger.values import Found, own_gradient, split_index, value_of
+from gradsight._rules.codes.no_gradient import where_it_vanishes
+from gradsight._rules.evidence.step.breaks import why_no_gradient
+from gradsight._rules.evidence.step.routes import mention
 from gradsight._stats.neurons import Neurons
 
 _BAR = 40  # columns

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from gradsight._api.check_program import check_captured
-from gradsight._checks.non_finite import first_non_finite
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
@@ -19,6 +18,7 @@ from gradsight._debugger.prompt import Prompt
 from gradsight._debugger.stop import Resume, Stop
 from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector
+from gradsight._rules.codes.non_finite import first_non_finite
 
 
 class Stopper(Collector):

@@ -8,7 +8,7 @@ from dataclasses import asdict
 import pyarrow.compute as pc
 
 from gradsight._core.errors import GradsightError, listing, nearest
-from gradsight._diagnosis.report import report_on
+from gradsight._rules.judge_run import report_on
 from gradsight._store import layout
 from gradsight._store.layers import layers, whole
 from gradsight._store.reader import Reader

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import gradsight as gs
 from gradsight._adapters.tensorflow.session.adapter import ADAPTER
-from gradsight._checks.non_finite import first_non_finite
 from gradsight._recording.collector import Collector
+from gradsight._rules.codes.non_finite import first_non_finite
 from tests.adapters.tensorflow.session.support import v1
 
 X, W = np.float32([1, 2]), np.float32([0.5, 1.5])

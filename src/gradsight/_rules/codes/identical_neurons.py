@@ -1,0 +1,130 @@
+"""identical-neurons: neurons that start equal, and that nothing ever tells apart."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsight._core.errors import listing
+from gradsight._core.findings import Finding
+from gradsight._core.snapshot import Snapshot
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.progress import progress
+from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, is_kernel
+from gradsight._rules.evidence.step.case import Case
+from gradsight._rules.evidence.step.persistence import lasting, span, trained
+from gradsight._rules.evidence.step.routes import users
+from gradsight._rules.registry import Rule
+
+RULE = Rule("identical-neurons", explains=["no-gradient", "not-updated", "stuck"])
+
+# Relative to the largest element. Equal neurons differ by float32's rounding at most, since a
+# kernel may add up its columns in different orders.
+_EQUAL = 1e-5
+
+_MIXING = ("product", "convolution", "lookup", "call")
+
+# As a share of the layer's size. Neurons' statistics are stored to six digits.
+_EQUAL_STATISTICS = 1e-4
+# Zero-initialised layers in a row wake one a step, so a few equal steps mean nothing.
+_FEWEST_STEPS = 8
+# Rounding may part the neurons in the end. Equal for this many recorded steps, they have lost time.
+_LONG = 48
+_RANDOM = {
+    "keras": "Leave kernel_initializer at its default, or use 'he_normal'.",
+    "torch": "Keep the modules' own initialisation, or use nn.init.kaiming_normal_.",
+}
+
+
+@RULE.on_step(70)
+def in_step(case: Case) -> Iterator[Finding]:
+    axis = 0 if case.framework == "torch" else -1
+    kernels = [
+        name
+        for name in trained(case)
+        if case.first[name, "weight"].ndim > 1
+        and not case.ops.weights[name].is_restricted
+        and any(op.role in _MIXING for op in users(case.ops, name, ("copy", "move")))
+    ]
+    names, steps = lasting(case, kernels, lambda step, name: _all_have_twins(step, name, axis))
+    if names:
+        yield Finding(
+            "identical-neurons",
+            "error",
+            names[0],
+            f"The neurons of {listing(names)} have equal weights and get equal gradients "
+            f"{span(steps)}. So they stay equal, and the layer acts as a single neuron.",
+            "Initialise the weights at random, as Glorot or He do, not with zeros or a constant.",
+            source=case.ops.producers[names[0]].source,
+        )
+
+
+def _all_have_twins(step: Snapshot, name: str, axis: int) -> bool:
+    """Whether each neuron equals one beside it. A recurrent kernel's gates are such groups."""
+    count = step[name, "weight"].shape[axis]
+    if count < 2 or (name, "weight_grad") not in step:
+        return False
+    equal = np.ones(count - 1, bool)
+    for kind in ("weight", "weight_grad"):
+        neurons = np.moveaxis(step[name, kind], axis, 0).reshape(count, -1)
+        gaps = np.abs(np.diff(neurons, axis=0)).max(axis=1, initial=0)
+        equal &= gaps <= _EQUAL * np.abs(neurons).max(initial=0)
+    return bool((np.append(equal, False) | np.append(False, equal)).all())
+
+
+@RULE.on_run(50)
+def in_run(history: History) -> Iterator[Finding]:
+    kernels = [name for name in history.names("weight") if is_kernel(history, name)]
+    constant = [name for name in kernels if _starts_constant(history, name)]
+    if not constant:
+        return
+    if len(history.steps) < _FEWEST_STEPS:
+        history.skip("identical-neurons", f"needs {_FEWEST_STEPS} recorded steps")
+        return
+    wiring, steps = Wiring(history), history.steps[:_LONG]
+    layers = {history.facts(name).get("layer", ""): name for name in reversed(constant)}
+    neurons = by_neuron(history, "activation", ["mean", "rms"], steps[-2:], list(layers))
+    equal = [
+        name
+        for name in wiring.names
+        if name in neurons
+        and neurons[name].shape[-1] > 1
+        and np.ptp(neurons[name], axis=-1).max() <= _EQUAL_STATISTICS * neurons[name][1].max()
+        and not _is_held_still(history, layers[name])
+    ]
+    if equal:
+        first = layers[equal[0]]
+        evidence = (
+            f"At step {steps[-1]} all {neurons[equal[0]].shape[-1]} neurons of {equal[0]!r} still "
+            "give the same outputs, so they act as a single one."
+            + f" So do those of {listing(equal[1:])}."
+            * (len(equal) > 1)
+        )
+    elif not neurons and len(constant) == len(kernels) > 1 and not progress(history).trains_well:
+        first = constant[0]
+        evidence = "Every other kernel is constant too, so all neurons of a layer learn the same."
+    else:
+        return
+    weight = history.series(first, "weight")
+    assert weight is not None
+    yield Finding(
+        "identical-neurons",
+        "error" if not progress(history).trains_well else "warning",
+        first,
+        f"Every element of {first!r} starts at {weight.min[0]:.3g}. {evidence} {progress(history)}",
+        "Initialise the weights at random, not with zeros or a constant. "
+        + _RANDOM.get(history.framework, "Draw them with a deviation of about 1 / sqrt(inputs)."),
+        int(weight.steps[0]),
+    )
+
+
+def _starts_constant(history: History, name: str) -> bool:
+    weight = history.series(name, "weight")
+    if weight is None or history.facts(name).get("restricted"):
+        return False
+    return bool(weight.count[0] > 1 and weight.min[0] == weight.max[0])
+
+
+def _is_held_still(history: History, name: str) -> bool:
+    """Its gradient might part the neurons, if only it were applied."""
+    gradient, update = history.series(name, "weight_grad"), history.series(name, "update")
+    return bool(gradient and update and gradient.norm.any() and not update.norm.any())

@@ -1,0 +1,102 @@
+"""learning-rate-high: updates that are too large for the loss to fall."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsight._core.findings import Finding, Severity
+from gradsight._rules.evidence.run.history import Curve, History
+from gradsight._rules.evidence.run.motion import (
+    at_rate,
+    matrices,
+    over,
+    rate_argument,
+    stride,
+    strides,
+    typical,
+)
+from gradsight._rules.evidence.run.progress import Progress, levels, noise, progress
+from gradsight._rules.registry import Rule
+
+RULE = Rule("learning-rate-high", symptom="runaway", explains=["runaway"])
+
+# Sizes are an update's share of its weights. Working rates give about 0.001 to 0.03, but healthy
+# runs stray far outside that, so a size counts only together with what the loss did.
+_LARGE = 0.05  # kept up, this replaces the weights every few dozen steps
+_VIOLENT, _OPENING = 0.25, 5  # a few such steps wipe out the initialisation
+# A loss this many times its first level, or its best, was thrown there. Batches vary less.
+_THROWN = 3.0
+# Having shed this much of the loss, a run has got over a rough start.
+_RECOVERED = 0.8
+
+
+class _Sign(NamedTuple):
+    step: int
+    evidence: str
+    is_harmful: bool
+
+
+@RULE.on_run(120)
+def in_run(history: History) -> Iterator[Finding]:
+    went = progress(history)
+    largest, usual = stride(history, np.nanmax), stride(history, np.nanmedian)
+    if not len(largest.steps) or not len(went.curve.steps):
+        history.skip("learning-rate-high", "it takes the loss and the updates")
+        return
+    if (sign := _overshoot(went, largest, usual)) is None:
+        return
+    began, peak = sign.step, largest.values.max()
+    severity: Severity = went.severity if went.has_failed or sign.is_harmful else "note"
+    upto = strides(history)[:, : np.searchsorted(history.steps, began) + 1]
+    yield Finding(
+        "learning-rate-high",
+        severity,
+        matrices(history)[int(np.nan_to_num(over(np.nanmax, upto, axis=1)).argmax())],
+        f"{sign.evidence} One update was {peak:.2g} times the size of its weights, and the typical "
+        f"one {typical(usual.values):.2g} times{at_rate(history)}. {went}",
+        f"Divide {rate_argument(history)} by 10 until the loss falls steadily. A warm-up or "
+        "clipping the gradients may let you keep more of it.",
+        began,
+    )
+
+
+def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
+    steps, losses = went.curve
+    if largest.values.max() < _LARGE:
+        return None
+    # Where single batches are wild, as with one example each, a peak must stand out from them too.
+    jitter = _THROWN * noise(losses[len(losses) // 2 :])
+    is_high = losses > went.first + (_THROWN - 1) * abs(went.first)
+    stands_out = losses.max() > max(losses[0], went.first) + 2 * jitter
+    # A loss also rises when its targets move. Then no large update comes just before.
+    leap, top = np.searchsorted(largest.steps, steps[[is_high.argmax(), losses.argmax()]])
+    is_pushed = (largest.values[max(leap - _OPENING, 0) : top + 1] > _LARGE).any()
+    if is_high.any() and is_pushed and (went.outcome == "diverged" or stands_out):
+        evidence = f"The loss leapt to {losses.max():.4g} by step {steps[losses.argmax()]}."
+        return _Sign(int(steps[is_high.argmax()]), evidence, went.gain < _RECOVERED)
+    if went.outcome == "unknown":
+        return None
+    if not np.isfinite(went.last):  # it may have overflowed before it could be seen to rise
+        is_blown = usual.values[-1] > _THROWN and usual.steps[-1] >= steps[-1]
+        return (
+            _Sign(int(usual.steps[-1]), "An update blew the weights up.", True)
+            if is_blown
+            else None
+        )
+    if usual.values[:_OPENING].max() > _VIOLENT:
+        has_risen = losses[: 2 * _OPENING].max() > max(losses[0], went.first) + jitter
+        if has_risen or not went.trains_well:
+            evidence = "The first updates overwrote the initial weights."
+            return _Sign(int(usual.steps[0]), evidence, has_risen and not went.trains_well)
+    if typical(usual.values[len(usual.values) // 2 :]) > _LARGE and went.gain < _RECOVERED:
+        began = int(usual.steps[(usual.values > _LARGE).argmax()])
+        return _Sign(began, "The weights never settle.", not went.trains_well)
+    if went.has_failed and largest.values.max() > _VIOLENT and stands_out:
+        evidence = f"The loss rose to {losses.max():.4g}, and never came down."
+        return _Sign(int(largest.steps[(largest.values > _VIOLENT).argmax()]), evidence, True)
+    best = levels(losses, 10).min()
+    if went.last - best > max(abs(went.first) / 4, jitter):
+        evidence = f"The loss had been down to {best:.4g}, and rose again."
+        return _Sign(int(largest.steps[largest.values.argmax()]), evidence, not went.trains_well)
+    return None

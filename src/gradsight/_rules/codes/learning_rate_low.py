@@ -1,0 +1,54 @@
+"""learning-rate-low: updates that are too small to matter."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsight._core.findings import Finding
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.motion import (
+    at_rate,
+    is_warming_up,
+    rate_argument,
+    stride,
+)
+from gradsight._rules.evidence.run.progress import FEWEST_STEPS, progress
+from gradsight._rules.registry import Rule
+
+RULE = Rule("learning-rate-low", symptom="fading", explains=["fading"], misleads=True)
+
+_SMALL = 5e-4
+_SHORT_PATH = 0.3  # all updates laid end to end, as a share of the weights
+
+
+@RULE.on_run(180)
+def in_run(history: History) -> Iterator[Finding]:
+    went, (steps, sizes) = progress(history), stride(history, np.nanmax)
+    if went.outcome == "unknown" or not len(steps):
+        history.skip("learning-rate-low", f"it takes the updates and {FEWEST_STEPS} losses")
+        return
+    if went.outcome == "diverged" or went.began_trained or not sizes.any():
+        return
+    taken = max(int(went.curve.steps[-1]), int(steps[-1])) + 1
+    path = float(np.dot(sizes, np.diff(steps, append=taken)))
+    mean = path / (taken - steps[0])
+    if mean > _SMALL or path > _SHORT_PATH or went.trains_well:
+        return
+    rates = history.scalar("learning_rate").values
+    if is_warming_up(history):
+        history.skip("learning-rate-low", "the rate is still warming up")
+        return
+    has_decayed = len(rates) > 0 and rates[-1] < rates.max() / 100
+    yield Finding(
+        "learning-rate-low",
+        went.severity if went.guess else "note",  # or else it may have been trained before
+        None,
+        f"Even the fastest weights change by only {mean:.2g} of their size a step"
+        f"{at_rate(history)}, and by at most {path:.2g} in the whole run. {went}",
+        f"The schedule took the rate down to {rates[-1]:.3g}. Let it decay more slowly, and see "
+        "whether it counts steps where you meant epochs."
+        if has_decayed
+        else f"Multiply {rate_argument(history)} by 10 until the loss falls briskly. If you clip "
+        "the gradients, see that the limit is not tiny.",
+        int(steps[0]),
+    )

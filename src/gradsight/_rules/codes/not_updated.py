@@ -1,0 +1,222 @@
+"""not-updated: weights that have a gradient, and never move."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsight._core.errors import listing
+from gradsight._core.findings import Finding, Severity
+from gradsight._core.snapshot import Snapshot
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.weights import (
+    FEWEST_STEPS,
+    is_fed,
+    is_steady,
+    series_of,
+    trained_in_full,
+)
+from gradsight._rules.evidence.run.wiring import is_kernel
+from gradsight._rules.evidence.step.case import Case
+from gradsight._rules.evidence.step.expected import (
+    IF_MEANT,
+    custom_gradient_after,
+    expected_to_train,
+    mirror_the_trained,
+    not_excused,
+)
+from gradsight._rules.evidence.step.persistence import (
+    ONE_STEP,
+    is_zero,
+    lasting,
+    span,
+    trained,
+)
+from gradsight._rules.evidence.step.routes import mention, receivers
+from gradsight._rules.registry import Rule
+
+RULE = Rule(
+    "not-updated",
+    explains=["fading"],
+    without_loss="weights that the optimizer was not given cannot be told",
+)
+
+# At a working rate, a step that rounding swallows shows a tiny gradient, not a broken update.
+_LEAST_WORKING_RATE = 1e-7
+
+# float32 loses an update below this share of the weight. Then the gradient or the rate is too
+# small, which other rules report.
+_ROUNDING = 1e-7
+_USUAL_RATE = 1e-3  # where the run has none
+_PARTS = ("", ":logits", ":0")  # where a layer's gradient may be recorded
+_HAND_OVER = {
+    "torch": "Make the optimizer from model.parameters() after the last change to the model. To "
+    "freeze a weight, call requires_grad_(False).",
+    "tf.compat.v1": "Add them to var_list. To freeze a variable, make it with trainable=False.",
+}
+_HAND_OVER_ELSEWHERE = (
+    "Give model.trainable_variables, read after the model is built, to both the tape and the "
+    "optimizer. To freeze a layer, set trainable=False."
+)
+
+
+@RULE.on_step(90)
+def left_out(case: Case) -> Iterator[Finding]:
+    """The loss has a gradient for the weight, but the optimizer does not hold it."""
+    ops = case.ops
+    reached, expected = receivers(ops, ops.losses), set(expected_to_train(case))
+    groups: dict[Severity, list[str]] = defaultdict(list)
+    for name in not_excused(case):
+        if name in reached and not ops.weights[name].is_held:
+            groups["error" if name in expected else "note"].append(name)
+    for severity, names in groups.items():
+        # A graph does not show whether a weight was left out, or was dropped for its None.
+        custom = custom_gradient_after(ops, names[0])
+        doubt = f" Or the custom gradient of {mention(custom)} returns None." if custom else ""
+        yield Finding(
+            "not-updated",
+            "note" if mirror_the_trained(case, names) else severity,
+            names[0],
+            f"The loss has a gradient for {listing(names)}, which the optimizer does not hold."
+            + doubt,
+            "Give the optimizer every trainable variable, listed after the model is built. "
+            + IF_MEANT,
+            source=ops.producers[names[0]].source,
+        )
+
+
+@RULE.on_step(91)
+def never_moving(case: Case) -> Iterator[Finding]:
+    first, weights = case.first, case.ops.weights
+    suspects = [
+        name
+        for name in trained(case)
+        if is_zero(first, name, "update")
+        and not weights[name].is_restricted
+        and not _is_lost_to_rounding(first, name)
+    ]
+    names, steps = lasting(case, suspects, lambda step, name: is_zero(step, name, "update"))
+    if not names:
+        return
+    rate, last_rate = (step.scalars.get("learning_rate") for step in (first, steps[-1]))
+    if rate is not None and last_rate is not None and last_rate > rate:
+        case.skip("not-updated", f"{listing(names)} did not move yet, while the rate warms up")
+    elif len(steps) == 1 and all(is_zero(first, name, "update") for name in trained(case)):
+        case.skip("not-updated", f"nothing moved, as at the start of a warm-up, and {ONE_STEP}")
+    else:
+        is_rate = rate is not None and abs(rate) < _LEAST_WORKING_RATE
+        yield Finding(
+            "not-updated",
+            "error",
+            names[0],
+            f"{listing(names)} had a gradient, yet stayed the same {span(steps)}."
+            + ("" if rate is None else f" The learning rate is {rate:.3g}."),
+            "Raise the learning rate."
+            if is_rate
+            else "Look for a mask, a clip, a constraint or a rate of 0 between the gradient and "
+            "the update. If that is meant, name the weights in frozen=.",
+        )
+
+
+def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
+    weight, gradient = step[name, "weight"], step[name, "weight_grad"]
+    rate = abs(step.scalars.get("learning_rate", 1e-3))
+    rate = rate if rate >= _LEAST_WORKING_RATE else 1
+    return bool((rate * np.abs(gradient) <= np.spacing(np.abs(weight))).all())
+
+
+@RULE.on_run(60)
+def in_run(history: History) -> Iterator[Finding]:
+    if len(history.steps) < FEWEST_STEPS:
+        history.skip("not-updated", f"needs {FEWEST_STEPS} recorded steps")
+        return
+    if unheld := _unheld(history):
+        is_backbone = _is_backbone(history, unheld)
+        yield Finding(
+            "not-updated",
+            "note" if is_backbone else "error",
+            unheld[0],
+            f"No optimizer holds {listing(unheld)}, so they never move, though they are trainable."
+            + " They look trained already, so this may be meant." * is_backbone,
+            _HAND_OVER.get(history.framework, _HAND_OVER_ELSEWHERE),
+            int(history.steps[0]),
+        )
+        if not is_backbone:
+            return
+    rates = history.scalar("learning_rate").values
+    rate = float(rates.max()) if len(rates) else _USUAL_RATE
+    still = [n for n in trained_in_full(history) if n not in unheld and _is_still(history, n, rate)]
+    if not still:
+        return
+    gradient, update = (series_of(history, still[0], kind) for kind in ("weight_grad", "update"))
+    if update.norm.any():
+        cause = "Each update is undone before the next step."
+        fix = "Move whatever initialises, loads or assigns the weights out of the training loop."
+    elif rate == 0:
+        cause = "The learning rate is 0."
+        fix = "Set a rate above 0. If a schedule gives it, see that the schedule advances."
+    else:
+        cause = "Every update is exactly 0."
+        fix = (
+            "Look for a learning rate of 0 in their group, gradients that are zeroed or clipped "
+            "to nothing before the step, or weights kept in half precision."
+        )
+    yield Finding(
+        "not-updated",
+        "error",
+        still[0],
+        f"{listing(still)} get a gradient, the first with a norm of {np.median(gradient.norm):.3g}"
+        f", but are the same at step {update.steps[-1]} as at step {update.steps[0]}. {cause}",
+        fix,
+        int(update.steps[0]),
+    )
+
+
+def _unheld(history: History) -> list[str]:
+    """Those that the loss depends on. Of some, the run has facts and no rows."""
+    found = []
+    facts = history.description.facts
+    for name in dict.fromkeys([*history.names("weight"), *facts]):
+        known = history.facts(name)
+        if known.get("held", True) or known.get("restricted") or known.get("cut_off"):
+            continue
+        if (weight := history.series(name, "weight")) is not None:
+            is_idle = is_fed(history, name) and is_steady(weight)
+        elif name in history.description.kinds:
+            is_idle = False  # another optimizer's steps have it
+        else:
+            layer = known.get("layer")
+            arriving = (history.series(f"{layer}{part}", "activation_grad") for part in _PARTS)
+            is_idle = not layer or any(each and each.norm.any() for each in arriving)
+        if is_idle:
+            found.append(name)
+    return found
+
+
+def _is_backbone(history: History, unheld: list[str]) -> bool:
+    """Whether they come before all that trains, and have left their initial values."""
+    names = history.names("weight")
+    if set(names[: len(unheld)]) != set(unheld):
+        return False
+    firsts = {name: series_of(history, name, "weight").where(slice(1)) for name in unheld}
+    # Biases start equal, except that PyTorch draws them and kernels within 1 / sqrt(inputs).
+    has_biases = any(w.std[0] > 0 for name, w in firsts.items() if not is_kernel(history, name))
+    return has_biases and any(
+        weight.max[0] ** 2 * math.prod((history.shape(name) or ())[1:]) > 1.01
+        for name, weight in firsts.items()
+        if is_kernel(history, name)
+    )
+
+
+def _is_still(history: History, name: str, rate: float) -> bool:
+    weight = series_of(history, name, "weight")
+    gradient, update = history.series(name, "weight_grad"), history.series(name, "update")
+    if not (gradient and update) or len(gradient.steps) < FEWEST_STEPS or not is_steady(weight):
+        return False
+    if not gradient.is_finite.all():
+        return False
+    visible = _ROUNDING * weight.rms[0]
+    if update.norm.any():  # a constraint may hold a single number at its bound
+        return bool(weight.std[0] > 0 and np.median(update.rms) > 10 * visible)
+    return bool((rate or 1) * np.median(gradient.rms) > visible)

@@ -1,0 +1,53 @@
+"""overfitting: a validation loss that has turned up."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsight._core.findings import Finding
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.progress import (
+    levels,
+    noise,
+    progress,
+)
+from gradsight._rules.registry import Rule
+
+RULE = Rule("overfitting")
+
+# Validation must end this much above its best, for this many evaluations, to be more than noise.
+_TURNED_UP, _EVALUATIONS = 0.1, 3
+_VALIDATION = re.compile(
+    r"(val|valid|validation|eval|test|dev)[\W_]?loss|loss[\W_](val|valid|validation|eval|test|dev)",
+    re.IGNORECASE,
+)
+
+
+@RULE.on_run(140)
+def in_run(history: History) -> Iterator[Finding]:
+    names = list(filter(_VALIDATION.fullmatch, history.scalar_names))
+    if not names:
+        history.skip("overfitting", "no validation loss was recorded; log one as 'val_loss'")
+        return
+    steps, values = history.scalar(names[0])
+    if len(values) <= _EVALUATIONS or not np.isfinite(values).all():
+        history.skip("overfitting", f"it takes {_EVALUATIONS + 1} finite values of {names[0]!r}")
+        return
+    best, trained = int(values.argmin()), progress(history).curve
+    since = trained.values[trained.steps >= steps[best]]
+    bar = values[best] + max(_TURNED_UP * abs(values[best]), noise(values[best:]))
+    if len(since) > 1 and values[-_EVALUATIONS:].min() > bar:
+        then, *_, now = levels(since, 4)
+        if now < then and now < values[-1]:
+            yield Finding(
+                "overfitting",
+                "note",
+                names[0],
+                f"{names[0]} rose from its best, {values[best]:.4g}, to {values[-1]:.4g}, while "
+                f"the training loss fell from {then:.4g} to {now:.4g}.",
+                f"Stop near step {steps[best]}"
+                + history.by_framework(", as EarlyStopping(restore_best_weights=True) does", "", "")
+                + ". Or add data, dropout or weight decay.",
+                int(steps[best]),
+            )

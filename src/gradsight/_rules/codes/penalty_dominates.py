@@ -1,0 +1,135 @@
+"""penalty-dominates: regularisation that outweighs the data."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsight._core.errors import listing
+from gradsight._core.findings import Finding, Severity
+from gradsight._core.tensors import Array
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.motion import (
+    ALONG_WEIGHT,
+    OPENING,
+    grid,
+    layers,
+    matrices,
+    over,
+    typical,
+)
+from gradsight._rules.evidence.run.progress import FEWEST_STEPS, progress
+from gradsight._rules.evidence.step.case import Case
+from gradsight._rules.evidence.step.loss_terms import split_loss
+from gradsight._rules.evidence.step.routes import in_order
+from gradsight._rules.registry import Rule
+
+RULE = Rule(
+    "penalty-dominates",
+    explains=["learning-rate-high", "stuck"],
+    without_loss="it cannot be split into terms",
+)
+
+# The least ratio of penalty to data term, and the data term's greatest share of the gradient. Both
+# must hold: weight decay on a large network is often the greater value, yet hardly steers a step.
+_LIMITS: dict[Severity, tuple[float, float]] = {"error": (10, 0.02), "warning": (2, 0.2)}
+# The length of the probe, relative to the weights. Float64 leaves ten digits at this length.
+_PROBE = 1e-6
+
+# Shares of the weights' first size. Learning alone leaves them as large as they were, or larger.
+_SHRINKING, _WANING, _SHRUNK, _COLLAPSED = 0.9, 0.65, 0.4, 0.1
+# The gradient at the output measures the error alone, with no penalty. Shares of its first size.
+_UNFITTED, _FITTED = 0.7, 0.4
+
+
+@RULE.on_step(130)
+def in_step(case: Case) -> Iterator[Finding]:
+    ops, step = case.ops, case.first
+    terms = split_loss(ops)
+    if not (terms.data and terms.penalties):
+        return
+    values = case.float64.evaluate(terms.penalties, {})
+    without = {name: np.zeros_like(values[name]) for name in terms.penalties}
+
+    def loss(given: dict[str, Array]) -> float:
+        found = case.float64.evaluate(ops.losses, given)
+        return sum(float(found[name].sum()) for name in ops.losses) / ops.loss_scale
+
+    data = loss(without)
+    penalty = loss({}) - data
+    if not penalty > _LIMITS["warning"][0] * abs(data):
+        return
+    names = [name for name in step.names("weight_grad") if name in ops.weights]
+    weights = {name: step[name, "weight"].astype(np.float64) for name in names}
+    slopes = {name: step[name, "weight_grad"].astype(np.float64) for name in names}
+    if not (steepness := _joint_norm(slopes)):
+        return
+    length = _PROBE * _joint_norm(weights) / steepness
+    up, down = ({n: weights[n] + s * slopes[n] for n in names} for s in (length, -length))
+    share = (loss(up | without) - loss(down | without)) / (loss(up) - loss(down))
+    for severity, (ratio, most) in _LIMITS.items():
+        if penalty > ratio * abs(data) and abs(share) < most:
+            inside = set(ops.upstream(terms.penalties))
+            op = in_order(ops, (ops.producers[name] for name in terms.penalties))[0]
+            yield Finding(
+                "penalty-dominates",
+                severity,
+                max((n for n in names if n in inside), key=lambda n: _joint_norm({n: slopes[n]})),
+                f"Regularisation adds {penalty:.3g} to the loss, and the data {data:.3g}. The "
+                f"data accounts for {abs(share):.1%} of the descent along the gradient, so "
+                "training mostly shrinks the weights.",
+                "Lower the regularisation factor. For L2, 1e-5 to 1e-3 is usual.",
+                source=op.source,
+            )
+            return
+
+
+def _joint_norm(arrays: dict[str, Array]) -> float:
+    return float(np.sqrt(sum(np.vdot(each, each) for each in arrays.values())))
+
+
+@RULE.on_run(100)
+def in_run(history: History) -> Iterator[Finding]:
+    names, went = matrices(history), progress(history)
+    if went.outcome == "unknown" or not names or not len(history.steps):
+        history.skip("penalty-dominates", f"it takes the weights and {FEWEST_STEPS} losses")
+        return
+    sizes = grid(history, names, "weight", "norm")
+    left = sizes[:, -1] / sizes[:, 0]
+    along = over(np.nanmedian, grid(history, names, "weight_grad", "cosine")[:, :OPENING], axis=1)
+    is_pulled = (left < _SHRUNK) | ((left < _SHRINKING) & (along > ALONG_WEIGHT))
+    if (left < _WANING).all():
+        is_pulled[:] = True
+    # Where the inputs predict nothing, the data alone takes the last layer to 0.
+    if not is_pulled[: max(len(names) - 1, 1)].any() or went.outcome == "diverged":
+        return
+    errors = over(np.nanmax, grid(history, layers(history)[-1:], "activation_grad", "rms"))
+    error_left = np.divide(typical(errors[-8:]), typical(errors[:3]))
+    if not went.has_failed and not error_left > _FITTED:
+        return
+    worst = int(np.where(is_pulled, left, np.inf).argmin())
+    is_crushed = (is_pulled.mean() >= 1 / 2 and left[worst] < _SHRUNK) or left[worst] < _COLLAPSED
+    is_harmed = error_left > _UNFITTED and (is_crushed or along[worst] > ALONG_WEIGHT)
+    # The loss falls as the penalty does, so it cannot show that nothing was learnt.
+    has_failed = went.has_failed or (is_harmed and left.max() < _SHRUNK)
+    severity: Severity = "error" if has_failed else "warning" if is_harmed else "note"
+    how = (
+        f"Its gradient points along the weight itself (cosine {along[worst]:.2f}), as a penalty's "
+        "does."
+        if along[worst] > ALONG_WEIGHT
+        else "The gradient does not point that way, so the optimizer's weight decay does it."
+    )
+    pulled = [name for name, it_is in zip(names, is_pulled, strict=True) if it_is]
+    knob = history.by_framework(
+        "the regularizers' factors, or the optimizer's weight_decay=,",
+        torch="weight_decay=, or the factor of the penalty in the loss,",
+        graph="the factor of the penalty in the loss",
+    )
+    yield Finding(
+        "penalty-dominates",
+        severity,
+        names[worst],
+        f"{listing(pulled)} shrank while the data stayed unfitted, {names[worst]!r} to "
+        f"{left[worst]:.2g} of its first size. {how} {went}",
+        f"Divide {knob} by 100, then raise it only while validation improves.",
+        int(history.steps[(sizes[worst] < _SHRINKING * sizes[worst, 0]).argmax()]),
+    )

@@ -1,0 +1,35 @@
+"""stopped-early: a run that ended while it was still learning."""
+
+from collections.abc import Iterator
+
+from gradsight._core.findings import Finding
+from gradsight._rules.evidence.run.curves import is_cut_short, last_fall
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.progress import (
+    progress,
+)
+from gradsight._rules.registry import Rule
+
+RULE = Rule("stopped-early", symptom="fading")
+
+
+@RULE.on_run(220)
+def in_run(history: History) -> Iterator[Finding]:
+    went = progress(history)
+    steps, losses = went.curve
+    if not history.description.closed:
+        history.skip("stopped-early", "the run has not ended")
+        return
+    if went.began_trained or (went.has_rivals and went.outcome != "improving"):
+        return
+    if fall := last_fall(went):
+        message = (
+            f"The loss was still falling when the run ended: from {fall[0]:.4g} in the third "
+            f"quarter of its {len(losses)} steps to {fall[1]:.4g} in the last."
+        )
+    elif is_cut_short(history):
+        message = f"The run ended after {len(losses)} steps, before it could learn much. {went}"
+    else:
+        return
+    fix = "Train for longer" + history.by_framework(", with more epochs.", ".", ".")
+    yield Finding("stopped-early", "note", None, message, fix, int(steps[-1]))

@@ -1,0 +1,224 @@
+"""Whether a model's output, its loss and its targets fit together, judged from plain numbers."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gradsight._core.findings import Severity
+
+# Noise, or scaling by another split's range, puts a few targets just out of reach. That does no
+# harm until the part out of reach is this much of the targets' whole span.
+OUT_OF_REACH = 0.1
+# Rounding in half precision leaves a distribution this far from adding up to 1.
+ROUNDING = 0.02
+
+RANGES = {
+    "sigmoid": (0.0, 1.0),
+    "softmax": (0.0, 1.0),
+    "tanh": (-1.0, 1.0),
+    "relu": (0.0, math.inf),
+    "softplus": (0.0, math.inf),
+}
+_SQUASHES = {"binary": "sigmoid", "categorical": "softmax", "sparse": "softmax"}
+_LOGIT_LOSSES = {
+    "keras": "the loss with from_logits=True",
+    "tensorflow": "a loss on logits (from_logits=True, or tf.nn's *_cross_entropy_with_logits)",
+    "tf.compat.v1": "one of tf.nn's *_cross_entropy_with_logits",
+    "torch": "CrossEntropyLoss or BCEWithLogitsLoss",
+}
+
+Loss = Literal["binary", "categorical", "sparse", "likelihood", "distance"]
+
+# By a loss's name in small letters, without underscores. The first that fits counts.
+_KINDS: dict[str, Loss] = {
+    r"sparse.*crossentropy|^crossentropy$": "sparse",
+    r"(binary|sigmoid).*crossentropy": "binary",
+    r"(categorical|softmax).*crossentropy": "categorical",
+    r"^nllloss$": "likelihood",
+    r"^mean(squared|absolute)|^(mse|mae|huber|smoothl1|l1|logcosh)(loss)?$": "distance",
+}
+
+
+class Span(NamedTuple):
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"from {self.low:.3g} to {self.high:.3g}"
+
+    @property
+    def is_probability(self) -> bool:
+        return self.low >= -ROUNDING and self.high <= 1 + ROUNDING
+
+
+@dataclass(frozen=True)
+class Head:
+    """Where a prediction meets its target. None stands for what is not known."""
+
+    loss: Loss
+    activation: str | None  # the last one, or "linear"
+    units: int | None = None
+    from_logits: bool = False  # the loss is told that it gets logits
+    is_bypassed: bool = False  # the loss reaches behind the activation for logits, as Keras's do
+    is_swapped: bool = False  # the prediction stands where the labels belong
+    prediction: Span | None = None
+    target: Span | None = None
+    target_sums: Span | None = None  # over the units
+    has_fractions: bool = False  # some targets are no whole numbers
+
+
+class Verdict(NamedTuple):
+    message: str
+    fix: str
+    severity: Severity = "error"
+
+
+def judge_head(head: Head, framework: str) -> Verdict | None:
+    """The head's most basic fault, if it has one."""
+    logit_loss = _LOGIT_LOSSES.get(framework, "a loss that takes logits")
+    if head.is_swapped:
+        return Verdict(
+            "The cross-entropy is given the model's output as labels, and the labels as logits.",
+            "Swap the two arguments.",
+        )
+    if verdict := _one_unit(head):
+        return verdict
+    if head.loss == "likelihood":
+        return _no_logarithm(head)
+    if head.loss == "distance":
+        return _out_of_reach(head)
+    return _wrong_scale(head, logit_loss) or _wrong_labels(head) or _oddity(head)
+
+
+def _one_unit(head: Head) -> Verdict | None:
+    if head.units != 1 or "softmax" not in (head.activation, _SQUASHES.get(head.loss)):
+        return None
+    return Verdict(
+        "A softmax over one unit is always 1, whatever the input."
+        if head.activation == "softmax"
+        else "A softmax is taken over this one unit, so it is always 1, whatever the input.",
+        "For two classes use one unit, a sigmoid and binary cross-entropy. Otherwise give each "
+        "class a unit, or take the softmax along the axis that holds the choices.",
+    )
+
+
+def _no_logarithm(head: Head) -> Verdict | None:
+    if head.activation is None:
+        return None
+    return Verdict(
+        f"The loss takes log-probabilities, but gets {head.activation} outputs.",
+        "End the model with log_softmax, or with no activation and CrossEntropyLoss.",
+    )
+
+
+def _out_of_reach(head: Head) -> Verdict | None:
+    if head.activation not in RANGES or head.target is None:
+        return None
+    reach, target = Span(*RANGES[head.activation]), head.target
+    beyond = max(reach.low - target.low, target.high - reach.high)
+    if beyond > max(ROUNDING * (reach.high == 1), OUT_OF_REACH * (target.high - target.low)):
+        return Verdict(
+            f"The targets run {target}, but a {head.activation} only gives values {reach}.",
+            f"Remove the last {head.activation}, or scale the targets into its range. For class "
+            "numbers, use a cross-entropy.",
+        )
+    sums = head.target_sums
+    if head.activation == "softmax" and sums and sums.high > 1 + OUT_OF_REACH:
+        return _not_a_distribution(sums)
+    return None
+
+
+def _wrong_scale(head: Head, logit_loss: str) -> Verdict | None:
+    """Logits where probabilities belong, or the reverse."""
+    last, squash = head.activation, _SQUASHES[head.loss]
+    if head.is_bypassed:
+        return None
+    if head.from_logits:
+        if last in ("softmax", "sigmoid", "tanh") or (last in RANGES and squash == "sigmoid"):
+            what = f"The {last} is applied twice" if last == squash else f"A {last} is applied"
+            return Verdict(
+                f"{what}: its output is taken for logits, and goes through a {squash}. Logits "
+                f"{Span(*RANGES[last])} can never give a confident answer for every class.",
+                f"Remove the first {last}, and hand the raw scores to {logit_loss}.",
+            )
+        return None
+    # Scores above 1 are sound where they are divided by their sum, as over classes.
+    span = head.prediction
+    is_outside = span and not span.is_probability and (head.loss == "binary" or span.low < 0)
+    if last in ("linear", "relu", "tanh") or is_outside:
+        seen = f", here {head.prediction}" if head.prediction else ""
+        return Verdict(
+            f"The loss takes probabilities, but gets {last or 'other'} outputs{seen}. Outside "
+            "0 to 1 they are clipped and pass no gradient, or their logarithm is NaN.",
+            f"End the model with a {squash}, or with no activation and {logit_loss}.",
+        )
+    return None
+
+
+def _wrong_labels(head: Head) -> Verdict | None:
+    target, sums = head.target, head.target_sums
+    if target is None:
+        return None
+    if head.loss == "sparse":
+        if head.has_fractions:
+            return Verdict(
+                f"The loss takes class numbers, but the targets are fractions {target}, which "
+                "are cut to whole numbers.",
+                "For quantities use a squared error, and for soft labels a categorical loss.",
+            )
+        if head.units and target.high >= head.units:
+            return Verdict(
+                f"The labels run {target}, but {head.units} units stand for 0 to {head.units - 1}.",
+                "Number the classes from 0, and give each a unit.",
+            )
+        return None
+    if not target.is_probability:
+        return Verdict(
+            f"A {head.loss} cross-entropy needs targets from 0 to 1, but these run {target}, so "
+            "its minimum is not at the right answer.",
+            "Code two classes as 0 and 1. For more, use a unit for each and a sparse "
+            "cross-entropy. For quantities, scale them, or use a squared error.",
+        )
+    is_shared_out = head.loss == "categorical" or head.activation == "softmax"
+    if is_shared_out and sums and sums.high > 1 + OUT_OF_REACH:
+        return _not_a_distribution(sums)
+    return None
+
+
+def _not_a_distribution(sums: Span) -> Verdict:
+    return Verdict(
+        f"A softmax adds up to 1, but one example's targets add up to {sums.high:.3g}.",
+        "Where several labels can hold at once, use sigmoids and binary cross-entropy.",
+    )
+
+
+def _oddity(head: Head) -> Verdict | None:
+    """What trains, though it is seldom meant."""
+    last, squash = head.activation, _SQUASHES[head.loss]
+    if head.is_bypassed and last != squash:
+        return Verdict(
+            f"The model ends in a {last}, but the loss trains its logits for a {squash}, so the "
+            "outputs are not the probabilities that were fitted.",
+            "Pair a softmax with a categorical cross-entropy, and a sigmoid with a binary one.",
+            "note",
+        )
+    if head.is_bypassed and head.from_logits:
+        return Verdict(
+            f"The loss is told from_logits=True, but the model ends in a {last}. Keras finds the "
+            "logits behind it, until any other op comes between the two.",
+            f"Remove from_logits=True, or the {last}.",
+            "note",
+        )
+    if head.from_logits and last == "relu":
+        return Verdict(
+            "The logits go through a relu, so a class whose score is negative gets no gradient.",
+            "Remove the last relu.",
+            "note",
+        )
+    return None
+
+
+def loss_kind(name: str) -> Loss | None:
+    plain = name.lower().replace("_", "")
+    return next((kind for pattern, kind in _KINDS.items() if re.search(pattern, plain)), None)

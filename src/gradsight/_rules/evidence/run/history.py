@@ -1,0 +1,164 @@
+"""What the rules are given to judge: one optimizer's part of a run, as arrays."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradsight._core.tensors import KINDS, WEIGHT_KINDS, Array
+from gradsight._store import rollups
+from gradsight._store.description import Description
+from gradsight._store.reader import Reader
+from gradsight._store.rows import SCALAR, STATISTICS, STEP
+
+# A long run is read at its start, at its end, and in short stretches between. Stretches and not
+# single steps, so that most small files are left unopened. Of a large one its rollup is read.
+_FIRST, _LAST, _STRETCHES, _STRETCH = 160, 64, 24, 8
+_COLUMNS = [*STATISTICS, "cosine"]
+
+
+class Curve(NamedTuple):
+    steps: Array
+    values: Array
+
+
+@dataclass(frozen=True)
+class Series:
+    """One tensor's statistics, an entry a step. `cosine` is NaN where it is not known."""
+
+    steps: Array
+    count: Array
+    mean: Array
+    std: Array
+    min: Array
+    max: Array
+    norm: Array
+    zeros: Array
+    nans: Array
+    infs: Array
+    cosine: Array
+
+    @property
+    def rms(self) -> Array:
+        return self.norm / np.sqrt(np.maximum(self.count, 1))
+
+    @property
+    def is_finite(self) -> Array:
+        return self.nans + self.infs == 0
+
+    def where(self, chosen: Array | slice) -> "Series":
+        return Series(*(column[chosen] for column in vars(self).values()))
+
+
+class History:
+    def __init__(self, reader: Reader, description: Description) -> None:
+        assert reader.optimizer is not None
+        self.reader, self.optimizer, self.description = reader, reader.optimizer, description
+        self.framework: str = self.facts("").get("framework", "")
+        self.unchecked: list[str] = []
+        plain = reader.read(["value"], kind=[SCALAR, STEP]).sort_by("step")
+        self._scalars = {
+            name: Curve(rows["step"].to_numpy(), rows["value"].to_numpy())
+            for name, rows in _by_name(plain)
+        }
+        self.recorded = np.unique(self._scalars.pop("", Curve(np.empty(0, int), np.empty(0))).steps)
+        skipped = self.scalar("skipped")
+        self.skipped = skipped.steps[skipped.values > 0]
+        self.steps = _chosen(reader, np.setdiff1d(self.recorded, self.skipped))
+        """The recorded steps that `series` covers. Those that loss scaling skipped are left out."""
+
+    def scalar(self, name: str) -> Curve:
+        """At every step. Empty if there is none of that name."""
+        return self._scalars.get(name, Curve(np.empty(0, int), np.empty(0)))
+
+    @property
+    def scalar_names(self) -> list[str]:
+        return list(self._scalars)
+
+    def facts(self, name: str) -> Mapping[str, Any]:
+        return self.description.facts.get(name, {})
+
+    def by_framework(self, keras: str, torch: str, graph: str) -> str:
+        """The words that fit what trained. Tape loops use Keras's layers and optimizers."""
+        return {"torch": torch, "tf.compat.v1": graph}.get(self.framework, keras)
+
+    def names(self, kind: str) -> list[str]:
+        """Those that this optimizer's steps have, in forward order. Gates are left out."""
+        return self._names[kind]
+
+    def series(self, name: str, kind: str) -> Series | None:
+        return self._series.get((name, kind))
+
+    def rows(
+        self, kind: str, columns: Sequence[str], steps: Array, names: Sequence[str] | None = None
+    ) -> dict[str, list[dict[str, Any]]]:
+        """Other columns, such as shapes, neurons or time profiles, by name. Ask for few steps."""
+        wanted: dict[str, Any] = {} if names is None else {"name": list(names)}
+        table = self.reader.read(columns, kind=[kind], step=steps.tolist(), **wanted)
+        return {
+            name: rows.select(["step", *columns]).to_pandas().to_dict("records")
+            for name, rows in _by_name(table.sort_by("step"))
+        }
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """At the first recorded step."""
+        return self._shapes.get(name)
+
+    def skip(self, code: str, reason: str) -> None:
+        """Say what a rule could not judge, and why."""
+        self.unchecked.append(f"{code}: {reason}")
+
+    @cached_property
+    def _series(self) -> dict[tuple[str, str], Series]:
+        table = self.reader.read(_COLUMNS, kind=KINDS, step=self.steps.tolist())
+        table = table.sort_by([(key, "ascending") for key in ("kind", "name", "step")])
+        columns = [table[column].to_numpy() for column in ("step", *_COLUMNS)]
+        return {
+            (table["name"][first].as_py(), table["kind"][first].as_py()): Series(
+                *(column[first:end] for column in columns)
+            )
+            for first, end in _runs(table, "kind", "name")
+        }
+
+    @cached_property
+    def _names(self) -> dict[str, list[str]]:
+        def is_own(name: str, kind: str) -> bool:
+            is_gate = kind in WEIGHT_KINDS and (name.rpartition(":")[0], kind) in self._series
+            return (name, kind) in self._series and not is_gate
+
+        return {k: [n for n in self.description.names(k) if is_own(n, k)] for k in KINDS}
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        table = self.reader.read(
+            ["shape"], kind=["weight", "activation"], step=self.steps[:1].tolist()
+        )
+        return {row["name"]: tuple(row["shape"] or ()) for row in table.to_pylist()}
+
+
+def _chosen(reader: Reader, steps: Array) -> Array:
+    if len(steps) <= _FIRST + _LAST + _STRETCHES * _STRETCH:
+        return steps
+    starts = np.searchsorted(steps, np.linspace(steps[_FIRST], steps[-_LAST], _STRETCHES))
+    between = steps[(starts[:, None] + np.arange(_STRETCH)).ravel()].tolist()
+    quick = np.intersect1d(rollups.nearest_sampled(reader.run, between), steps)
+    return np.unique(np.concatenate([steps[:_FIRST], quick, steps[-_LAST:]]))
+
+
+def _by_name(table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
+    table = table.sort_by("name")  # stable, so each name's rows keep their order
+    for first, end in _runs(table, "name"):
+        yield table["name"][first].as_py(), table.slice(first, end - first)
+
+
+def _runs(table: pa.Table, *keys: str) -> Iterator[tuple[int, int]]:
+    """Where each stretch of rows with equal keys starts and ends."""
+    if table.num_rows:
+        changes = [pc.not_equal(table[key][1:], table[key][:-1]).to_numpy() for key in keys]
+        bounds = [0, *(np.flatnonzero(np.any(changes, axis=0)) + 1).tolist(), table.num_rows]
+        yield from pairwise(bounds)

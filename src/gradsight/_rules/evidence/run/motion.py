@@ -1,0 +1,94 @@
+"""How far the weights move, and how the gradient is spread over the layers."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gradsight._core.observer import MANUAL
+from gradsight._core.tensors import Array
+from gradsight._rules.evidence.run.history import Curve, History
+
+# Smaller weights are measured against this, the smallest usual initialisation.
+_LEAST_SCALE = 0.01
+
+# The first recorded steps, before the weights settle, and the fewest that show a habit.
+OPENING, FEWEST = 32, 3
+# An L2 penalty's gradient has a cosine of 1 with its weight, and an L1 penalty's about 0.8.
+ALONG_WEIGHT = 0.7
+
+
+def matrices(history: History) -> list[str]:
+    """The weights that mix their inputs, or all if there is none. Biases have no natural scale."""
+    names = history.names("weight")
+    return [name for name in names if len(history.shape(name) or ()) > 1] or names
+
+
+def grid(history: History, names: Sequence[str], kind: str, column: str) -> Array:
+    """A row a name, a column for each of `history.steps`. NaN where absent or not finite."""
+    values = np.full((len(names), len(history.steps)), np.nan)
+    for row, name in zip(values, names, strict=True):
+        if (series := history.series(name, kind)) is not None:
+            known = np.where(series.is_finite, getattr(series, column), np.nan)
+            row[np.searchsorted(history.steps, series.steps)] = known
+    return values
+
+
+def over(reduce: Callable[..., Array], values: Array, axis: int = 0) -> Array:
+    """One of NumPy's `nan` reductions, which gives NaN quietly where there is nothing."""
+    if not values.shape[axis]:
+        return np.full(np.delete(values.shape, axis), np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return reduce(values, axis=axis)
+
+
+def typical(values: Array) -> float:
+    return float(over(np.nanmedian, values))
+
+
+def strides(history: History) -> Array:
+    """The `grid` of each matrix's update as a share of its size."""
+    names = matrices(history)
+    sizes = grid(history, names, "weight", "rms")
+    # What starts at 0 has no scale but the one that it takes on.
+    least = np.where(sizes[:, :1] == 0, over(np.nanmedian, sizes, axis=1)[:, None], 0)
+    sizes = np.maximum(sizes, np.maximum(least, _LEAST_SCALE))
+    shares: Array = grid(history, names, "update", "rms") / sizes
+    return shares
+
+
+def stride(history: History, reduce: Callable[..., Array]) -> Curve:
+    """`strides` reduced over the matrices, at the steps where it is known."""
+    values = over(reduce, strides(history))
+    known = np.isfinite(values)
+    return Curve(history.steps[known], values[known])
+
+
+def is_warming_up(history: History) -> bool:
+    """Whether the rate is at its highest at the end, and still rising."""
+    rates = history.scalar("learning_rate").values
+    return len(rates) > 2 and bool(rates.max() == rates[-1] > rates[len(rates) * 3 // 4 - 1])
+
+
+def layers(history: History) -> list[str]:
+    """The outputs of the layers that own a matrix and get a gradient, in forward order."""
+    owners = {history.facts(name).get("layer") for name in matrices(history)}
+    names = history.names("activation_grad")
+    chosen: dict[str, str] = {}
+    for name in names:
+        stem, _, part = name.partition(":")
+        if stem in owners and (stem not in chosen or part == "logits"):
+            chosen[stem] = name
+    # A graph's ops belong to no layer.
+    return list(chosen.values()) or [name for name in names if not name.startswith(":")]
+
+
+def at_rate(history: History) -> str:
+    rates = history.scalar("learning_rate").values
+    return f", at a learning rate of up to {rates.max():.3g}" if len(rates) else ""
+
+
+def rate_argument(history: History) -> str:
+    name = history.by_framework("learning_rate=", torch="lr=", graph="learning_rate=")
+    return f"the optimizer's {name}" if history.optimizer != MANUAL else "the step size"

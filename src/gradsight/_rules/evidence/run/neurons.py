@@ -1,0 +1,131 @@
+"""The neurons of one kind of activation function, and a finding about those that are stuck."""
+
+from collections.abc import Set
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsight._core.errors import listing
+from gradsight._core.findings import Finding, Severity
+from gradsight._core.tensors import TARGET, Array
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.progress import progress
+from gradsight._rules.evidence.run.wiring import Wiring
+
+# Neurons are judged on the last recorded steps. With fewer, a rarely active one looks dead.
+FEWEST_STEPS, WINDOW = 8, 24
+# Healthy layers lose up to half their neurons, most of all on inputs of few dimensions. Beyond
+# MANY it is worth knowing, and beyond MOST little of the layer is left.
+MANY, MOST = 0.6, 0.85
+
+RECTIFIERS = frozenset({"relu", "relu6"})
+
+
+class StuckLayer(NamedTuple):
+    name: str
+    function: str
+    stuck: int
+    width: int
+    onset: int
+
+    @property
+    def share(self) -> float:
+        return self.stuck / self.width
+
+
+def starts_dead(history: History) -> bool:
+    """Whether a whole layer is off from the first step, which leaves others no gradient."""
+    wiring = Wiring(history)
+    for name in candidates_for(history, wiring, RECTIFIERS):
+        values = wiring.values(name)
+        if values.max.max() <= 0 and values.count[0] > 1:
+            return True
+    return False
+
+
+def last_steps(history: History, code: str) -> Array:
+    """The last steps before anything went non-finite."""
+    loss = history.scalar("loss")
+    steps = np.setdiff1d(history.steps, loss.steps[~np.isfinite(loss.values)])
+    if not history.names("activation"):
+        history.skip(code, "no activation is recorded")
+    elif len(steps) < FEWEST_STEPS:
+        history.skip(code, f"needs {FEWEST_STEPS} recorded steps")
+        return steps[:0]
+    return steps[-min(WINDOW, max(len(steps) // 2, FEWEST_STEPS)) :]
+
+
+def candidates_for(history: History, wiring: Wiring, functions: Set[str]) -> dict[str, str]:
+    """Each such function's output, or its input where PyTorch applies it outside a module."""
+    found: dict[str, str] = {}
+    seen = set()
+    in_loss = set(wiring.ends(TARGET))
+    for name in wiring.names:
+        if in_loss.intersection(wiring.sources(name)):
+            in_loss.add(name)
+        function = "tanh" if _is_bounded_rnn(wiring, name) else wiring.function(name)
+        if is_input_of(history, name, functions):
+            function = history.facts(name)["then"]
+            if any(wiring.function(user) == function for user in wiring.users[name]):
+                continue
+        if function and function in functions and name not in in_loss:
+            values = wiring.values(name)
+            mark = values.count.tobytes(), values.norm.tobytes()  # a container repeats its last
+            if mark not in seen or (wiring.weights[name] and not values.norm.any()):
+                found[name] = function
+            seen.add(mark)
+    return found
+
+
+def is_input_of(history: History, name: str, functions: Set[str]) -> bool:
+    facts = history.facts(name)
+    return facts.get("then") in functions and facts.get("activation") not in functions
+
+
+def _is_bounded_rnn(wiring: Wiring, name: str) -> bool:
+    """PyTorch's recurrent modules do not name their function."""
+    if wiring.type(name) not in ("RNN", "GRU", "RNNCell", "GRUCell") or wiring.function(name):
+        return False
+    values = wiring.values(name)
+    return bool(-1 <= values.min.min() < 0 and values.max.max() <= 1)
+
+
+def onset_of(steps: Array, is_stuck: Array) -> int:
+    """The step since which it has been so."""
+    free = np.flatnonzero(~is_stuck)
+    return int(steps[min(free[-1] + 1, len(steps) - 1)] if len(free) else steps[0])
+
+
+def first_of_worst(layers: list[StuckLayer]) -> StuckLayer:
+    return next((layer for layer in layers if layer.share >= MOST), layers[0])
+
+
+def finding_for(
+    history: History, layers: list[StuckLayer], code: str, state: str, fix: str
+) -> Finding:
+    worst, went = first_of_worst(layers), progress(history)
+    # Healthy training also ends with idle neurons, but does not begin with them.
+    is_born_so = worst.onset == history.steps[0]
+    severity: Severity = "note"
+    if worst.share == 1 and code == "dead-neurons" and not went.trains_well:
+        severity = went.severity
+    elif went.has_rivals or (went.began_trained and not went.has_failed):
+        severity = "note"  # a flat loss says nothing against them
+    elif worst.share >= MOST:
+        severity = went.severity if is_born_so else went.symptom_severity
+    elif went.is_guessing or went.outcome == "diverged":
+        severity = "warning"
+    elif is_born_so and not went.trains_well and worst.share > 0.5 + worst.width**-0.5:
+        severity = "warning"  # more than chance, which may switch off half
+    others = [layer.name for layer in layers if layer is not worst]
+    return Finding(
+        code,
+        severity,
+        worst.name,
+        f"In the last recorded steps, {worst.stuck} of the {worst.width} {worst.function} neurons "
+        f"of {worst.name!r} {state}."
+        + f" So did most of {listing(others)}." * bool(others)
+        + f" {went}",
+        fix,
+        worst.onset,
+    )

@@ -1,0 +1,75 @@
+"""How the gradient's size changes on its way back, through layers and through time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsight._core.tensors import Array
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.motion import grid, layers, over
+from gradsight._stats.profile import Profile
+from gradsight._stats.reach import Reach, reach
+
+# A sound initialisation keeps the gradient's norm within about tenfold from end to end.
+GROWN, FADED = 30, 200
+# Depth compounds. If one layer makes this share of the change, it is a gate, a normalisation or a
+# head that starts near zero.
+_ONE_LAYER = 0.75
+OPENING = 8
+
+
+class _Slope(NamedTuple):
+    """The gradient's norm from the last layer back to the first."""
+
+    names: list[str]
+    norms: Array
+
+    @property
+    def factor(self) -> float:
+        """1 unless the change builds up over several layers."""
+        hops = np.diff(np.log(self.norms))
+        if len(hops) < 2 or (hops / hops.sum()).max() > _ONE_LAYER:
+            return 1.0
+        return float(self.norms[-1] / self.norms[0])
+
+    def __str__(self) -> str:
+        change = np.log10(self.norms / self.norms[0]) * np.sign(np.log(self.factor))
+        return (
+            f"Its norm is {self.norms[0]:.2g} at {self.names[0]!r} and {self.norms[-1]:.2g} at "
+            f"{self.names[-1]!r}, and is tenfold off by {self.names[(change >= 1).argmax()]!r}."
+        )
+
+
+def has_gradients(history: History, code: str) -> bool:
+    if not (found := bool(history.names("activation_grad") or history.names("state_grad"))):
+        history.skip(code, "no layer's gradient was recorded")
+    return found
+
+
+def slope_of(history: History, steps: slice) -> _Slope:
+    names = layers(history)[::-1]
+    norms = over(np.nanmedian, grid(history, names, "activation_grad", "norm")[:, steps], axis=1)
+    return _Slope([n for n, norm in zip(names, norms, strict=True) if norm > 0], norms[norms > 0])
+
+
+def reaches_in_time(history: History, steps: Array) -> dict[str, list[tuple[int, Reach, int]]]:
+    """By state: the step, what became of the gradient, and the sequence's length."""
+    if not history.names("state_grad"):
+        return {}
+    found: dict[str, list[tuple[int, Reach, int]]] = {}
+    for name, rows in history.rows("state_grad", ["time_index", "time_norm"], steps).items():
+        backwards = bool(history.facts(name).get("backwards"))
+        for row in rows:
+            if row["time_norm"] is not None:
+                profile = Profile(row["time_index"], row["time_norm"])
+                entry = row["step"], reach(profile, backwards), len(profile.time)
+                found.setdefault(name, []).append(entry)
+    return found
+
+
+def initialiser(history: History) -> str:
+    return history.by_framework(
+        'with kernel_initializer="he_normal"',
+        torch="with torch.nn.init.kaiming_normal_",
+        graph="with tf.compat.v1.variance_scaling_initializer(2.0)",
+    )

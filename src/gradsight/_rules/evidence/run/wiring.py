@@ -1,0 +1,85 @@
+"""The model's layers and what joins them, as far as a run tells."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradsight._core.tensors import Array
+from gradsight._rules.evidence.run.history import History, Series
+
+_END = re.compile(r":(input|output|target)(?=$|[:#])")
+_RESHAPES = frozenset({"Flatten", "Unflatten", "Reshape", "Squeeze", "ExpandDims", "Identity"})
+
+
+class Wiring:
+    """Outside sessions, an op between two layers hides that they are joined."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self.names = history.names("activation")
+        self._known = set(self.names)
+        self.users: dict[str, list[str]] = defaultdict(list)
+        self.weights: dict[str, list[str]] = defaultdict(list)
+        for name in self.names:
+            for source in self.sources(name):
+                self.users[source].append(name)
+        for weight in history.names("weight"):
+            self.weights[history.facts(weight).get("layer", "")].append(weight)
+
+    def ends(self, role: str) -> list[str]:
+        """The models' inputs, outputs or targets, given INPUT, OUTPUT or TARGET."""
+        return [name for name in self.names if role_of(name) == role]
+
+    def sources(self, name: str) -> list[str]:
+        inputs = self._history.facts(name).get("inputs", ())
+        return [each for each in dict.fromkeys(inputs) if each in self._known and each != name]
+
+    def type(self, name: str) -> str:
+        return str(self._history.facts(name).get("type", ""))
+
+    def function(self, name: str) -> str | None:
+        """The activation function that gave this tensor. Logits carry their layer's facts."""
+        function = self._history.facts(name).get("activation")
+        return "linear" if function and name.endswith(":logits") else function
+
+    def kernels(self, layer: str) -> list[str]:
+        return [name for name in self.weights[layer] if is_kernel(self._history, name)]
+
+    def values(self, name: str) -> Series:
+        series = self._history.series(name, "activation")
+        assert series is not None
+        return series
+
+    def is_reshape(self, name: str) -> bool:
+        return self.type(name) in _RESHAPES
+
+    def behind_reshapes(self, name: str) -> str:
+        for _ in self.names:
+            if not (self.is_reshape(name) and self.sources(name)):
+                break
+            name = self.sources(name)[0]
+        return name
+
+
+def role_of(name: str) -> str | None:
+    found = _END.search(name)
+    return found[0] if found else None
+
+
+def is_kernel(history: History, weight: str) -> bool:
+    return len(history.shape(weight) or ()) > 1
+
+
+def by_neuron(
+    history: History, kind: str, columns: Sequence[str], steps: Array, names: Sequence[str]
+) -> dict[str, Array]:
+    """For each name an array of (column, step, neuron), where its width is steady."""
+    found = {}
+    wanted = [f"neuron_{column}" for column in columns]
+    for name, rows in history.rows(kind, wanted, steps, names).items() if names else ():
+        widths = {np.shape(row[wanted[0]]) for row in rows}
+        if len(widths) == 1 and widths != {()}:
+            found[name] = np.array([[row[column] for row in rows] for column in wanted], float)
+    return found

@@ -1,0 +1,59 @@
+"""Applies every rule to each optimizer's part of a run, and makes one report."""
+
+from collections.abc import Set
+from dataclasses import replace
+
+from gradsight._core.findings import SEVERITIES, Finding, Report
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.run.progress import FEWEST_STEPS
+from gradsight._rules.registry import RULES, in_order
+from gradsight._store.reader import Reader
+
+
+def report_on(reader: Reader, ignore: Set[str] = frozenset()) -> Report:
+    description = reader.description()
+    optimizers = [reader.optimizer] if reader.optimizer else list(description.first_steps)
+    findings: dict[tuple[str, str | None], Finding] = {}
+    unchecked = [] if optimizers else ["all: the run has no training step yet"]
+    for optimizer in optimizers:
+        history = History(reader.of(optimizer), description)
+        found, reasons = _judge(history, ignore), history.unchecked
+        if len(optimizers) > 1:
+            found = [replace(f, message=f"Under {optimizer}: {f.message}") for f in found]
+            reasons = [f"{reason} ({optimizer})" for reason in reasons]
+        for finding in found:  # two optimizers may share a forward pass, and so a fault
+            findings.setdefault((finding.code, finding.name), finding)
+        unchecked += reasons
+    return Report(findings.values(), unchecked)
+
+
+def _judge(history: History, ignore: Set[str]) -> list[Finding]:
+    """Causes first. What could not be judged is added to the history."""
+    if (steps := max(len(history.scalar("loss").steps), len(history.recorded))) < FEWEST_STEPS:
+        history.skip("all", f"{steps} steps are too few to call a run healthy")
+    found = [f for form in in_order(lambda rule: rule.for_run, ignore) for f in form.apply(history)]
+    findings: list[Finding] = []
+    for new in sorted(found, key=lambda f: not RULES[f.code].comes_first(f)):
+        place = next((i for i, cause in enumerate(findings) if _explains(cause, new)), None)
+        if place is None:
+            findings.append(new)
+        else:
+            findings[place] = _absorbed(findings[place], new)
+    return findings
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    rule = RULES[symptom.code]
+    is_symptom = rule.is_explained_by(RULES[cause.code])
+    if cause.severity != "note":
+        return is_symptom or rule.symptom == "any"
+    return is_symptom and rule.is_damage and (symptom.step or 0) > (cause.step or 0)
+
+
+def _absorbed(cause: Finding, symptom: Finding) -> Finding:
+    cause = replace(cause, severity=min(cause.severity, symptom.severity, key=SEVERITIES.index))
+    if symptom.severity == "note" or symptom.code == cause.code or RULES[symptom.code].misleads:
+        return cause
+    place = f" in {symptom.name!r}" if symptom.name else ""
+    when = "" if symptom.step is None else f" from step {symptom.step}"
+    return replace(cause, message=f"{cause.message} It also explains {symptom.code}{place}{when}.")
