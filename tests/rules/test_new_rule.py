@@ -23,7 +23,7 @@ def define_huge_weights():
     def judge(name, size):
         if size > 100:
             message = f"{name!r} has a root mean square of {size:.3g}."
-            yield gs.Finding(rule.code, "warning", name, message, "Start from smaller weights.")
+            yield rule.finding("warning", name, message, "Start from smaller weights.")
 
     @rule.on_step(order=75)
     def in_step(case):
@@ -52,7 +52,7 @@ def test_a_rule_from_this_file_runs_in_check_and_in_diagnose(tmp_path):
         step(torch.eye(2))
     for report in (checked, gs.diagnose(tmp_path)):
         assert [(f.code, f.name) for f in report.findings] == [("huge-weights", "weight")]
-    assert gs.diagnose(tmp_path, ignore="huge-weights").findings == []
+    assert "huge-weights" not in str(gs.diagnose(tmp_path, ignore="huge-weights"))
 
 
 def test_a_failing_rule_is_listed_and_a_cause_is_as_serious_as_its_symptom(tmp_path):

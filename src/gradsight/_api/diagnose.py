@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+from gradsight._adapters.stored_facts import read_facts
 from gradsight._api.load import load
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
@@ -26,4 +27,4 @@ def diagnose(
             "pass watcher.dir. To test a model without training it, use gs.check."
         )
     run = run_or_dir if isinstance(run_or_dir, Run) else load(run_or_dir)
-    return report_on(run._reader, as_codes(ignore))
+    return report_on(run._reader, read_facts, as_codes(ignore))

@@ -153,7 +153,8 @@ class StepAssembler:
             if draft is not None and last.ops and self.observer.wants_ops():
                 with self.observer.guard("listing a step's ops"):
                     ops = last.ops()
-                    ops.traits = self.framework
+                    for each in (ops, ops.outline or ops):
+                        each.traits = self.framework
                     self.observer.on_ops(ops, last.again)
         optimizer, step = self._counter.advance(last.optimizer)
         self.recorded_last, self._logged = draft is not None, set()

@@ -36,6 +36,7 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
 
     Arguments after SCRIPT go to the script, and its exit status is this command's.
     """
+    from gradsight._adapters.stored_facts import read_facts
     from gradsight._api.watch import is_first_rank, watch_program
     from gradsight._export.layer_table import layer_table
     from gradsight._export.terminal import print_table
@@ -58,7 +59,7 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
             click.echo()
             print_table(layer_table(reader), repeat_warnings=False)
             click.echo()
-            print_report(report_on(reader))
+            print_report(report_on(reader, read_facts))
 
     with ExitStack() as on_failure:
         on_failure.enter_context(watcher)

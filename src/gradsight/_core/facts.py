@@ -83,7 +83,11 @@ class Facts:
 
     stored: Mapping[str, Mapping[str, Any]]
     framework: Framework = field(default_factory=Framework)
+    _read: dict[tuple[str, type], Any] = field(default_factory=dict, repr=False)
 
     def of(self, name: str, kind: type[F]) -> F:
-        known = self.stored.get(name, {})
-        return kind(**{each.name: known[each.name] for each in fields(kind) if each.name in known})
+        if (name, kind) not in self._read:
+            known = self.stored.get(name, {})
+            own = {each.name: known[each.name] for each in fields(kind) if each.name in known}
+            self._read[name, kind] = kind(**own)
+        return self._read[name, kind]

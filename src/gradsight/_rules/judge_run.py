@@ -1,8 +1,12 @@
 """Applies every rule to each optimizer's part of a run, and makes one report."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import replace
+from typing import Any
 
+from gradsight._core.facts import (
+    Facts,
+)
 from gradsight._core.findings import SEVERITIES, Finding, Report
 from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import FEWEST_STEPS
@@ -10,13 +14,16 @@ from gradsight._rules.registry import RULES, in_order
 from gradsight._store.reader import Reader
 
 
-def report_on(reader: Reader, ignore: Set[str] = frozenset()) -> Report:
+def report_on(
+    reader: Reader, read_facts: Callable[[Any], Facts], ignore: Set[str] = frozenset()
+) -> Report:
+    """`read_facts` makes typed facts of the stored ones, which only the adapters know how to do."""
     description = reader.description()
     optimizers = [reader.optimizer] if reader.optimizer else list(description.first_steps)
     findings: dict[tuple[str, str | None], Finding] = {}
     unchecked = [] if optimizers else ["all: the run has no training step yet"]
     for optimizer in optimizers:
-        history = History(reader.of(optimizer), description)
+        history = History(reader.of(optimizer), description, read_facts(description.facts))
         found, reasons = _judge(history, ignore), history.unchecked
         if len(optimizers) > 1:
             found = [replace(f, message=f"Under {optimizer}: {f.message}") for f in found]

@@ -68,6 +68,10 @@ class Rule:
         """Decorates a function from a `History` to findings, for `diagnose`."""
         return self._adding(self.for_run, order)
 
+    def finding(self, *parts: Any, **where: Any) -> Finding:
+        """One of this code, from a `Finding`'s other fields."""
+        return Finding(self.code, *parts, **where)
+
     def is_explained_by(self, cause: "Rule") -> bool:
         kinds = SYMPTOMS[SYMPTOMS.index(self.symptom) :] if self.symptom else ()
         return not {self.code, *kinds}.isdisjoint(cause.explains)

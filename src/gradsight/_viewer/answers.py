@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 import pyarrow.compute as pc
 
+from gradsight._adapters.stored_facts import read_facts
 from gradsight._core.errors import GradsightError, listing, nearest
 from gradsight._rules.judge_run import report_on
 from gradsight._store import layout
@@ -92,7 +93,7 @@ class Answers:
         }
 
     def _judge(self) -> Answer:
-        report = report_on(self._reader)
+        report = report_on(self._reader, read_facts)
         known = layers(self._reader.description())
         homes = {name: layer for layer, members in known.items() for name, _ in members.series}
         homes |= {layer: layer for layer in known}

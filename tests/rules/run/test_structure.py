@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from gradsight._adapters.stored_facts import read_facts
 from gradsight._core.launch import Launch
 from gradsight._recording.recorder import Recorder
 from gradsight._rules.codes.saturated_neurons import _slope
@@ -37,7 +38,7 @@ def history_of(dir, tensors, facts, steps=12, loss=lambda step: 1 - step / 50, *
             drawn = tensors(step, np.random.default_rng(step))
             recording.step(drawn, loss=loss(step), **scalars)
     reader = Reader(dir, "adam")
-    return History(reader, reader.description())
+    return History(reader, reader.description(), read_facts(reader.description().facts))
 
 
 def findings_of(history):

@@ -32,7 +32,7 @@ def in_step(case: Case) -> Iterator[Finding]:
     lengths = Counter(flow.shape(each)[0] for each in batches)
     count = max((flow.shape(each)[0] for each in features), key=lambda length: lengths[length])
     if count < 2:
-        case.skip("batch-mixing", "the batch has only one example")
+        case.skip(RULE.code, "the batch has only one example")
         return
     predictions = _predictions(flow, count)
     if softmax := _bypassed_over_batch(flow, predictions, count):
@@ -41,7 +41,7 @@ def in_step(case: Case) -> Iterator[Finding]:
     trial = Trial(case, flow, features, axis=0, count=count)
     mixed = trial.mixed(predictions)
     if not trial.moved:
-        case.skip("batch-mixing", "no prediction moved when the examples were changed")
+        case.skip(RULE.code, "no prediction moved when the examples were changed")
     if not mixed or _has_adjacency(flow, count):
         return
     # Time may come first, or the examples may be columns.
@@ -69,8 +69,7 @@ def _entries(flow: Dataflow) -> list[str]:
 
 def _finding(flow: Dataflow, op: Op, evidence: str) -> Finding:
     source = next(each for each in op.inputs if each in flow.data)
-    return Finding(
-        "batch-mixing",
+    return RULE.finding(
         "error" if op.role == "copy" else "warning",
         op.name,
         f"One example's output depends on the others in its batch. {evidence} They first mix in "

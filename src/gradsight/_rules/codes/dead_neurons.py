@@ -26,8 +26,6 @@ from gradsight._rules.registry import Rule
 
 RULE = Rule("dead-neurons", symptom="stuck", explains=["fading"], is_damage=True)
 
-_LEAKY = {"torch": "nn.LeakyReLU or nn.GELU", "keras": "'leaky_relu' or 'gelu'"}
-
 
 @RULE.on_run(150)
 def in_run(history: History) -> Iterator[Finding]:
@@ -42,7 +40,7 @@ def in_run(history: History) -> Iterator[Finding]:
         layers,
         "dead-neurons",
         "gave 0 for every example, and so passed no gradient",
-        f"{cure} With {_LEAKY.get(history.framework, 'tf.nn.leaky_relu')} a neuron can come back. "
+        f"{cure} With {history.wording.leaky_activation} a neuron can come back. "
         "A model's last layer seldom needs a relu.",
     )
 

@@ -12,7 +12,6 @@ from gradsight._rules.evidence.run.propagation import (
     GROWN,
     OPENING,
     has_gradients,
-    initialiser,
     reaches_in_time,
     slope_of,
 )
@@ -31,11 +30,7 @@ def in_run(history: History) -> Iterator[Finding]:
     if not has_gradients(history, "exploding-gradients"):
         return
     went, slope, first = progress(history), slope_of(history, slice(1)), int(history.steps[0])
-    clip = history.by_framework(
-        "give the optimizer global_clipnorm=1.0",
-        torch="call torch.nn.utils.clip_grad_norm_(parameters, 1.0) before each step",
-        graph="pass the gradients through tf.clip_by_global_norm",
-    )
+    clip = history.wording.clip_gradients
     steps, sizes = stride(history, np.nanmedian)
     is_calm = typical(sizes[:OPENING]) < _CALM
     suspects = history.steps[:1]
@@ -47,8 +42,7 @@ def in_run(history: History) -> Iterator[Finding]:
             if (growth := found.growth or 0) > max(_GROWN_IN_TIME, 2 * length):
                 # From a wild start the loss falls a long way, and still is no good.
                 is_harmless = went.trains_well and went.last < (went.guess or np.inf) / 2
-                yield Finding(
-                    "exploding-gradients",
+                yield RULE.finding(
                     "note" if is_harmless else went.severity,
                     name,
                     f"The gradient grows {growth:.3g}-fold on its way back through time in "
@@ -61,15 +55,14 @@ def in_run(history: History) -> Iterator[Finding]:
     if slope.factor > GROWN:
         output = grid(history, slope.names[:2], "activation", "rms")[:, 0].max()
         is_huge = output > _HUGE_OUTPUT
-        yield Finding(
-            "exploding-gradients",
+        yield RULE.finding(
             went.severity if is_huge else went.symptom_severity,
             slope.names[-1],
             f"Before any update, the gradient grows {slope.factor:.3g}-fold on its way back "
             f"through {len(slope.names)} layers. {slope}"
             + f" The last layers' outputs are of size {output:.2g}." * bool(is_huge)
             + f" {went}",
-            f"Start from smaller weights, {initialiser(history)}, or add normalisation layers. "
-            f"Also {clip}.",
+            f"Start from smaller weights, {history.wording.he_initializer}, or add normalisation "
+            f"layers. Also {clip}.",
             first,
         )

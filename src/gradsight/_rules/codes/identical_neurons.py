@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradsight._core.errors import listing
+from gradsight._core.facts import WeightFacts
 from gradsight._core.findings import Finding
 from gradsight._core.snapshot import Snapshot
 from gradsight._rules.evidence.run.history import History
@@ -29,15 +30,10 @@ _EQUAL_STATISTICS = 1e-4
 _FEWEST_STEPS = 8
 # Rounding may part the neurons in the end. Equal for this many recorded steps, they have lost time.
 _LONG = 48
-_RANDOM = {
-    "keras": "Leave kernel_initializer at its default, or use 'he_normal'.",
-    "torch": "Keep the modules' own initialisation, or use nn.init.kaiming_normal_.",
-}
 
 
 @RULE.on_step(70)
 def in_step(case: Case) -> Iterator[Finding]:
-    axis = 0 if case.framework == "torch" else -1
     kernels = [
         name
         for name in trained(case)
@@ -45,10 +41,16 @@ def in_step(case: Case) -> Iterator[Finding]:
         and not case.ops.weights[name].is_restricted
         and any(op.role in _MIXING for op in users(case.ops, name, ("copy", "move")))
     ]
-    names, steps = lasting(case, kernels, lambda step, name: _all_have_twins(step, name, axis))
+
+    def is_symmetric(step: Snapshot, name: str) -> bool:
+        axis = case.facts.of(name, WeightFacts).unit_axis
+        return any(
+            _all_have_twins(step, name, each) for each in ((0, -1) if axis is None else [axis])
+        )
+
+    names, steps = lasting(case, kernels, is_symmetric)
     if names:
-        yield Finding(
-            "identical-neurons",
+        yield RULE.finding(
             "error",
             names[0],
             f"The neurons of {listing(names)} have equal weights and get equal gradients "
@@ -78,10 +80,10 @@ def in_run(history: History) -> Iterator[Finding]:
     if not constant:
         return
     if len(history.steps) < _FEWEST_STEPS:
-        history.skip("identical-neurons", f"needs {_FEWEST_STEPS} recorded steps")
+        history.skip(RULE.code, f"needs {_FEWEST_STEPS} recorded steps")
         return
     wiring, steps = Wiring(history), history.steps[:_LONG]
-    layers = {history.facts(name).get("layer", ""): name for name in reversed(constant)}
+    layers = {(history.weight(name).layer or ""): name for name in reversed(constant)}
     neurons = by_neuron(history, "activation", ["mean", "rms"], steps[-2:], list(layers))
     equal = [
         name
@@ -106,20 +108,19 @@ def in_run(history: History) -> Iterator[Finding]:
         return
     weight = history.series(first, "weight")
     assert weight is not None
-    yield Finding(
-        "identical-neurons",
+    yield RULE.finding(
         "error" if not progress(history).trains_well else "warning",
         first,
         f"Every element of {first!r} starts at {weight.min[0]:.3g}. {evidence} {progress(history)}",
         "Initialise the weights at random, not with zeros or a constant. "
-        + _RANDOM.get(history.framework, "Draw them with a deviation of about 1 / sqrt(inputs)."),
+        + history.wording.initialise_at_random,
         int(weight.steps[0]),
     )
 
 
 def _starts_constant(history: History, name: str) -> bool:
     weight = history.series(name, "weight")
-    if weight is None or history.facts(name).get("restricted"):
+    if weight is None or history.weight(name).restricted:
         return False
     return bool(weight.count[0] > 1 and weight.min[0] == weight.max[0])
 

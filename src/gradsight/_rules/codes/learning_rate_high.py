@@ -42,15 +42,14 @@ def in_run(history: History) -> Iterator[Finding]:
     went = progress(history)
     largest, usual = stride(history, np.nanmax), stride(history, np.nanmedian)
     if not len(largest.steps) or not len(went.curve.steps):
-        history.skip("learning-rate-high", "it takes the loss and the updates")
+        history.skip(RULE.code, "it takes the loss and the updates")
         return
     if (sign := _overshoot(went, largest, usual)) is None:
         return
     began, peak = sign.step, largest.values.max()
     severity: Severity = went.severity if went.has_failed or sign.is_harmful else "note"
     upto = strides(history)[:, : np.searchsorted(history.steps, began) + 1]
-    yield Finding(
-        "learning-rate-high",
+    yield RULE.finding(
         severity,
         matrices(history)[int(np.nan_to_num(over(np.nanmax, upto, axis=1)).argmax())],
         f"{sign.evidence} One update was {peak:.2g} times the size of its weights, and the typical "

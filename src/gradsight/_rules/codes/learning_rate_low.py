@@ -25,7 +25,7 @@ _SHORT_PATH = 0.3  # all updates laid end to end, as a share of the weights
 def in_run(history: History) -> Iterator[Finding]:
     went, (steps, sizes) = progress(history), stride(history, np.nanmax)
     if went.outcome == "unknown" or not len(steps):
-        history.skip("learning-rate-low", f"it takes the updates and {FEWEST_STEPS} losses")
+        history.skip(RULE.code, f"it takes the updates and {FEWEST_STEPS} losses")
         return
     if went.outcome == "diverged" or went.began_trained or not sizes.any():
         return
@@ -36,11 +36,10 @@ def in_run(history: History) -> Iterator[Finding]:
         return
     rates = history.scalar("learning_rate").values
     if is_warming_up(history):
-        history.skip("learning-rate-low", "the rate is still warming up")
+        history.skip(RULE.code, "the rate is still warming up")
         return
     has_decayed = len(rates) > 0 and rates[-1] < rates.max() / 100
-    yield Finding(
-        "learning-rate-low",
+    yield RULE.finding(
         went.severity if went.guess else "note",  # or else it may have been trained before
         None,
         f"Even the fastest weights change by only {mean:.2g} of their size a step"

@@ -58,12 +58,6 @@ _ZERO_CAUSES: dict[Role, tuple[str, str]] = {
 # An L2 penalty's gradient is the weight times a number. Rounding takes 1e-15 off their cosine, and
 # a data term even 1e-5 times as large takes more than this.
 _PARALLEL = 1e-11
-_BREAKS = {
-    "torch": ".detach(), .item(), .numpy(), torch.tensor(x), no_grad, argmax or round",
-    "keras": "stop_gradient, argmax, round, a cast to integers or a NumPy call",
-    "tensorflow": "stop_gradient, .numpy(), argmax, round, a cast, or work outside the tape",
-    "tf.compat.v1": "stop_gradient, py_func, argmax, round or a cast to integers",
-}
 
 
 @RULE.on_step(80)
@@ -86,8 +80,7 @@ def missing_gradients(case: Case) -> Iterator[Finding]:
         gets = "only a penalty's gradient" if by_any.issuperset(names) else "no gradient"
         message = f"{listing(names)} get{'s' * (len(names) == 1)} {gets}: {found.cause}"
         is_meant = _is_target(case, found, names, cut_off)
-        yield Finding(
-            "no-gradient",
+        yield RULE.finding(
             "note" if is_meant else "error",
             names[0],
             message + " This looks like a target network." * is_meant,
@@ -109,7 +102,7 @@ def idle_models(case: Case) -> Iterator[Finding]:
         found = find_break(ops, names[0], ops.losses)
         message = f"This step does not train the model of {listing(names)}: {found.cause}"
         fix = f"Nothing, if another step trains it or it is meant to stay. Otherwise: {found.fix}"
-        yield Finding("no-gradient", "note", names[0], message, fix, source=found.source)
+        yield RULE.finding("note", names[0], message, fix, source=found.source)
 
 
 def _withheld(ops: OpGraph, name: str) -> Break:
@@ -118,10 +111,7 @@ def _withheld(ops: OpGraph, name: str) -> Break:
         cause = f"the custom gradient of {mention(op)} may return None for it."
         return Break(cause, "Return a gradient for each argument and variable.", op.source)
     return Break(
-        "the optimizer was given None in its place.",
-        "Call zero_grad() before backward(), and not between it and step()."
-        if ops.framework == "torch"
-        else "See that the tape watches it, and that gradients and variables are paired in order.",
+        "the optimizer was given None in its place.", ops.traits.wording.hand_over_gradient
     )
 
 
@@ -160,7 +150,7 @@ def zero_gradients(case: Case) -> Iterator[Finding]:
     names, steps = lasting(case, suspects, is_starved)
     if waiting := [name for name in names if _awaits_a_zero_weight(steps[-1], name)]:
         reason = "wait for a zero-initialised weight to move, which it did not in the steps seen"
-        case.skip("no-gradient", f"the zero gradients of {listing(waiting)} {reason}")
+        case.skip(RULE.code, f"the zero gradients of {listing(waiting)} {reason}")
     if not (names := [name for name in names if name not in waiting]):
         return
     op = where_it_vanishes(ops, names[0])
@@ -171,8 +161,7 @@ def zero_gradients(case: Case) -> Iterator[Finding]:
     aside = "" if penalised.isdisjoint(names) else ", a penalty's aside,"
     # A margin that every example meets, or an exact fit, leaves nothing to learn from this batch.
     is_fitted = case.first.loss == 0 and op is not None and op.role in ("relu", "clip", "square")
-    yield Finding(
-        "no-gradient",
+    yield RULE.finding(
         "note" if is_fitted or (case.first.loss == 0 and case.first.step > 0) else "error",
         names[0],
         f"The gradient of {listing(names)}{aside} is all zeros {span(steps)}.{cause}",
@@ -231,13 +220,12 @@ def _awaits_a_zero_weight(step: Snapshot, name: str) -> bool:
 @RULE.on_run(80)
 def in_run(history: History) -> Iterator[Finding]:
     if not history.names("weight_grad"):
-        history.skip("no-gradient", "no weight's gradient is recorded")
+        history.skip(RULE.code, "no weight's gradient is recorded")
         return
     if len(history.steps) < FEWEST_STEPS:
-        history.skip("no-gradient", f"needs {FEWEST_STEPS} recorded steps")
+        history.skip(RULE.code, f"needs {FEWEST_STEPS} recorded steps")
     wiring = Wiring(history)
-    facts = history.description.facts
-    lacks = {name: "no gradient" for name in facts if facts[name].get("cut_off")}
+    lacks = {name: "no gradient" for name in history.facts.stored if history.weight(name).cut_off}
     lacks |= {name: lack for name in trained_in_full(history) if (lack := _lack(history, name))}
     if "only zeros" in lacks.values():
         is_dead = starts_dead(history)
@@ -256,18 +244,18 @@ def in_run(history: History) -> Iterator[Finding]:
     message += _where_to_look(history, first, lacks)
     fix = (
         "Between these weights and the loss, look for "
-        f"{_BREAKS.get(history.framework, 'an op with no gradient')}, a factor of 0, or a layer "
+        f"{history.wording.gradient_breaks}, a factor of 0, or a layer "
         "whose result is not used. If they are not meant to train, freeze them."
     )
-    is_idle = all("recurrent_kernel" in name or "weight_hh" in name for name in lacks)
+    is_idle = all(history.weight(name).purpose == "recurrent" for name in lacks)
     if is_idle:
         fix = "A sequence of one step leaves them nothing to do. Look at the order of the axes."
     step = int((history.series(first, "weight") or history).steps[0])
-    yield Finding("no-gradient", "note" if is_idle else "error", first, message, fix, step)
+    yield RULE.finding("note" if is_idle else "error", first, message, fix, step)
 
 
 def _where_to_look(history: History, first: str, lacking: Collection[str]) -> str:
-    layer = history.facts(first).get("layer")
+    layer = history.weight(first).layer
     outputs = [*history.names("activation"), *history.names("state")]
     called = {*outputs, *(name.partition(":")[0] for name in outputs)}
     if layer and called and layer not in called:  # so it has no place in the forward order
@@ -307,9 +295,9 @@ def _moves_between_steps(history: History, name: str) -> bool:
 
 def _is_harmless_shift(history: History, wiring: Wiring, name: str) -> bool:
     """Whether it is a shift that makes no difference, as before batch norm or a softmax."""
-    if is_kernel(history, name) and "bias" not in name:
+    if is_kernel(history, name) and history.weight(name).purpose != "bias":
         return False
-    layer = history.facts(name).get("layer", "")
+    layer = history.weight(name).layer or ""
     arriving = history.series(layer, "activation_grad")
     has_fed_siblings = bool(layer) and any(is_fed(history, w) for w in wiring.weights[layer])
     return has_fed_siblings or bool(arriving and arriving.norm.any())

@@ -97,10 +97,10 @@ def _locate(step: Snapshot) -> Finding | None:
             loop = "the backward loop" if op.is_backward else "its loop"
             message += f" That is at iteration {iteration} of {loop}, counting from 0."
         message = f"{message} It reaches {what}."
-        return Finding("non-finite", "error", blamed.name, message, fix, step.step, blamed.source)
+        return RULE.finding("error", blamed.name, message, fix, step.step, blamed.source)
     message = f"NaN or Inf is in {what}, and no op that was seen made it."
     fix = _UPDATE_FIX if kind == "update" else _ANY_FIX
-    return Finding("non-finite", "error", victim, message, fix, step.step)
+    return RULE.finding("error", victim, message, fix, step.step)
 
 
 def _harmed(step: Snapshot) -> Iterator[tuple[str, str]]:
@@ -238,9 +238,9 @@ def in_run(history: History) -> Iterator[Finding]:
     if step is not None and (step > began or _is_inherited(history, row)):
         message += f" That is at step {step}; it arose at a step whose tensors were not recorded."
         fix += " Watch with every=1 to see where it arises."
-    call = history.by_framework("model, x, y", "train_step, *batch", "train_op, feed_dict=...")
+    call = history.wording.check_arguments
     fix += f" gs.check({call}) on the failing batch names the op and its line."
-    yield Finding("non-finite", "error", name, message + tally, fix, began)
+    yield RULE.finding("error", name, message + tally, fix, began)
 
 
 def _excused(history: History) -> list[int]:
@@ -277,7 +277,7 @@ def _first_row(history: History, step: int, is_loss_bad: bool) -> Row | None:
         if kind in _FORWARD:
             return (0 if row["name"].startswith((INPUT, TARGET)) else 2), place, 0
         if kind in _BACKWARD:
-            owner = places.get(history.facts(row["name"]).get("layer", ""), place)
+            owner = places.get((history.weight(row["name"]).layer or ""), place)
             return 3, -owner, _BACKWARD.index(kind)
         return (1 if kind == "weight" else 4), place, 0
 

@@ -50,15 +50,6 @@ _LEAST_WORKING_RATE = 1e-7
 _ROUNDING = 1e-7
 _USUAL_RATE = 1e-3  # where the run has none
 _PARTS = ("", ":logits", ":0")  # where a layer's gradient may be recorded
-_HAND_OVER = {
-    "torch": "Make the optimizer from model.parameters() after the last change to the model. To "
-    "freeze a weight, call requires_grad_(False).",
-    "tf.compat.v1": "Add them to var_list. To freeze a variable, make it with trainable=False.",
-}
-_HAND_OVER_ELSEWHERE = (
-    "Give model.trainable_variables, read after the model is built, to both the tape and the "
-    "optimizer. To freeze a layer, set trainable=False."
-)
 
 
 @RULE.on_step(90)
@@ -74,8 +65,7 @@ def left_out(case: Case) -> Iterator[Finding]:
         # A graph does not show whether a weight was left out, or was dropped for its None.
         custom = custom_gradient_after(ops, names[0])
         doubt = f" Or the custom gradient of {mention(custom)} returns None." if custom else ""
-        yield Finding(
-            "not-updated",
+        yield RULE.finding(
             "note" if mirror_the_trained(case, names) else severity,
             names[0],
             f"The loss has a gradient for {listing(names)}, which the optimizer does not hold."
@@ -101,13 +91,12 @@ def never_moving(case: Case) -> Iterator[Finding]:
         return
     rate, last_rate = (step.scalars.get("learning_rate") for step in (first, steps[-1]))
     if rate is not None and last_rate is not None and last_rate > rate:
-        case.skip("not-updated", f"{listing(names)} did not move yet, while the rate warms up")
+        case.skip(RULE.code, f"{listing(names)} did not move yet, while the rate warms up")
     elif len(steps) == 1 and all(is_zero(first, name, "update") for name in trained(case)):
-        case.skip("not-updated", f"nothing moved, as at the start of a warm-up, and {ONE_STEP}")
+        case.skip(RULE.code, f"nothing moved, as at the start of a warm-up, and {ONE_STEP}")
     else:
         is_rate = rate is not None and abs(rate) < _LEAST_WORKING_RATE
-        yield Finding(
-            "not-updated",
+        yield RULE.finding(
             "error",
             names[0],
             f"{listing(names)} had a gradient, yet stayed the same {span(steps)}."
@@ -129,17 +118,16 @@ def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
 @RULE.on_run(60)
 def in_run(history: History) -> Iterator[Finding]:
     if len(history.steps) < FEWEST_STEPS:
-        history.skip("not-updated", f"needs {FEWEST_STEPS} recorded steps")
+        history.skip(RULE.code, f"needs {FEWEST_STEPS} recorded steps")
         return
     if unheld := _unheld(history):
         is_backbone = _is_backbone(history, unheld)
-        yield Finding(
-            "not-updated",
+        yield RULE.finding(
             "note" if is_backbone else "error",
             unheld[0],
             f"No optimizer holds {listing(unheld)}, so they never move, though they are trainable."
             + " They look trained already, so this may be meant." * is_backbone,
-            _HAND_OVER.get(history.framework, _HAND_OVER_ELSEWHERE),
+            history.wording.hand_over_weights,
             int(history.steps[0]),
         )
         if not is_backbone:
@@ -162,8 +150,7 @@ def in_run(history: History) -> Iterator[Finding]:
             "Look for a learning rate of 0 in their group, gradients that are zeroed or clipped "
             "to nothing before the step, or weights kept in half precision."
         )
-    yield Finding(
-        "not-updated",
+    yield RULE.finding(
         "error",
         still[0],
         f"{listing(still)} get a gradient, the first with a norm of {np.median(gradient.norm):.3g}"
@@ -176,17 +163,16 @@ def in_run(history: History) -> Iterator[Finding]:
 def _unheld(history: History) -> list[str]:
     """Those that the loss depends on. Of some, the run has facts and no rows."""
     found = []
-    facts = history.description.facts
-    for name in dict.fromkeys([*history.names("weight"), *facts]):
-        known = history.facts(name)
-        if known.get("held", True) or known.get("restricted") or known.get("cut_off"):
+    for name in dict.fromkeys([*history.names("weight"), *history.facts.stored]):
+        known = history.weight(name)
+        if known.held is not False or known.restricted or known.cut_off:
             continue
         if (weight := history.series(name, "weight")) is not None:
             is_idle = is_fed(history, name) and is_steady(weight)
         elif name in history.description.kinds:
             is_idle = False  # another optimizer's steps have it
         else:
-            layer = known.get("layer")
+            layer = known.layer
             arriving = (history.series(f"{layer}{part}", "activation_grad") for part in _PARTS)
             is_idle = not layer or any(each and each.norm.any() for each in arriving)
         if is_idle:
@@ -203,7 +189,7 @@ def _is_backbone(history: History, unheld: list[str]) -> bool:
     # Biases start equal, except that PyTorch draws them and kernels within 1 / sqrt(inputs).
     has_biases = any(w.std[0] > 0 for name, w in firsts.items() if not is_kernel(history, name))
     return has_biases and any(
-        weight.max[0] ** 2 * math.prod((history.shape(name) or ())[1:]) > 1.01
+        weight.max[0] ** 2 * math.prod(history.shape(name)[1:]) > 1.01
         for name, weight in firsts.items()
         if is_kernel(history, name)
     )

@@ -28,11 +28,11 @@ _VALIDATION = re.compile(
 def in_run(history: History) -> Iterator[Finding]:
     names = list(filter(_VALIDATION.fullmatch, history.scalar_names))
     if not names:
-        history.skip("overfitting", "no validation loss was recorded; log one as 'val_loss'")
+        history.skip(RULE.code, "no validation loss was recorded; log one as 'val_loss'")
         return
     steps, values = history.scalar(names[0])
     if len(values) <= _EVALUATIONS or not np.isfinite(values).all():
-        history.skip("overfitting", f"it takes {_EVALUATIONS + 1} finite values of {names[0]!r}")
+        history.skip(RULE.code, f"it takes {_EVALUATIONS + 1} finite values of {names[0]!r}")
         return
     best, trained = int(values.argmin()), progress(history).curve
     since = trained.values[trained.steps >= steps[best]]
@@ -40,14 +40,12 @@ def in_run(history: History) -> Iterator[Finding]:
     if len(since) > 1 and values[-_EVALUATIONS:].min() > bar:
         then, *_, now = levels(since, 4)
         if now < then and now < values[-1]:
-            yield Finding(
-                "overfitting",
+            yield RULE.finding(
                 "note",
                 names[0],
                 f"{names[0]} rose from its best, {values[best]:.4g}, to {values[-1]:.4g}, while "
                 f"the training loss fell from {then:.4g} to {now:.4g}.",
-                f"Stop near step {steps[best]}"
-                + history.by_framework(", as EarlyStopping(restore_best_weights=True) does", "", "")
-                + ". Or add data, dropout or weight decay.",
+                f"Stop near step {steps[best]}{history.wording.as_early_stopping_does}. "
+                "Or add data, dropout or weight decay.",
                 int(steps[best]),
             )

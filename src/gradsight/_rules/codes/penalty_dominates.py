@@ -70,8 +70,7 @@ def in_step(case: Case) -> Iterator[Finding]:
         if penalty > ratio * abs(data) and abs(share) < most:
             inside = set(ops.upstream(terms.penalties))
             op = in_order(ops, (ops.producers[name] for name in terms.penalties))[0]
-            yield Finding(
-                "penalty-dominates",
+            yield RULE.finding(
                 severity,
                 max((n for n in names if n in inside), key=lambda n: _joint_norm({n: slopes[n]})),
                 f"Regularisation adds {penalty:.3g} to the loss, and the data {data:.3g}. The "
@@ -91,7 +90,7 @@ def _joint_norm(arrays: dict[str, Array]) -> float:
 def in_run(history: History) -> Iterator[Finding]:
     names, went = matrices(history), progress(history)
     if went.outcome == "unknown" or not names or not len(history.steps):
-        history.skip("penalty-dominates", f"it takes the weights and {FEWEST_STEPS} losses")
+        history.skip(RULE.code, f"it takes the weights and {FEWEST_STEPS} losses")
         return
     sizes = grid(history, names, "weight", "norm")
     left = sizes[:, -1] / sizes[:, 0]
@@ -119,13 +118,8 @@ def in_run(history: History) -> Iterator[Finding]:
         else "The gradient does not point that way, so the optimizer's weight decay does it."
     )
     pulled = [name for name, it_is in zip(names, is_pulled, strict=True) if it_is]
-    knob = history.by_framework(
-        "the regularizers' factors, or the optimizer's weight_decay=,",
-        torch="weight_decay=, or the factor of the penalty in the loss,",
-        graph="the factor of the penalty in the loss",
-    )
-    yield Finding(
-        "penalty-dominates",
+    knob = history.wording.penalty_factor
+    yield RULE.finding(
         severity,
         names[worst],
         f"{listing(pulled)} shrank while the data stayed unfitted, {names[worst]!r} to "

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradsight._core.errors import listing
+from gradsight._core.facts import ShardFacts
 from gradsight._core.findings import Finding
 from gradsight._rules.evidence.run.history import History
 from gradsight._rules.registry import Rule
@@ -24,7 +25,7 @@ def in_run(history: History) -> Iterator[Finding]:
         return
     gaps = _gaps(history)
     if gaps is None:
-        history.skip("replica-drift", "no step of two ranks is in view")
+        history.skip(RULE.code, "no step of two ranks is in view")
         return
     # Ranks that average their weights now and then do meet again.
     apart = {name: by for name, by in gaps.items() if _stays_apart(list(by.values()))}
@@ -33,21 +34,13 @@ def in_run(history: History) -> Iterator[Finding]:
     name, by_step = next(iter(apart.items()))
     step = next(step for step, gap in by_step.items() if gap > _ALIKE)
     is_from_start = step == next(iter(by_step))
-    is_torch = history.framework == "torch"
-    yield Finding(
-        "replica-drift",
+    yield RULE.finding(
         "error",
         name,
         f"The ranks hold different values of {listing(apart)}. The statistics of {name!r} end "
         f"{list(by_step.values())[-1]:.2g} times its size apart, so each rank trains a model of "
         "its own. " + ("They differ from the start." if is_from_start else "They began equal."),
-        (
-            "Wrap the whole model in DistributedDataParallel after loading it, call the wrapper "
-            "and not its .module, and run the last backward pass of a step outside no_sync."
-            if is_torch
-            else "Make the model and its optimizer under strategy.scope(), and let the optimizer "
-            "sum the gradients."
-        )
+        history.wording.sync_replicas
         + " Whatever else changes weights must do the same on every rank.",
         step,
     )
@@ -60,7 +53,9 @@ def _stays_apart(gaps: list[float]) -> bool:
 
 def _gaps(history: History) -> dict[str, dict[int, float]] | None:
     """For each replicated weight and step, how far the ranks' statistics lie apart."""
-    names = [name for name in history.names("weight") if not history.facts(name).get("sharded")]
+    names = [
+        name for name in history.names("weight") if not history.facts.of(name, ShardFacts).sharded
+    ]
     steps = np.union1d(history.steps[:_STEPS], history.steps[-_STEPS:]).tolist()
     rows = history.reader.read_ranks(_COLUMNS, kind=["weight"], step=steps).to_pandas()
     if rows["rank"].nunique() < 2:

@@ -18,7 +18,7 @@ from gradsight._rules.evidence.run.neurons import (
     onset_of,
 )
 from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, role_of
+from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, end_of
 from gradsight._rules.registry import Rule
 
 RULE = Rule("saturated-neurons", symptom="stuck", explains=["fading"], is_damage=True)
@@ -67,7 +67,7 @@ def in_run(history: History) -> Iterator[Finding]:
 
 
 def _is_head(wiring: Wiring, name: str) -> bool:
-    if role_of(name) == OUTPUT or any(role_of(user) == TARGET for user in wiring.users[name]):
+    if end_of(name) == OUTPUT or any(end_of(user) == TARGET for user in wiring.users[name]):
         return True
     later = wiring.names[wiring.names.index(name) + 1 :]
     norms = wiring.values(name).norm

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradsight._core.facts import (
+    LossFacts,
+)
 from gradsight._core.findings import Finding
 from gradsight._core.tensors import OUTPUT, TARGET
-from gradsight._rules.evidence.head import loss_kind
 from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import levels, progress
 from gradsight._rules.evidence.run.wiring import Wiring
@@ -30,8 +32,7 @@ _FEWEST_STEPS, _FEWEST_EXAMPLES = 8, 4  # two points always lie on a line
 # of it, given a line and given a curve.
 _FLOOR, _CLEAR_FLOOR = 0.01, 0.25
 
-_DIFFERENCES = ("Sub", "SquaredDifference")
-_SQUEEZES = {"torch": "prediction.squeeze(-1)", "keras": "keras.ops.squeeze(prediction, -1)"}
+_DIFFERENCES = ("subtract", "squared_difference")
 
 Evidence = Iterator[tuple[str, str]]  # the place, and what shows there
 
@@ -41,13 +42,12 @@ _ELEMENTWISE = ("add", "subtract", "multiply", "divide", "squared_difference")
 @RULE.on_run(10)
 def in_run(history: History) -> Iterator[Finding]:
     wiring = Wiring(history)
-    if not (wiring.ends(OUTPUT) or wiring.ends(TARGET)) and history.framework != "tf.compat.v1":
-        history.skip("shape-broadcast", "the model's output is not recorded")
+    if not (wiring.ends(OUTPUT) or wiring.ends(TARGET)) and not history.facts.framework.records_ops:
+        history.skip(RULE.code, "the model's output is not recorded")
     for search in (_in_losses, _in_ops, _in_gradients):
         for name, evidence in search(history, wiring):
-            squeeze = _SQUEEZES.get(history.framework, "tf.squeeze(prediction, -1)")
-            yield Finding(
-                "shape-broadcast",
+            squeeze = history.wording.squeeze
+            yield RULE.finding(
                 "error",
                 name,
                 f"{evidence} So predictions are compared with targets that are not their own, "
@@ -61,14 +61,14 @@ def in_run(history: History) -> Iterator[Finding]:
 
 def _in_losses(history: History, wiring: Wiring) -> Evidence:
     for target in wiring.ends(TARGET):
-        facts, shape = history.facts(target), history.shape(target)
-        if facts.get("broadcast"):
+        facts, shape = history.facts.of(target, LossFacts), history.shape(target)
+        if facts.broadcast:
             outputs = wiring.ends(OUTPUT)
             against = (
                 f" against outputs of {history.shape(outputs[0])}" if len(outputs) == 1 else ""
             )
             yield target, f"The loss broadcasts targets of shape {shape}{against}."
-        elif loss_kind(facts.get("loss", "")) in ("distance", "binary"):
+        elif facts.loss_kind in ("distance", "binary"):
             for source in wiring.sources(target)[:1]:
                 sizes = {wiring.values(each).count[0] for each in (source, target)}
                 # Class numbers against a softmax call for another loss, not for another shape.
@@ -80,15 +80,15 @@ def _in_losses(history: History, wiring: Wiring) -> Evidence:
 def _in_ops(history: History, wiring: Wiring) -> Evidence:
     """A session records the op that makes n by n out of two times n."""
     for name in wiring.names:
-        shape, sources = history.shape(name) or (), wiring.sources(name)
+        shape, sources = history.shape(name), wiring.sources(name)
         if len(shape) < 2 or shape[0] < 2 or shape[:2] != (shape[0],) * 2:
             continue
         has_target = TARGET in sources and len(sources) == 2
-        if wiring.type(name) in _DIFFERENCES:
+        if wiring.role(name) in _DIFFERENCES:
             is_comparison = has_target or (len(sources) == 1 and TARGET not in wiring.names)
         else:
-            is_comparison = has_target and wiring.type(name) == "Mul"
-        shapes = [history.shape(source) or () for source in sources]
+            is_comparison = has_target and wiring.role(name) in ("multiply", "sigmoid_loss")
+        shapes = [history.shape(source) for source in sources]
         if is_comparison and all(math.prod(s) * shape[0] == math.prod(shape) for s in shapes):
             given = " and ".join(
                 f"{n!r} of shape {s}" for n, s in zip(sources, shapes, strict=True)
@@ -140,7 +140,7 @@ def _has_settled(history: History) -> bool:
 
 
 def _size(history: History) -> int:
-    return sum(math.prod(history.shape(name) or ()) for name in history.names("weight"))
+    return sum(math.prod(history.shape(name)) for name in history.names("weight"))
 
 
 @RULE.on_step(20, despite_non_finite=True)
@@ -168,8 +168,7 @@ def in_step(case: Case) -> Iterator[Finding]:
         spoilt |= flow.ops.downstream([result])
         if (op.source, shapes) not in reported:
             reported.add((op.source, shapes))
-            yield Finding(
-                "shape-broadcast",
+            yield RULE.finding(
                 "error",
                 op.name,
                 f"A prediction of shape {shapes[0]} meets a target of shape {shapes[1]}, and they "

@@ -38,19 +38,16 @@ _STEEPEST = 2.0
 @RULE.on_step(60)
 def in_step(case: Case) -> Iterator[Finding]:
     if case.step(1) is None:
-        case.skip("stale-gradients", f"it takes consecutive steps, and {ONE_STEP}")
+        case.skip(RULE.code, f"it takes consecutive steps, and {ONE_STEP}")
         return
     names = [name for name in trained(case) if _piles_up(case, name)]
     if names:
-        yield Finding(
-            "stale-gradients",
+        yield RULE.finding(
             "error",
             names[0],
             f"For {listing(names)} the optimizer is given each step's gradient plus those of all "
             "the steps before.",
-            "Call optimizer.zero_grad() before each backward pass."
-            if case.framework == "torch"
-            else "Set the accumulated gradients to zero after each update.",
+            case.wording.zero_gradients,
         )
 
 
@@ -81,7 +78,7 @@ def _piles_up(case: Case, name: str) -> bool:
 @RULE.on_run(70)
 def in_run(history: History) -> Iterator[Finding]:
     if len(history.steps) < FEWEST:
-        history.skip("stale-gradients", f"it takes {FEWEST} recorded steps")
+        history.skip(RULE.code, f"it takes {FEWEST} recorded steps")
         return
     steps, left = history.scalar("leftover_gradient")
     steps = steps[left != 0]
@@ -100,31 +97,28 @@ def in_run(history: History) -> Iterator[Finding]:
         )
     else:
         return
-    yield Finding(
-        "stale-gradients",
+    yield RULE.finding(
         "error",
         name,
         f"{evidence} {progress(history)}",
-        "Call optimizer.zero_grad() after each optimizer.step(), or before the next backward pass."
-        if history.framework == "torch"
-        else "Set the accumulated gradients to zero after each update.",
+        history.wording.zero_gradients,
         step,
     )
 
 
 def _more_than_one_batch(history: History) -> tuple[str, int, float] | None:
     """A bias's gradient is a sum of its layer's, which Cauchy-Schwarz bounds."""
-    if history.framework == "torch" or history.description.world_size > 1:
+    if history.facts.framework.sees_leftovers or history.description.world_size > 1:
         return None
     for layer in layers(history)[-1:]:
         stem = layer.partition(":")[0]
-        own = [n for n in history.names("weight_grad") if history.facts(n).get("layer") == stem]
-        biases = [name for name in own if len(history.shape(name) or ()) == 1]
+        own = [n for n in history.names("weight_grad") if history.weight(n).layer == stem]
+        biases = [name for name in own if len(history.shape(name)) == 1]
         is_reused = f"{stem}#2" in history.description.kinds
         if len(biases) != 1 or is_reused or history.names("state"):
             return None
         norm, count = (grid(history, [layer], "activation_grad", c)[0] for c in ("norm", "count"))
-        most = norm * np.sqrt(count / math.prod(history.shape(biases[0]) or ()))
+        most = norm * np.sqrt(count / math.prod(history.shape(biases[0])))
         times = grid(history, biases, "weight_grad", "norm")[0] / most
         is_beyond = times > _STEEPEST
         # A penalty on the bias adds to its gradient too, but along the bias.

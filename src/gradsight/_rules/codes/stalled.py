@@ -21,24 +21,22 @@ RULE = Rule("stalled", symptom="any", misleads=True)
 def in_run(history: History) -> Iterator[Finding]:
     went = progress(history)
     if went.outcome == "unknown":
-        history.skip("stalled", f"it takes {FEWEST_STEPS} losses")
+        history.skip(RULE.code, f"it takes {FEWEST_STEPS} losses")
         return
     if is_cut_short(history):
-        history.skip("stalled", "the run is too short to tell")
+        history.skip(RULE.code, "the run is too short to tell")
         return
     is_stuck = went.gain < LITTLE and not last_fall(went)
     if not (went.has_failed or is_stuck) or went.began_trained or not math.isfinite(went.last):
         return
     if went.has_rivals:
-        history.skip("stalled", "optimizers that work against each other rightly have flat losses")
+        history.skip(RULE.code, "optimizers that work against each other rightly have flat losses")
     elif went.outcome == "flat" and is_warming_up(history):
-        history.skip("stalled", "the rate is still warming up")
+        history.skip(RULE.code, "the rate is still warming up")
     else:
         losses = went.curve.values
         is_plain = noise(losses) / math.sqrt(len(losses) / 4) < LITTLE / 2 * abs(went.first)
-        yield Finding(
-            "stalled",
-            # With no guess to compare it with, it may have converged before.
+        yield RULE.finding(  # With no guess to compare it with, it may have converged before.
             "error" if went.has_failed and went.guess and is_plain else "note",
             None,
             f"In {len(went.curve.steps)} steps the model has learnt next to nothing, and no other "

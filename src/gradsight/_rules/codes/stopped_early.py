@@ -18,7 +18,7 @@ def in_run(history: History) -> Iterator[Finding]:
     went = progress(history)
     steps, losses = went.curve
     if not history.description.closed:
-        history.skip("stopped-early", "the run has not ended")
+        history.skip(RULE.code, "the run has not ended")
         return
     if went.began_trained or (went.has_rivals and went.outcome != "improving"):
         return
@@ -31,5 +31,5 @@ def in_run(history: History) -> Iterator[Finding]:
         message = f"The run ended after {len(losses)} steps, before it could learn much. {went}"
     else:
         return
-    fix = "Train for longer" + history.by_framework(", with more epochs.", ".", ".")
-    yield Finding("stopped-early", "note", None, message, fix, int(steps[-1]))
+    fix = f"Train for longer{history.wording.with_more_epochs}."
+    yield RULE.finding("note", None, message, fix, int(steps[-1]))

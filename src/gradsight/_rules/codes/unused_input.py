@@ -27,14 +27,13 @@ def in_step(case: Case) -> Iterator[Finding]:
             continue
         reached = case.ops.downstream(tensors)
         if (not tensors or not reached.isdisjoint(case.ops.escapes)) and _has_strays(flow):
-            case.skip("unused-input", f"{name} cannot be followed outside the framework's ops")
+            case.skip(RULE.code, f"{name} cannot be followed outside the framework's ops")
             continue
         cut = next((op for op in flow.forward if _cuts(flow, op, reached)), None)
         severity: Severity = "error" if is_blind else "warning"
         if any(weight.is_held_elsewhere for weight in case.ops.weights.values()):
             severity = "note"  # it may be for the other optimizer's loss
-        yield Finding(
-            "unused-input",
+        yield RULE.finding(
             severity,
             name,
             f"The loss does not depend on {name}: "

@@ -12,7 +12,6 @@ from gradsight._rules.evidence.run.propagation import (
     GROWN,
     OPENING,
     has_gradients,
-    initialiser,
     reaches_in_time,
     slope_of,
 )
@@ -32,14 +31,13 @@ def in_depth(history: History) -> Iterator[Finding]:
     if slope.factor < 1 / FADED:
         # Adam, which rescales each weight's gradient, often grows out of a faint start.
         lasts = slope_of(history, slice(-OPENING, None)).factor < 1 / GROWN
-        yield Finding(
-            "vanishing-gradients",
+        yield RULE.finding(
             went.symptom_severity if lasts or went.has_failed else "note",
             slope.names[-1],
             f"The gradient shrinks {1 / slope.factor:.3g}-fold on its way back through "
             f"{len(slope.names)} layers. {slope} {went}",
-            f"Use ReLU or GELU in place of sigmoids, initialise {initialiser(history)}, or add "
-            "normalisation layers or skip connections.",
+            f"Use ReLU or GELU in place of sigmoids, initialise {history.wording.he_initializer}, "
+            "or add normalisation layers or skip connections.",
             int(history.steps[0]),
         )
 
@@ -60,8 +58,7 @@ def in_time(history: History) -> Iterator[Finding]:
         ]
         if len(short) > len(reaches) / 2:
             severity: Severity = "error" if went.has_failed else "note"
-            yield Finding(
-                "vanishing-gradients",
+            yield RULE.finding(
                 severity,
                 name,
                 f"In {name!r} the gradient falls {FALL}-fold within {short[-1][1]} of "

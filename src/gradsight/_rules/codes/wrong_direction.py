@@ -57,12 +57,11 @@ def in_step(case: Case) -> Iterator[Finding]:
         return
     if len(steps) == 1 and (case.first.step > 0 or len(names) * 2 <= len(suspects)):
         reason = f"{listing(names)} moved uphill, as momentum may for a while, and {ONE_STEP}"
-        case.skip("wrong-direction", reason)
+        case.skip(RULE.code, reason)
         return
     before, after = steps[0].loss, steps[-1].loss
     is_seen = len(steps) > 1 and before is not None and after is not None
-    yield Finding(
-        "wrong-direction",
+    yield RULE.finding(
         "error",
         names[0],
         f"The update of {listing(names)} goes up the gradient, not down, {span(steps)}."
@@ -98,7 +97,7 @@ def in_run(history: History) -> Iterator[Finding]:
     along = grid(history, names, "update", "cosine")[:, :OPENING]
     known = np.isfinite(along).sum(axis=1)
     if not (known >= FEWEST).any():
-        history.skip("wrong-direction", f"it takes {FEWEST} steps with gradients and updates")
+        history.skip(RULE.code, f"it takes {FEWEST} steps with gradients and updates")
     # An update that is all weight decay has the opposite of the gradient's cosine with the weight.
     is_decay = abs(along + grid(history, names, "weight_grad", "cosine")[:, :OPENING]) < along / 2
     climbs = ((along > _UPHILL) & ~is_decay).sum(axis=1)
@@ -108,22 +107,20 @@ def in_run(history: History) -> Iterator[Finding]:
     losses = went.curve.values
     if is_climbing.any():
         climbing = [name for name, it_is in zip(names, is_climbing, strict=True) if it_is]
-        yield Finding(
-            "wrong-direction",
+        yield RULE.finding(
             "error",
             climbing[0],
             f"The update of {listing(climbing)} goes up the gradient, not down: their cosine is "
             f"{typical(along[is_climbing].ravel()):+.2f}. {went}",
             "Subtract the gradient: look for a flipped sign in the update, in the gradients or in "
-            f"the learning rate{history.by_framework('', ', and for maximize=True', '')}. To "
+            f"the learning rate{history.wording.or_maximize}. To "
             "maximise something, minimise its negative.",
             int(history.steps[0]),
         )
     elif len(losses) >= FEWEST and losses.max() < 0:
         has_targets = history.series(TARGET, "activation") is not None
         if losses.min() < (_SUNK if has_targets else _BOTTOMLESS) * min(went.first, -1):
-            yield Finding(
-                "wrong-direction",
+            yield RULE.finding(
                 "error",
                 None,
                 f"The loss is negative throughout and sank from {went.first:.4g} to "

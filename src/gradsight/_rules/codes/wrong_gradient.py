@@ -22,7 +22,6 @@ from gradsight._rules.registry import Rule
 
 RULE = Rule("wrong-gradient")
 
-_CODE: str = "wrong-gradient"
 # The backward pass has constants of its own, which were rounded to these dtypes.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
 _UNCLEAR = {
@@ -36,13 +35,13 @@ def in_step(case: Case) -> Iterator[Finding]:
     ops, paths = case.ops, Paths(case.ops)
     weights = [name for name in ops.weights if ops.gradients.get(name)]
     if not ops.losses:
-        case.skip(_CODE, "the loss is not known")
+        case.skip(RULE.code, "the loss is not known")
         return
     if not weights:
         return
     terms = tensors_of(term for name in weights for term in ops.gradients[name])
     if not all(np.isfinite(ops.values[t]).all() for t in [*ops.losses, *terms] if t in ops.values):
-        case.skip(_CODE, "the loss or a gradient is not finite")
+        case.skip(RULE.code, "the loss or a gradient is not finite")
         return
     _note_escapes(case, paths)
     with np.errstate(all="ignore"):
@@ -83,11 +82,11 @@ def _precisions(case: Case, paths: Paths, weights: Sequence[str]) -> dict[str, P
     least = max(_TOLERANCES.get(dtype, 0) for dtype in {*dtypes, ""})
     double, single = (p._replace(tolerance=max(p.tolerance, least)) for p in (DOUBLE, SINGLE))
     if "bfloat16" in dtypes:
-        case.skip(_CODE, f"errors below {least:.0%}, which bfloat16's own constants can cause")
+        case.skip(RULE.code, f"errors below {least:.0%}, which bfloat16's own constants can cause")
     rounded = paths.before(tensor for op in coarse for tensor in op.inputs)
     if affected := [name for name in weights if name in rounded]:
         case.skip(
-            _CODE,
+            RULE.code,
             f"{listing(affected)} were checked in float32 only, to {single.tolerance:.1%}, "
             f"since {listing(dict.fromkeys(op.type for op in coarse))} cannot run in float64",
         )
@@ -108,7 +107,7 @@ def _note_escapes(case: Case, paths: Paths) -> None:
         if any(_may_be_made_from(ops, constant, tensor) for constant in later):
             where = f" at {ops.escapes[tensor]}" if ops.escapes[tensor] else ""
             reason = f"any path through NumPy from {tensor!r}, which was read out{where}"
-            case.skip(_CODE, f"{reason} and may have come back as a constant")
+            case.skip(RULE.code, f"{reason} and may have come back as a constant")
 
 
 def _may_be_made_from(ops: OpGraph, constant: str, tensor: str) -> bool:
@@ -124,7 +123,7 @@ def _explain(
     ops = case.ops
     for kind, reason in _UNCLEAR.items():
         if unclear := [name for name, each in verdicts.items() if each.kind == kind]:
-            case.skip(_CODE, f"{listing(unclear)}: {reason}")
+            case.skip(RULE.code, f"{listing(unclear)}: {reason}")
     unheld = set(paths.stops).difference(paths.held)
     unheld.update(t for name in case.float64.stopping for t in ops.ops[name].outputs)
     waiting = [name for name, each in verdicts.items() if each.kind == "wrong"]
@@ -136,12 +135,14 @@ def _explain(
         affected = [name for name in waiting if name in reached or name == weight]
         waiting = [name for name in waiting if name not in affected]
         if op.role == "random":
-            case.skip(_CODE, f"{listing(affected)} get a gradient through the draw {op.name!r}")
+            case.skip(RULE.code, f"{listing(affected)} get a gradient through the draw {op.name!r}")
         elif _is_straight_through(ops, paths, point, culprit):
-            case.skip(_CODE, f"{listing(affected)} lie before the straight-through {op.name!r}")
+            case.skip(RULE.code, f"{listing(affected)} lie before the straight-through {op.name!r}")
             yield _straight_through(op, affected)
         elif _may_be_stopped(ops, paths, culprit, unheld):
-            case.skip(_CODE, f"{listing(affected)}: a loop or a call stops part of their gradient")
+            case.skip(
+                RULE.code, f"{listing(affected)}: a loop or a call stops part of their gradient"
+            )
         else:
             yield _mismatch(culprit, affected)
 
@@ -176,7 +177,7 @@ def _straight_through(op: Op, weights: Sequence[str]) -> Finding:
         f"straight-through estimator does. Differences cannot confirm it for {listing(weights)}."
     )
     fix = "Nothing, if that is meant."
-    return Finding(_CODE, "note", op.layer or op.name, message, fix, source=op.source)
+    return RULE.finding("note", op.layer or op.name, message, fix, source=op.source)
 
 
 def _mismatch(culprit: Culprit, weights: Sequence[str]) -> Finding:
@@ -195,8 +196,8 @@ def _mismatch(culprit: Culprit, weights: Sequence[str]) -> Finding:
     if op.role == "custom":
         fix = (
             "Return the incoming gradient times the function's derivative, for each argument. "
-            f"If it differs on purpose, as in gradient reversal, pass ignore={_CODE!r}."
+            f"If it differs on purpose, as in gradient reversal, pass ignore={RULE.code!r}."
         )
     else:
         fix = "Give the op its true gradient, or write it with ops that have one."
-    return Finding(_CODE, "error", op.layer or op.name, message, fix, source=op.source)
+    return RULE.finding("error", op.layer or op.name, message, fix, source=op.source)

@@ -1,11 +1,13 @@
 """Whether a model's output, its loss and its targets fit together, judged from plain numbers."""
 
 import math
-import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from gradsight._core.facts import Loss
 from gradsight._core.findings import Severity
+from gradsight._core.framework import Wording
+from gradsight._rules.evidence.spread import Spread
 
 # Noise, or scaling by another split's range, puts a few targets just out of reach. That does no
 # harm until the part out of reach is this much of the targets' whole span.
@@ -21,35 +23,6 @@ RANGES = {
     "softplus": (0.0, math.inf),
 }
 _SQUASHES = {"binary": "sigmoid", "categorical": "softmax", "sparse": "softmax"}
-_LOGIT_LOSSES = {
-    "keras": "the loss with from_logits=True",
-    "tensorflow": "a loss on logits (from_logits=True, or tf.nn's *_cross_entropy_with_logits)",
-    "tf.compat.v1": "one of tf.nn's *_cross_entropy_with_logits",
-    "torch": "CrossEntropyLoss or BCEWithLogitsLoss",
-}
-
-Loss = Literal["binary", "categorical", "sparse", "likelihood", "distance"]
-
-# By a loss's name in small letters, without underscores. The first that fits counts.
-_KINDS: dict[str, Loss] = {
-    r"sparse.*crossentropy|^crossentropy$": "sparse",
-    r"(binary|sigmoid).*crossentropy": "binary",
-    r"(categorical|softmax).*crossentropy": "categorical",
-    r"^nllloss$": "likelihood",
-    r"^mean(squared|absolute)|^(mse|mae|huber|smoothl1|l1|logcosh)(loss)?$": "distance",
-}
-
-
-class Span(NamedTuple):
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"from {self.low:.3g} to {self.high:.3g}"
-
-    @property
-    def is_probability(self) -> bool:
-        return self.low >= -ROUNDING and self.high <= 1 + ROUNDING
 
 
 @dataclass(frozen=True)
@@ -62,10 +35,9 @@ class Head:
     from_logits: bool = False  # the loss is told that it gets logits
     is_bypassed: bool = False  # the loss reaches behind the activation for logits, as Keras's do
     is_swapped: bool = False  # the prediction stands where the labels belong
-    prediction: Span | None = None
-    target: Span | None = None
-    target_sums: Span | None = None  # over the units
-    has_fractions: bool = False  # some targets are no whole numbers
+    prediction: Spread | None = None
+    target: Spread | None = None
+    target_sum: float = math.nan  # over the units, of the example where that is largest
 
 
 class Verdict(NamedTuple):
@@ -74,9 +46,8 @@ class Verdict(NamedTuple):
     severity: Severity = "error"
 
 
-def judge_head(head: Head, framework: str) -> Verdict | None:
+def judge_head(head: Head, wording: Wording) -> Verdict | None:
     """The head's most basic fault, if it has one."""
-    logit_loss = _LOGIT_LOSSES.get(framework, "a loss that takes logits")
     if head.is_swapped:
         return Verdict(
             "The cross-entropy is given the model's output as labels, and the labels as logits.",
@@ -88,7 +59,7 @@ def judge_head(head: Head, framework: str) -> Verdict | None:
         return _no_logarithm(head)
     if head.loss == "distance":
         return _out_of_reach(head)
-    return _wrong_scale(head, logit_loss) or _wrong_labels(head) or _oddity(head)
+    return _wrong_scale(head, wording.logit_loss) or _wrong_labels(head) or _oddity(head)
 
 
 def _one_unit(head: Head) -> Verdict | None:
@@ -115,7 +86,7 @@ def _no_logarithm(head: Head) -> Verdict | None:
 def _out_of_reach(head: Head) -> Verdict | None:
     if head.activation not in RANGES or head.target is None:
         return None
-    reach, target = Span(*RANGES[head.activation]), head.target
+    reach, target = Spread(*RANGES[head.activation]), head.target
     beyond = max(reach.low - target.low, target.high - reach.high)
     if beyond > max(ROUNDING * (reach.high == 1), OUT_OF_REACH * (target.high - target.low)):
         return Verdict(
@@ -123,10 +94,7 @@ def _out_of_reach(head: Head) -> Verdict | None:
             f"Remove the last {head.activation}, or scale the targets into its range. For class "
             "numbers, use a cross-entropy.",
         )
-    sums = head.target_sums
-    if head.activation == "softmax" and sums and sums.high > 1 + OUT_OF_REACH:
-        return _not_a_distribution(sums)
-    return None
+    return _not_a_distribution(head) if head.activation == "softmax" else None
 
 
 def _wrong_scale(head: Head, logit_loss: str) -> Verdict | None:
@@ -139,13 +107,13 @@ def _wrong_scale(head: Head, logit_loss: str) -> Verdict | None:
             what = f"The {last} is applied twice" if last == squash else f"A {last} is applied"
             return Verdict(
                 f"{what}: its output is taken for logits, and goes through a {squash}. Logits "
-                f"{Span(*RANGES[last])} can never give a confident answer for every class.",
+                f"{Spread(*RANGES[last])} can never give a confident answer for every class.",
                 f"Remove the first {last}, and hand the raw scores to {logit_loss}.",
             )
         return None
     # Scores above 1 are sound where they are divided by their sum, as over classes.
     span = head.prediction
-    is_outside = span and not span.is_probability and (head.loss == "binary" or span.low < 0)
+    is_outside = span and not _is_probability(span) and (head.loss == "binary" or span.low < 0)
     if last in ("linear", "relu", "tanh") or is_outside:
         seen = f", here {head.prediction}" if head.prediction else ""
         return Verdict(
@@ -157,11 +125,10 @@ def _wrong_scale(head: Head, logit_loss: str) -> Verdict | None:
 
 
 def _wrong_labels(head: Head) -> Verdict | None:
-    target, sums = head.target, head.target_sums
-    if target is None:
+    if (target := head.target) is None:
         return None
     if head.loss == "sparse":
-        if head.has_fractions:
+        if target.has_fractions:
             return Verdict(
                 f"The loss takes class numbers, but the targets are fractions {target}, which "
                 "are cut to whole numbers.",
@@ -173,7 +140,7 @@ def _wrong_labels(head: Head) -> Verdict | None:
                 "Number the classes from 0, and give each a unit.",
             )
         return None
-    if not target.is_probability:
+    if not _is_probability(target):
         return Verdict(
             f"A {head.loss} cross-entropy needs targets from 0 to 1, but these run {target}, so "
             "its minimum is not at the right answer.",
@@ -181,14 +148,18 @@ def _wrong_labels(head: Head) -> Verdict | None:
             "cross-entropy. For quantities, scale them, or use a squared error.",
         )
     is_shared_out = head.loss == "categorical" or head.activation == "softmax"
-    if is_shared_out and sums and sums.high > 1 + OUT_OF_REACH:
-        return _not_a_distribution(sums)
-    return None
+    return _not_a_distribution(head) if is_shared_out else None
 
 
-def _not_a_distribution(sums: Span) -> Verdict:
+def _is_probability(values: Spread) -> bool:
+    return values.low >= -ROUNDING and values.high <= 1 + ROUNDING
+
+
+def _not_a_distribution(head: Head) -> Verdict | None:
+    if not head.target_sum > 1 + OUT_OF_REACH:
+        return None
     return Verdict(
-        f"A softmax adds up to 1, but one example's targets add up to {sums.high:.3g}.",
+        f"A softmax adds up to 1, but one example's targets add up to {head.target_sum:.3g}.",
         "Where several labels can hold at once, use sigmoids and binary cross-entropy.",
     )
 
@@ -217,8 +188,3 @@ def _oddity(head: Head) -> Verdict | None:
             "note",
         )
     return None
-
-
-def loss_kind(name: str) -> Loss | None:
-    plain = name.lower().replace("_", "")
-    return next((kind for pattern, kind in _KINDS.items() if re.search(pattern, plain)), None)

@@ -1,6 +1,6 @@
 """What the rules are given to judge: one optimizer's part of a run, as arrays."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gradsight._core.facts import Facts, LayerFacts, WeightFacts
 from gradsight._core.tensors import KINDS, WEIGHT_KINDS, Array
 from gradsight._store import rollups
 from gradsight._store.description import Description
@@ -56,10 +57,10 @@ class Series:
 
 
 class History:
-    def __init__(self, reader: Reader, description: Description) -> None:
+    def __init__(self, reader: Reader, description: Description, facts: Facts) -> None:
         assert reader.optimizer is not None
         self.reader, self.optimizer, self.description = reader, reader.optimizer, description
-        self.framework: str = self.facts("").get("framework", "")
+        self.facts, self.wording = facts, facts.framework.wording
         self.unchecked: list[str] = []
         plain = reader.read(["value"], kind=[SCALAR, STEP]).sort_by("step")
         self._scalars = {
@@ -80,12 +81,11 @@ class History:
     def scalar_names(self) -> list[str]:
         return list(self._scalars)
 
-    def facts(self, name: str) -> Mapping[str, Any]:
-        return self.description.facts.get(name, {})
+    def layer(self, name: str) -> LayerFacts:
+        return self.facts.of(name, LayerFacts)
 
-    def by_framework(self, keras: str, torch: str, graph: str) -> str:
-        """The words that fit what trained. Tape loops use Keras's layers and optimizers."""
-        return {"torch": torch, "tf.compat.v1": graph}.get(self.framework, keras)
+    def weight(self, name: str) -> WeightFacts:
+        return self.facts.of(name, WeightFacts)
 
     def names(self, kind: str) -> list[str]:
         """Those that this optimizer's steps have, in forward order. Gates are left out."""
@@ -105,9 +105,9 @@ class History:
             for name, rows in _by_name(table.sort_by("step"))
         }
 
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        """At the first recorded step."""
-        return self._shapes.get(name)
+    def shape(self, name: str) -> tuple[int, ...]:
+        """At the first recorded step. Empty if it is not known."""
+        return self._shapes.get(name, ())
 
     def skip(self, code: str, reason: str) -> None:
         """Say what a rule could not judge, and why."""

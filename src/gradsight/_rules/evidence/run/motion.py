@@ -21,7 +21,7 @@ ALONG_WEIGHT = 0.7
 def matrices(history: History) -> list[str]:
     """The weights that mix their inputs, or all if there is none. Biases have no natural scale."""
     names = history.names("weight")
-    return [name for name in names if len(history.shape(name) or ()) > 1] or names
+    return [name for name in names if len(history.shape(name)) > 1] or names
 
 
 def grid(history: History, names: Sequence[str], kind: str, column: str) -> Array:
@@ -73,7 +73,7 @@ def is_warming_up(history: History) -> bool:
 
 def layers(history: History) -> list[str]:
     """The outputs of the layers that own a matrix and get a gradient, in forward order."""
-    owners = {history.facts(name).get("layer") for name in matrices(history)}
+    owners = {history.weight(name).layer for name in matrices(history)}
     names = history.names("activation_grad")
     chosen: dict[str, str] = {}
     for name in names:
@@ -90,5 +90,5 @@ def at_rate(history: History) -> str:
 
 
 def rate_argument(history: History) -> str:
-    name = history.by_framework("learning_rate=", torch="lr=", graph="learning_rate=")
+    name = history.wording.learning_rate
     return f"the optimizer's {name}" if history.optimizer != MANUAL else "the step size"

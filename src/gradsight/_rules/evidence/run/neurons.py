@@ -63,9 +63,11 @@ def candidates_for(history: History, wiring: Wiring, functions: Set[str]) -> dic
     for name in wiring.names:
         if in_loss.intersection(wiring.sources(name)):
             in_loss.add(name)
-        function = "tanh" if _is_bounded_rnn(wiring, name) else wiring.function(name)
+        function = wiring.function(name)
+        if function == "tanh" and wiring.values(name).max.max() > 1:
+            continue  # a run may not say that a recurrent layer was given another function
         if is_input_of(history, name, functions):
-            function = history.facts(name)["then"]
+            function = history.layer(name).then
             if any(wiring.function(user) == function for user in wiring.users[name]):
                 continue
         if function and function in functions and name not in in_loss:
@@ -78,16 +80,8 @@ def candidates_for(history: History, wiring: Wiring, functions: Set[str]) -> dic
 
 
 def is_input_of(history: History, name: str, functions: Set[str]) -> bool:
-    facts = history.facts(name)
-    return facts.get("then") in functions and facts.get("activation") not in functions
-
-
-def _is_bounded_rnn(wiring: Wiring, name: str) -> bool:
-    """PyTorch's recurrent modules do not name their function."""
-    if wiring.type(name) not in ("RNN", "GRU", "RNNCell", "GRUCell") or wiring.function(name):
-        return False
-    values = wiring.values(name)
-    return bool(-1 <= values.min.min() < 0 and values.max.max() <= 1)
+    facts = history.layer(name)
+    return facts.then in functions and facts.activation not in functions
 
 
 def onset_of(steps: Array, is_stuck: Array) -> int:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gradsight._core.findings import Severity
+from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array
 from gradsight._rules.evidence.run.history import Curve, History
 from gradsight._rules.evidence.run.motion import layers
@@ -78,6 +78,11 @@ class Progress:
         """Of something that healthy runs show too."""
         is_fine = self.trains_well or (self.has_rivals and not self.has_failed)
         return "note" if is_fine else self.severity
+
+    def weigh(self, finding: Finding, step: int) -> Finding:
+        """A finding of `check`'s kind as one about this run: a warning is an error if it failed."""
+        severity = self.severity if finding.severity == "warning" else finding.severity
+        return replace(finding, severity=severity, message=f"{finding.message} {self}", step=step)
 
     def __str__(self) -> str:
         if math.isnan(self.first):

@@ -58,18 +58,10 @@ def reaches_in_time(history: History, steps: Array) -> dict[str, list[tuple[int,
         return {}
     found: dict[str, list[tuple[int, Reach, int]]] = {}
     for name, rows in history.rows("state_grad", ["time_index", "time_norm"], steps).items():
-        backwards = bool(history.facts(name).get("backwards"))
+        backwards = bool(history.layer(name).backwards)
         for row in rows:
             if row["time_norm"] is not None:
                 profile = Profile(row["time_index"], row["time_norm"])
                 entry = row["step"], reach(profile, backwards), len(profile.time)
                 found.setdefault(name, []).append(entry)
     return found
-
-
-def initialiser(history: History) -> str:
-    return history.by_framework(
-        'with kernel_initializer="he_normal"',
-        torch="with torch.nn.init.kaiming_normal_",
-        graph="with tf.compat.v1.variance_scaling_initializer(2.0)",
-    )

@@ -9,7 +9,7 @@ FEWEST_STEPS = 8
 
 
 def trained_in_full(history: History) -> list[str]:
-    return [name for name in history.names("weight") if not history.facts(name).get("restricted")]
+    return [name for name in history.names("weight") if not history.weight(name).restricted]
 
 
 def series_of(history: History, name: str, kind: str) -> Series:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradsight._core.facts import TensorFacts
+from gradsight._core.roles import LayerRole
 from gradsight._core.tensors import Array
 from gradsight._rules.evidence.run.history import History, Series
 
 _END = re.compile(r":(input|output|target)(?=$|[:#])")
-_RESHAPES = frozenset({"Flatten", "Unflatten", "Reshape", "Squeeze", "ExpandDims", "Identity"})
 
 
 class Wiring:
@@ -26,23 +27,30 @@ class Wiring:
             for source in self.sources(name):
                 self.users[source].append(name)
         for weight in history.names("weight"):
-            self.weights[history.facts(weight).get("layer", "")].append(weight)
+            self.weights[history.weight(weight).layer or ""].append(weight)
 
     def ends(self, role: str) -> list[str]:
         """The models' inputs, outputs or targets, given INPUT, OUTPUT or TARGET."""
-        return [name for name in self.names if role_of(name) == role]
+        return [name for name in self.names if end_of(name) == role]
 
     def sources(self, name: str) -> list[str]:
-        inputs = self._history.facts(name).get("inputs", ())
+        inputs = self._history.facts.of(name, TensorFacts).inputs or ()
         return [each for each in dict.fromkeys(inputs) if each in self._known and each != name]
 
-    def type(self, name: str) -> str:
-        return str(self._history.facts(name).get("type", ""))
+    def role(self, name: str) -> LayerRole | None:
+        return self._history.layer(name).role
 
     def function(self, name: str) -> str | None:
         """The activation function that gave this tensor. Logits carry their layer's facts."""
-        function = self._history.facts(name).get("activation")
+        function = self._history.layer(name).activation
         return "linear" if function and name.endswith(":logits") else function
+
+    def is_bent(self, name: str) -> bool:
+        """Whether it comes out of an activation function, or goes straight into one."""
+        return self.function(name) not in (None, "linear") or bool(self._history.layer(name).then)
+
+    def biases(self, layer: str) -> list[str]:
+        return [name for name in self.weights[layer] if not is_kernel(self._history, name)]
 
     def kernels(self, layer: str) -> list[str]:
         return [name for name in self.weights[layer] if is_kernel(self._history, name)]
@@ -52,24 +60,22 @@ class Wiring:
         assert series is not None
         return series
 
-    def is_reshape(self, name: str) -> bool:
-        return self.type(name) in _RESHAPES
-
     def behind_reshapes(self, name: str) -> str:
         for _ in self.names:
-            if not (self.is_reshape(name) and self.sources(name)):
+            if not (self.role(name) == "copy" and self.sources(name)):
                 break
             name = self.sources(name)[0]
         return name
 
 
-def role_of(name: str) -> str | None:
+def end_of(name: str) -> str | None:
+    """INPUT, OUTPUT or TARGET, if the name is one of those."""
     found = _END.search(name)
     return found[0] if found else None
 
 
 def is_kernel(history: History, weight: str) -> bool:
-    return len(history.shape(weight) or ()) > 1
+    return len(history.shape(weight)) > 1
 
 
 def by_neuron(

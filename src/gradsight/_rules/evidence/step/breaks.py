@@ -89,7 +89,7 @@ def _cut(ops: OpGraph, tensor: str, needed: set[str], losses: Sequence[str]) -> 
     if not op.is_taped and op.role == "copy":  # stop_gradient reads a variable with the tape off
         readers = ops.consumers[op.outputs[0]]
         op = readers[0] if readers and all(each.role == "stop" for each in readers) else op
-    if ops.framework == "torch" and (found := _unseen_by_autograd(ops, tensor, op)):
+    if not ops.traits.needs_tape and (found := _untracked(ops, tensor, op)):
         return found
     weight = ops.weights.get(tensor)
     if not op.is_taped and weight and not getattr(weight.variable, "trainable", True):
@@ -104,28 +104,20 @@ def _cut(ops: OpGraph, tensor: str, needed: set[str], losses: Sequence[str]) -> 
     return _swapped(ops, op) or _blocked_by(ops, op)
 
 
-def _unseen_by_autograd(ops: OpGraph, tensor: str, blocker: Op) -> Break | None:
+def _untracked(ops: OpGraph, tensor: str, blocker: Op) -> Break | None:
     if not ops.producers[tensor].attributes.get("requires_grad", True):
         fix = "Call requires_grad_() on it before the forward pass."
         return Break("its requires_grad is False.", fix, blocker.source)
     if not blocker.is_taped:
         cause = f"{mention(blocker)} ran under no_grad or inference_mode."
         return Break(cause, "Do all the work from it to the loss with autograd on.", blocker.source)
-    if blocker.role == "stop":
-        return Break(
-            f"the way to the loss leads through {mention(blocker)}, which stops gradients.",
-            "Remove the detach(), .data or torch.tensor(...) there. If it is meant, set "
-            "requires_grad to False for what lies before.",
-            blocker.source,
-            stop=blocker,
-        )
     return None
 
 
 def _blocked_by(ops: OpGraph, op: Op) -> Break:
     way, dtype = f"the way to the loss leads through {mention(op)}", ops.specs[op.outputs[0]].dtype
     if op.role == "stop":
-        fix = "Remove the stop_gradient or detach. If it is meant, do not train what lies before."
+        fix = ops.traits.wording.remove_stop
         return Break(f"{way}, which stops gradients.", fix, op.source, stop=op)
     if op.role == "copy":
         cause = f"{way}, a cast to {dtype}, and integers and booleans carry no gradient."
@@ -168,12 +160,7 @@ def _picked_apart(ops: OpGraph, tensor: str, needed: set[str]) -> Break | None:
             f"it is a copy of {whole!r}, and the loss uses the original.",
             f"Ask for the gradient of {whole!r}, or compute the loss from the copy.",
         )
-    cure = (
-        "Pick those rows from the parameter's .grad."
-        if ops.framework == "torch"
-        else "gs.gradients(loss, [rows]) gives those rows' gradient in a graph; under a tape, "
-        "gather them from the variable's gradient."
-    )
+    cure = ops.traits.wording.pick_rows
     return Break(
         f"it is a new tensor, gathered or sliced from {whole!r} by {mention(op)}. The loss was "
         f"built from {whole!r} itself, and does not depend on this copy of its rows.",
@@ -187,7 +174,7 @@ def _dead_end(ops: OpGraph, tensor: str, needed: set[str]) -> Break:
     after = ops.downstream([tensor])
     if escaped := [name for name in ops.escapes if name in after]:
         frame = ops.escapes[escaped[0]]
-        form = "a NumPy array" + " or a Python number" * (ops.framework == "torch")
+        form = ops.traits.wording.escaped_form
         return Break(
             f"{escaped[0]!r} is read out as {form}{f' at {frame}' if frame else ''}, and "
             "no gradient comes back through NumPy.",
@@ -231,7 +218,7 @@ def _done_before(ops: OpGraph) -> Break | None:
     """The loss may start from results that were computed before the function was called."""
     made = (ops.producers[name] for name in ops.forward if ops.specs[name].is_float)
     given = [op.outputs[0] for op in made if op.role == "input"]
-    if not given or ops.framework == "torch":  # autograd needs no tape
+    if not given or not ops.traits.needs_tape:
         return None
     readers = in_order(ops, (op for name in given for op in ops.consumers[name]))
     used = f"which {mention(readers[0])} uses" if readers else "which it returns"

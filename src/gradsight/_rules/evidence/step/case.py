@@ -4,6 +4,7 @@ from collections.abc import Callable, Set
 from contextlib import ExitStack
 from functools import cached_property
 
+from gradsight._core.facts import Facts
 from gradsight._core.ops import Float64Step, OpGraph
 from gradsight._core.snapshot import Snapshot
 
@@ -17,7 +18,7 @@ class Case:
         assert first.ops
         self.first = first
         self.ops: OpGraph = first.ops.outline or first.ops
-        self.framework: str = first.facts.get("", {}).get("framework", "")
+        self.facts, self.wording = Facts(first.facts), first.ops.traits.wording
         self.frozen = frozen  # weights that the user means not to train
         self.unchecked: list[str] = []
         self._steps, self._take_next = [first], take_next

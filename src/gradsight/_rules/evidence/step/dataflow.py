@@ -132,4 +132,4 @@ def place(op: Op) -> str:
 
 def is_batch_norm(op: Op) -> bool:
     """Whether it is a batch normalisation, or one of the ops that such a layer is made of."""
-    return op.role == "batch_norm" or "BatchNorm" in (op.layer_type or "")
+    return "batch_norm" in (op.role, op.layer_role)

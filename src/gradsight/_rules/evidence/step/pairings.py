@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradsight._core.facts import Loss
 from gradsight._core.ops import Op
-from gradsight._rules.evidence.head import Loss
 from gradsight._rules.evidence.step.dataflow import Dataflow
 
 # A constant up to this size that is added before a logarithm is there to keep it finite.
