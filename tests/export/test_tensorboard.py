@@ -96,7 +96,7 @@ def test_nan_inf_empty_and_huge_tensors_break_nothing(tmp_path):
 
 
 def test_the_disk_is_touched_only_by_a_write(tmp_path):
-    EventWriter(tmp_path / "events").close()
+    EventWriter(tmp_path / "events")
     assert not (tmp_path / "events").exists()
 
 

@@ -16,8 +16,9 @@ import numpy as np
 import pandas  # noqa: F401  # or pyarrow would import it in each child
 
 from gradsight._core.tensors import Tensor
+from gradsight._recording.sinks import sink
 from gradsight._stats.summary import summarize
-from gradsight._store import layout, merging, rollups, rows, writer
+from gradsight._store import layout, merging, rollups, rows
 from tests.synthetic import Recording
 
 SERIES = [("a/w", "weight"), ("a/w", "weight_grad"), ("a", "activation")]
@@ -34,7 +35,7 @@ def take(recording, step, size=2, optimizer="adam"):
 
 def hurry():
     """Write, merge and roll up all the time."""
-    writer.INTERVAL, merging.FAN_IN, rollups.LEAST_ROWS = 0.002, 2, 1
+    sink.INTERVAL, merging.FAN_IN, rollups.LEAST_ROWS = 0.002, 2, 1
 
 
 def before_call(owner, name, action, number=1):
@@ -89,7 +90,7 @@ def be_stopped(tell, dir, how):
         send_self(signal.SIGINT)
         time.sleep(0.1)
 
-    writer.INTERVAL = 60
+    sink.INTERVAL = 60
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with Recording(dir) as recording:
@@ -127,7 +128,7 @@ def fill_the_disk(tell, dir, most_bytes):
 def stall_the_disk(tell, dir, call):
     """One call to the disk hangs while 200 steps of 0.3 MB are taken."""
     stalled, freed = threading.Event(), threading.Event()
-    writer.INTERVAL, writer.MOST_QUEUED = 0.01, 2**21
+    sink.INTERVAL, sink.MOST_QUEUED = 0.01, 2**21
     with warnings.catch_warnings(record=True) as caught, Recording(dir, tensors="a/w") as recording:
         warnings.simplefilter("always")
         take(recording, 0)
@@ -149,7 +150,7 @@ def stall_the_disk(tell, dir, call):
 def lose_the_folder(tell, dir, how):
     """It is gone during steps 3 to 5."""
     away, stat = dir.with_name("away"), Path.stat
-    writer.INTERVAL = 60
+    sink.INTERVAL = 60
 
     def stale(*_, **__):
         raise OSError(116, "Stale file handle")
@@ -175,7 +176,7 @@ def lose_the_folder(tell, dir, how):
 
 def flush_in_a_fork(tell, dir):
     """As a data loader's worker might."""
-    writer.INTERVAL = 60
+    sink.INTERVAL = 60
     with Recording(dir) as recording:
         take(recording, 0)
         if not (fork := os.fork()):

@@ -69,10 +69,6 @@ class EventWriter:
                 file.write(_record(event))
         self._path = path
 
-    def close(self) -> None:
-        """End the file. It is open only during a write, so all of it is on disk already."""
-        self._path = None
-
     def _new_path(self) -> Path:
         name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}.{self._suffix}"
         return self.folder / name
@@ -125,7 +121,6 @@ def export(reader: Reader, folder: Path) -> list[Path]:
     earlier = list(folder.glob(pattern))
     for table in reader.batches(COLUMNS):
         writer.write(table)
-    writer.close()
     written = [path for path in folder.glob(pattern) if path not in earlier]
     if not written:
         raise GradsightError(f"'{reader.run}' holds no step yet, so there is nothing to export.")

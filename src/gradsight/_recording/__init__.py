@@ -1,1 +1,5 @@
-"""Turns the steps that an adapter reports into a run on disk."""
+"""The observers: `recorder` writes a run, and `collector` keeps whole steps in memory.
+
+For a recorder, `schedule` says which steps and `selection` which tensors. A `draft` reduces those
+to records, which go to the `sinks` in a `folder`. A collector stays within its `allowance`.
+"""

@@ -5,26 +5,27 @@ import os
 import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import WEIGHT_KINDS
+from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.draft import RecordDraft
 from gradsight._recording.folder import default_folder, remove_if_unused
 from gradsight._recording.schedule import Schedule, is_whole
 from gradsight._recording.selection import Selection
+from gradsight._recording.sinks.parquet import ParquetSink
+from gradsight._recording.sinks.sink import Sink
+from gradsight._recording.sinks.tensorboard import TensorBoardSink
 from gradsight._store.description import Description
 from gradsight._store.rows import Entry, Record
-from gradsight._store.writer import Writer
-
-if TYPE_CHECKING:
-    from gradsight._export.tensorboard import EventWriter
 
 # By this many recorded steps every model of a GAN has had its turn, and shown its names.
 _STEPS_TO_SEE_ALL_NAMES = 16
-_NO_GAPS = {"attempt", "merge", "non-finite"}  # warnings that do not mean that the run lacks rows
+# The topics of warnings that do not mean that the run lacks rows begin with these.
+_NO_GAPS = "attempt", "merge", "non-finite", "other sink"
 
 
 class Recorder(Observer):
@@ -36,8 +37,8 @@ class Recorder(Observer):
         super().__init__(None if start_step is None else int(start_step))
         self._schedule, self.selection = schedule, selection
         self._description = Description()
-        self._writer: Writer | None = None
-        self._events: EventWriter | None = None
+        self._parquet: ParquetSink | None = None
+        self._sinks: list[Sink] = []
         self._series: set[tuple[str, str]] = set()
         self._latest: tuple[str, int] | None = None
         self._early_logs: dict[str, float] = {}
@@ -48,50 +49,50 @@ class Recorder(Observer):
     def open(
         self,
         run: Path | None,
-        events: "EventWriter | None" = None,
+        events: EventWriter | None = None,
         find_launch: Callable[[], Launch] = Launch,
     ) -> None:
         """With no `run`, a folder under runs/. A relative folder for `events` lies in the run."""
         self._events, self._find_launch = events, find_launch
-        self._events_folder = events.folder if events else Path()
         self._parent = None if run else Path("runs").absolute()
         self.launch = find_launch()
         run = run or default_folder(Path("runs").absolute(), self.launch)
-        self._writer = Writer(run, self._description, self.launch)
-        self._take_place(self._writer)
+        self._parquet = ParquetSink(run, self._description, self.launch)
+        self._sinks.append(self._parquet)
+        self._report_attempt(self._parquet)
 
     @property
     def dir(self) -> Path:
-        assert self._writer
-        return self._writer.run
+        assert self._parquet
+        return self._parquet.run
 
-    def _settle(self, writer: Writer) -> None:
+    def _settle(self, parquet: ParquetSink) -> None:
         """Choose the place again at the first step, which no rank takes before all have opened.
 
         The rank may not have been known before. Or it took its place in an earlier job's attempt,
         which lacked it, because it was the first of its own job to start.
         """
-        launch, before = self._find_launch(), writer.run
-        if launch.world_size == 1:
-            return
-        own = before, writer.source
-        writer.move(default_folder(self._parent, launch, own) if self._parent else before, launch)
-        if self._parent and self.launch.world_size == 1:
-            remove_if_unused(before)
-        self.launch = launch
-        self._take_place(writer)
+        launch, before = self._find_launch(), parquet.run
+        if launch.world_size > 1:
+            own = before, parquet.source
+            parquet.move(
+                default_folder(self._parent, launch, own) if self._parent else before, launch
+            )
+            if self._parent and self.launch.world_size == 1:
+                remove_if_unused(before)
+            self.launch = launch
+            self._report_attempt(parquet)
+        if self._events and self.launch.rank == 0:
+            self._events.folder = parquet.run / self._events.folder
+            self._sinks.append(TensorBoardSink(self._events, parquet.source))
 
-    def _take_place(self, writer: Writer) -> None:
-        speaks = self.launch.rank == 0
-        if self._events:
-            self._events.folder = writer.run / self._events_folder
-            writer.mirror = self._events.write if speaks else None
-        if speaks and (attempt := writer.source.attempt):
+    def _report_attempt(self, parquet: ParquetSink) -> None:
+        if self.launch.rank == 0 and (attempt := parquet.source.attempt):
             self.warn(
                 "attempt",
-                f"'{writer.run}' already holds a run, so this is attempt {attempt}. From its first "
-                "step on it hides the earlier rows, which gs.load(dir, attempt=...) still reads. "
-                "For a separate run, pass another dir.",
+                f"'{parquet.run}' already holds a run, so this is attempt {attempt}. From its "
+                "first step on it hides the earlier rows, which gs.load(dir, attempt=...) still "
+                "reads. For a separate run, pass another dir.",
             )
 
     def wants_step(self, step: int) -> bool:
@@ -123,10 +124,10 @@ class Recorder(Observer):
     def on_step(
         self, optimizer: str, step: int, scalars: Mapping[str, float], draft: RecordDraft | None
     ) -> None:
-        assert self._writer
+        assert self._parquet
         if not self._latest:
             with self.guard("joining the other ranks"):
-                self._settle(self._writer)
+                self._settle(self._parquet)
         if optimizer not in self._description.first_steps:
             self._amend(lambda description: description.first_steps.update({optimizer: step}))
         records = draft.records if draft else {}
@@ -134,12 +135,12 @@ class Recorder(Observer):
             self._amend(lambda description: description.learn(self._in_forward_order(records)))
             self._series.update(records)  # last, in case Ctrl-C comes between
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
-        self._writer.put(Entry(optimizer, step, scalars, draft.finished() if draft else []))
+        self._put(Entry(optimizer, step, scalars, draft.finished() if draft else []))
         self._latest = optimizer, step
         self._recorded += draft is not None
         if draft and self._recorded == _STEPS_TO_SEE_ALL_NAMES:
             self._report_unmatched()
-        self._report_disk()
+        self._report_sinks()
         if "non-finite" not in self.warned:
             self._report_non_finite(step, scalars, records.values())
 
@@ -147,24 +148,25 @@ class Recorder(Observer):
         self.backlog.add(lambda: self._log(name, value))
 
     def _log(self, name: str, value: float) -> None:
-        if self._writer and self._latest:
-            self._writer.put(Entry(*self._latest, {name: value}))
+        if self._parquet and self._latest:
+            self._put(Entry(*self._latest, {name: value}))
         else:
             self._early_logs[name] = value
 
     def warn(self, topic: str, message: str) -> None:
-        if topic not in self.warned and topic not in _NO_GAPS:
+        if topic not in self.warned and not topic.startswith(_NO_GAPS):
             self._amend(lambda description: description.warnings.append(message))
         super().warn(topic, message)
 
     def flush(self) -> None:
-        if self._writer and self._process == os.getpid():
+        if self._parquet and self._process == os.getpid():
             self.backlog.clear()
-            self._writer.flush()
-            self._report_disk()
+            for sink in self._sinks:
+                sink.flush()
+            self._report_sinks()
 
     def close(self, complain: bool = True) -> None:
-        if not self._writer or self._process != os.getpid():  # a forked child owns no files
+        if not self._parquet or self._process != os.getpid():  # a forked child owns no files
             return
         try:
             self.backlog.clear()
@@ -172,21 +174,20 @@ class Recorder(Observer):
                 self._report_silence()
         finally:
             if self._early_logs:
-                self._writer.put(Entry("", self.start_step or 0, self._early_logs))
-            self._writer.close()
-            if self._events:
-                self._events.close()
-        self._report_disk()
-        if self._writer.merge_problem and not self._writer.problem:
+                self._put(Entry("", self.start_step or 0, self._early_logs))
+            for sink in self._sinks:
+                sink.close()
+        self._report_sinks()
+        if self._parquet.merge_problem and not self._parquet.problems:
             self.warn(
                 "merge",
-                f"some files in '{self.dir}' could not be merged ({self._writer.merge_problem}). "
+                f"some files in '{self.dir}' could not be merged ({self._parquet.merge_problem}). "
                 "No row is lost, but the run is slower to read. See that the disk has room.",
             )
 
     def _amend(self, change: Callable[[Description], object]) -> None:
-        if self._writer:
-            self._writer.amend(change)
+        if self._parquet:
+            self._parquet.amend(change)
         else:
             change(self._description)
 
@@ -229,19 +230,20 @@ class Recorder(Observer):
         for complaint in self.selection.unmatched():
             self.warn(complaint, complaint)
 
-    def _report_disk(self) -> None:
-        if self._writer and self._writer.problem:
-            self.warn(
-                "disk",
-                f"{self._writer.problem}. Training goes on, the run notes the steps that it lacks, "
-                "and recording resumes when it can. Free some space, or record less with every=.",
-            )
+    def _put(self, entry: Entry) -> None:
+        for sink in self._sinks:
+            sink.put(entry)
+
+    def _report_sinks(self) -> None:
+        for sink in self._sinks:
+            for problem in list(sink.problems.values()):
+                self.warn(problem if sink.loses_rows else f"other sink: {problem}", problem)
 
     def _report_silence(self) -> None:
         if self._recorded:
             if self._recorded < _STEPS_TO_SEE_ALL_NAMES:
                 self._report_unmatched()
-        elif set(self.warned) - _NO_GAPS:
+        elif not all(topic.startswith(_NO_GAPS) for topic in self.warned):
             return  # the cause has been named
         elif self._latest:
             self.warn(

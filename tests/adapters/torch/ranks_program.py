@@ -85,7 +85,7 @@ def record_until_killed():
                 os.kill(os.getpid(), signal.SIGKILL)
 
     # So that rank 1's second step is still in memory when it dies.
-    sys.modules["gradsight._store.writer"].INTERVAL = 600
+    sys.modules["gradsight._recording.sinks.parquet"].INTERVAL = 600
     model = wrapped(network(), "fsdp")
     watcher = gs.watch(model, dir="killed")
     train(model, "fsdp", after_step=after_step)

@@ -3,7 +3,6 @@
 import concurrent.futures.thread  # noqa: F401  # pyarrow imports it on first use: too late at exit
 import copy
 import hashlib
-import math
 import queue
 import threading
 from collections.abc import Callable, Iterable
@@ -13,57 +12,35 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
+from gradsight._recording.sinks.sink import Sink
 from gradsight._store import attempts, layout, merging, rows
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.rows import Entry
 
-INTERVAL = 1.0  # seconds between files
-MOST_QUEUED = 256 * 2**20  # bytes waiting for the disk, beyond which steps are dropped
-_WAKE_AT = 16 * 2**20
 
+class ParquetSink(Sink):
+    """The run itself. Steps that cannot be written are noted as gaps in its description."""
 
-class Writer:
-    """Takes entries at once and never raises for the disk: it notes a gap and sets `problem`.
+    loses_rows = True
 
-    Only its own threads write rows, so that Ctrl-C cannot land in the middle of a write.
-    """
-
-    def __init__(
-        self,
-        run: Path,
-        description: Description,
-        launch: Launch,
-    ) -> None:
-        self.run = run
-        self.problem: str | None = None
-        self.merge_problem: str | None = None
-        self.mirror: Callable[[pa.Table], None] | None = None
-        self._description = description
+    def __init__(self, run: Path, description: Description, launch: Launch) -> None:
+        self.run, self.merge_problem = run, ""
+        self._description, self._changed = description, False
         description.started = datetime.now(UTC).isoformat(timespec="seconds")
-        self._changed = False
         self.source = self._begin(run, launch)
-
-        self._lock = threading.RLock()  # over the queue, the description and the rounds
-        self._progress = threading.Condition(self._lock)
         self._writing = threading.Lock()
-        self._queue: list[Entry] = []
-        self._queued = 0
         self._batches = 0
-        self._rounds_begun, self._rounds_done = 0, 0.0
         self._oldest = 0  # the first batch that should be on disk
         self._spans: dict[str, tuple[int, int]] = {}  # the steps written since, by optimizer
-        self._ended = threading.Event()
-        self._closing = threading.Event()
-        self._wake = threading.Event()
         self._to_merge: queue.SimpleQueue[tuple[Chunk, int, int] | None] = queue.SimpleQueue()
         # Merges have their own thread, so that a long one does not hold back the newest rows.
-        for loop in (self._write_loop, self._merge_loop):
-            threading.Thread(target=loop, name="gradsight", daemon=True).start()
+        self._merging = threading.Thread(target=self._merge_loop, name="gradsight", daemon=True)
+        super().__init__()
+        self._merging.start()
 
     def move(self, run: Path, launch: Launch) -> None:
         """Before the first row: look again for this rank's place, and leave one that was wrong."""
@@ -91,55 +68,28 @@ class Writer:
             ) from None
         return source
 
-    def put(self, entry: Entry) -> None:
-        nbytes = 500 + sum(record.nbytes for record in entry.records)
-        with self._lock:
-            if self._queued > MOST_QUEUED:
-                self._lose([(entry.step, entry.step)], "it is too slow")
-                return
-            self._queue.append(entry)
-            self._queued += nbytes
-        if self._queued > _WAKE_AT:
-            self._wake.set()
-
     def amend(self, change: Callable[[Description], object]) -> None:
         """Change the description. It reaches the disk before any row put after this."""
         with self._lock:
             change(self._description)
             self._changed = True
 
-    def flush(self) -> None:
-        """Return when everything put so far is on disk, or noted as lost."""
+    def write(self, entries: list[Entry]) -> None:
         with self._lock:
-            begun = self._rounds_begun
-            self._wake.set()
-            self._progress.wait_for(lambda: self._rounds_done > begun)
+            changed, self._changed = self._changed, False
+        with self._writing:
+            self._describe(changed)
+            if entries:
+                self._write(entries)
 
-    def close(self) -> None:
-        self._closing.set()
-        self._wake.set()
-        try:
-            self._ended.wait()
-        finally:
-            self._ended.wait()  # one Ctrl-C does not cost the last rows, but a second gets out
+    def note_loss(self, entries: list[Entry], cause: str) -> str:
+        return self._note_gaps([(entry.step, entry.step) for entry in entries], cause)
 
-    def _round(self) -> None:
-        """Write what is queued. The disk may hang, so it is never touched under the lock."""
-        with self._lock:
-            entries, self._queue = self._queue, []
-            nbytes, changed, self._changed = self._queued, self._changed, False
-            self._rounds_begun += 1
-        try:
-            with self._writing:
-                self._describe(changed)
-                if entries:
-                    self._write(entries)
-        except Exception as error:  # noqa: BLE001  # whatever it was, the next round may work
-            self._lose([(entry.step, entry.step) for entry in entries], str(error))
-        with self._lock:
-            self._queued -= nbytes
-            self._rounds_done += 1
-            self._progress.notify_all()
+    def finish(self) -> None:
+        self.amend(lambda description: setattr(description, "closed", True))
+        self._round()
+        self._to_merge.put(None)
+        self._merging.join()
 
     def _describe(self, changed: bool) -> None:
         vanished = not self.source.description(self.run).exists()
@@ -151,7 +101,8 @@ class Writer:
         if vanished and self._spans:
             oldest = Chunk(self.source, self._oldest, self._oldest)
             if not any(chunk.holds(oldest) for chunk in layout.chunks(self.run)[0]):
-                self._lose(self._spans.values(), "it vanished, with the steps written so far")
+                cause = "it vanished, with the steps written so far"
+                self.problems[cause] = self._note_gaps(self._spans.values(), cause)
                 self._oldest, self._spans = self._batches, {}
                 self._describe(changed=True)
 
@@ -173,11 +124,6 @@ class Writer:
             first, _ = self._spans.get(entry.optimizer, (entry.step, entry.step))
             self._spans[entry.optimizer] = first, entry.step
         self._to_merge.put((chunk, len(table), table.nbytes))
-        if self.mirror:
-            try:
-                self.mirror(table)
-            except Exception as error:  # noqa: BLE001  # the rows are safe, so this is no gap
-                self.problem = self.problem or f"cannot write event files ({error})"
 
     def _write_tensors(self, entry: Entry) -> None:
         for record in entry.records:
@@ -189,22 +135,13 @@ class Writer:
                 with layout.publishing(path) as temporary, temporary.open("wb") as file:
                     np.save(file, record.whole, allow_pickle=False)
 
-    def _lose(self, spans: Iterable[tuple[int, int]], cause: str) -> None:
-        self.problem = self.problem or f"cannot write to '{self.run}' ({cause})"
+    def _note_gaps(self, spans: Iterable[tuple[int, int]], cause: str) -> str:
         self.amend(lambda description: description.add_gaps(spans))
-
-    def _write_loop(self) -> None:
-        while not self._closing.is_set():
-            self._wake.wait(INTERVAL)
-            self._wake.clear()
-            self._round()
-        self._round()
-        self.amend(lambda description: setattr(description, "closed", True))
-        self._round()
-        with self._lock:
-            self._rounds_done = math.inf
-            self._progress.notify_all()
-        self._to_merge.put(None)
+        return (
+            f"cannot write to '{self.run}' ({cause}). Training goes on, the run notes the steps "
+            "that it lacks, and recording resumes when it can. Free some space, or record less "
+            "with every=."
+        )
 
     def _merge_loop(self) -> None:
         written = self._to_merge.get()
@@ -213,7 +150,6 @@ class Writer:
             self._try_merging(merger.add, *written)
             written = self._to_merge.get()
         self._try_merging(merger.finish)
-        self._ended.set()
 
     def _try_merging(self, merge: Callable[..., None], *args: object) -> None:
         try:
