@@ -42,32 +42,24 @@ __all__ = [
 
 # Each name is imported on first use: numba and pandas take a second that `--help` should not.
 _HOMES = {
-    "Finding": "_core.findings",
-    "Objective": "_core.snapshot",
-    "Report": "_core.findings",
-    "Run": "_store.run",
-    "Snapshot": "_core.snapshot",
-    "Watcher": "_api.watch",
-    "check": "_api.steps",
-    "debug": "_debugger.api",
-    "diagnose": "_api.diagnose",
-    "gradients": "_api.gradients",
-    "load": "_api.load",
-    "objective": "_api.steps",
-    "objectives": "_api.steps",
-    "restrict": "_api.restrict",
-    "snapshot": "_api.steps",
-    "tap": "_api.watch",
-    "watch": "_api.watch",
-    "why_none": "_api.gradients",
+    "_api.diagnose": ["diagnose"],
+    "_api.gradients": ["gradients", "why_none"],
+    "_api.load": ["load"],
+    "_api.restrict": ["restrict"],
+    "_api.steps": ["check", "objective", "objectives", "snapshot"],
+    "_api.watch": ["Watcher", "tap", "watch"],
+    "_core.findings": ["Finding", "Report"],
+    "_core.snapshot": ["Objective", "Snapshot"],
+    "_debugger.api": ["debug"],
+    "_store.run": ["Run"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'gradsight' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"gradsight.{_HOMES[name]}"), name)
-    return globals()[name]
+    for home in (home for home, names in _HOMES.items() if name in names):
+        globals()[name] = getattr(import_module(f"gradsight.{home}"), name)
+        return globals()[name]
+    raise AttributeError(f"module 'gradsight' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

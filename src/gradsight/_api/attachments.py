@@ -27,6 +27,11 @@ class Attachments:
             raise GradsightError("These targets are trained in different ways. Watch each alone.")
         self._report_failures()
         if adapter := adapters.pop():
+            if not all(map(adapter.is_optimizer, _listed(optimizer))):
+                raise GradsightError(
+                    "optimizer= takes the optimizer objects that train the model, not "
+                    f"{optimizer!r}. Leave it out to have them discovered."
+                )
             self._attachments.append(adapter.attach(self._observer, targets, _listed(optimizer)))
 
     def _attach_to_all(self, adapter: Adapter | None) -> None:

@@ -127,8 +127,8 @@ class Steps:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
             for adapter in adapters:  # a function may be any framework's
-                if rehearsal := adapter.dry_run(collector, call):
-                    call = replace(call, within=undo.enter_context(rehearsal))
+                if dry_run := adapter.dry_run(collector, call):
+                    call = replace(call, within=undo.enter_context(dry_run))
             if call.within is None:
                 raise registry.refusal(
                     f"A {type(call.step).__name__} is no training step. Pass a train op, a "

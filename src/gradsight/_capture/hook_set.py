@@ -34,11 +34,27 @@ class Listener:
 L = TypeVar("L", bound=Listener)
 
 
-class HookSet(Generic[L]):
+class Listeners(Generic[L]):
+    listeners: tuple[L, ...] = ()  # replaced whole, so a hook reads it without a lock
+
+    def broadcast(self, task: str, event: Callable[[L], None]) -> None:
+        for listener in self.listeners:
+            with listener.observer.guard(task):
+                event(listener)
+
+    def guard(self, task: str) -> Guard:
+        """For work that is done once for all listeners."""
+        return Guard(self.warn, task)
+
+    def warn(self, topic: str, message: str) -> None:
+        for listener in self.listeners:
+            listener.observer.warn(topic, message)
+
+
+class HookSet(Listeners[L]):
     """Listeners share the hooks, so they can come and go in any order and leave nothing behind."""
 
     def __init__(self) -> None:
-        self.listeners: tuple[L, ...] = ()  # replaced whole, so a hook reads it without the lock
         self.patches: Patches | None = None
         self.op_log: Any | None = None
         self._op_patches = Patches()
@@ -92,19 +108,6 @@ class HookSet(Generic[L]):
             self.listeners[0].flush()
         finally:
             self.record_ops(None)
-
-    def broadcast(self, task: str, event: Callable[[L], None]) -> None:
-        for listener in self.listeners:
-            with listener.observer.guard(task):
-                event(listener)
-
-    def guard(self, task: str) -> Guard:
-        """For work that is done once for all listeners."""
-        return Guard(self.warn, task)
-
-    def warn(self, topic: str, message: str) -> None:
-        for listener in self.listeners:
-            listener.observer.warn(topic, message)
 
     def wants_ops(self) -> bool:
         return any(listener.observer.wants_ops() for listener in self.listeners)

@@ -2,11 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+Original = Callable[..., Any]  # what a hook stands in for, and is given first
 _MISSING = object()
+
+
+@contextmanager
+def temporarily(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes for the length of a block."""
+    earlier = {name: getattr(owner, name) for name in attributes}
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in earlier.items():
+            setattr(owner, name, value)
 
 
 class Patches(ExitStack):

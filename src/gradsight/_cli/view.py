@@ -8,6 +8,8 @@ from pathlib import Path
 
 import click
 
+from gradsight._core.errors import counted
+
 
 @click.command()
 @click.argument("dirs", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
@@ -28,7 +30,7 @@ def view(dirs: tuple[Path, ...], host: str, port: int | None) -> None:
     runs = launch.open_runs(dirs)
     with launch.listen(host, port) as listener:
         url = launch.address(listener)
-        click.echo(f"Viewing {len(runs)} run{'s' * (len(runs) > 1)} at {url} (Ctrl+C stops)")
+        click.echo(f"Viewing {counted(len(runs), 'run')} at {url} (Ctrl+C stops)")
         if sys.stdout.isatty() and _has_display():
             # Some browsers do not return until they are closed.
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()

@@ -25,6 +25,10 @@ class Adapter(Protocol):
     def claims(self, target: object) -> bool:
         """Whether this adapter is the one to watch the target."""
 
+    def is_optimizer(self, thing: object) -> bool:
+        """Whether it may be given as `optimizer=`."""
+        return True
+
     def attach(
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:

@@ -19,6 +19,10 @@ def listing(names: Iterable[object], most: int = 6) -> str:
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def nearest(wanted: str, names: Iterable[str]) -> str:
     """A sentence that offers the names closest to a mistyped one."""
     close = difflib.get_close_matches(wanted, list(dict.fromkeys(names)), n=3, cutoff=0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from gradsight._core import notebook
-from gradsight._core.errors import GradsightError
+from gradsight._core.errors import GradsightError, counted
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
@@ -81,7 +81,7 @@ class Report:
 
     def _tally(self) -> str:
         counts = {s: sum(f.severity == s for f in self.findings) for s in SEVERITIES}
-        tally = ", ".join(f"{n} {s}{'s' * (n > 1)}" for s, n in counts.items() if n)
+        tally = ", ".join(counted(n, s) for s, n in counts.items() if n)
         if not tally:
             tally = "No findings from the rules that could run" if self.unchecked else "No findings"
         return f"{tally}."

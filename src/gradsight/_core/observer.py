@@ -1,5 +1,6 @@
 """What looks at finished training steps: a recorder, a snapshot's collector or the debugger."""
 
+import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from gradsight._core.backlog import Backlog
-from gradsight._core.errors import GradsightWarning
+from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._core.guard import Guard
 from gradsight._core.ops import OpGraph
 from gradsight._core.source import depth_of_user
 from gradsight._core.tensors import Array, Tensor
+from gradsight._core.walk import leaves
 
 MANUAL = "manual"  # the optimizer's name where weights are updated without one
 
@@ -25,6 +27,15 @@ class StepCall:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     optimizers: Sequence[Any] = ()  # if any, only their steps are reported
     within: Callable[[], object] | None = None  # another adapter's way to call the function
+
+    def arrays(self, is_array: Callable[[Any], bool]) -> dict[str, Any]:
+        """Its arguments that hold data, by the user's names for them."""
+        function = getattr(self.step, "python_function", self.step)
+        try:
+            given = inspect.signature(function).bind(*self.args, **self.kwargs).arguments
+        except TypeError as error:
+            raise GradsightError(f"The step's arguments must follow it ({error}).") from None
+        return {label: leaf for label, leaf in leaves(given) if is_array(leaf)}
 
     def call_function(self) -> object:
         return self.within() if self.within else self.step(*self.args, **self.kwargs)

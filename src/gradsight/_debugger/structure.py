@@ -124,7 +124,7 @@ def _show_tree(
         return [link for link in links(op) if control or not link[2]]
 
     lines = [
-        f"{indent}{'(Ctrl) ' * waits}{f'[{op.type}] ' * op_type}{name}{note}"
+        f"{indent}{'(Ctrl) ' if waits else ''}{f'[{op.type}] ' if op_type else ''}{name}{note}"
         for indent, (name, op, waits), note in _tree(
             root, followed, depth or (20 if recursive else 1)
         )

@@ -57,9 +57,11 @@ class Selection:
     def learn_weights(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Resolve `elements`. A pattern that cannot be met is dropped, and raises."""
         new = {name: shape for name, shape in shapes.items() if name not in self._weights}
+        if not new:
+            return
         self._weights |= new
         refusals = []
-        for pattern in list(self._elements) if new else ():
+        for pattern in list(self._elements):
             try:
                 self._resolve(pattern, new)
             except GradsightError as refusal:

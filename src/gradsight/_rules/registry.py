@@ -1,20 +1,29 @@
-"""What a rule is. To make one is to register it."""
+"""What a rule is, and all that a rule's file needs to import. To make one is to register it."""
 
 import pkgutil
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from gradsight._core.errors import GradsightError, nearest
-from gradsight._core.findings import Finding
+from gradsight._core.findings import Finding, Severity
+from gradsight._rules.evidence.run.history import History
+from gradsight._rules.evidence.step.case import Case
+
+__all__ = ["CannotJudge", "Case", "Finding", "Findings", "History", "Rule", "Severity"]
 
 # Kinds of symptom. What explains one kind also explains those before it.
 SYMPTOMS = ("any", "fading", "stuck", "runaway")
 
-Judge = TypeVar("Judge", bound=Callable[[Any], Iterable[Finding]])
+Findings = Iterable[Finding]
+Judge = Callable[[Any], Findings]
+
+
+class CannotJudge(GradsightError):
+    """A rule raises it with what it lacks, and is listed as unchecked for that reason."""
 
 
 @dataclass
@@ -22,12 +31,12 @@ class Form:
     """One way to find a rule's fault. Forms run by `order`, so that causes come first."""
 
     rule: "Rule"
-    judge: Callable[[Any], Iterable[Finding]]
+    judge: Judge
     order: float
     despite_non_finite: bool = False  # it may be why a step is not finite, so it is still run
     caused_by: Collection[str] = ()  # the codes of errors that take in what it finds
 
-    def apply(self, subject: Any) -> list[Finding]:
+    def apply(self, subject: Case | History) -> list[Finding]:
         """A form that fails is listed as unchecked, and the others go on."""
         found: list[Finding] = []
         try:

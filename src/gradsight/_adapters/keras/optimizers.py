@@ -1,4 +1,4 @@
-"""Where a Keras 3 optimizer keeps its state. Like private.py, it uses Keras's private names."""
+"""Where a Keras 3 optimizer keeps its state. Like `compat`, it uses Keras's private names."""
 
 import sys
 from collections.abc import Callable, Iterator

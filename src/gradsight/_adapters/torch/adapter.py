@@ -12,7 +12,6 @@ from gradsight._adapters.torch.record.listener import HOOKS, TorchListener
 from gradsight._adapters.torch.restrict import step_hooks
 from gradsight._adapters.torch.tensors import sharding
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Ranks, Restricts, Taps
-from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
 
 
@@ -26,15 +25,13 @@ class TorchAdapter(Adapter, Taps, DryRuns, Restricts, Ranks):
     def claims(self, target: object) -> bool:
         return names.is_module(target) or isinstance(target, torch.Tensor)
 
+    def is_optimizer(self, thing: object) -> bool:
+        return isinstance(getattr(thing, "optimizer", thing), torch.optim.Optimizer)
+
     def attach(
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:
         listener = TorchListener(observer, targets, optimizers)
-        if not all(isinstance(each, torch.optim.Optimizer) for each in listener.only):
-            raise GradsightError(
-                f"optimizer= takes the torch optimizers that train the model, not {optimizers!r}. "
-                "Leave it out to have them discovered."
-            )
         if not any(map(torch.nn.parameter.is_lazy, listener.names.weights)):
             observer.announce(listener.names.shapes())
         return HOOKS.attach(listener, install)

@@ -1,17 +1,15 @@
 """batch-mixing: one example's prediction depends on another's input, and that was not meant."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from gradsight._core.findings import Finding
 from gradsight._core.ops import Op
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.dataflow import Dataflow
 from gradsight._rules.evidence.step.halves import Trial
 from gradsight._rules.evidence.step.pairings import pairings
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Finding, Findings, Rule
 
 RULE = Rule("batch-mixing")
 
@@ -22,7 +20,7 @@ _REDUCTIONS = ("mean", "sum", "softmax", "log_softmax")
 
 
 @RULE.on_step(110)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     flow = Dataflow(case.ops)
     batches = [each for each in _entries(flow) if flow.shape(each) and flow.value(each) is not None]
     features = [each for each in batches if each in flow.inner]
@@ -32,8 +30,7 @@ def in_step(case: Case) -> Iterator[Finding]:
     lengths = Counter(flow.shape(each)[0] for each in batches)
     count = max((flow.shape(each)[0] for each in features), key=lambda length: lengths[length])
     if count < 2:
-        case.skip(RULE.code, "the batch has only one example")
-        return
+        raise CannotJudge("the batch has only one example")
     predictions = _predictions(flow, count)
     if softmax := _bypassed_over_batch(flow, predictions, count):
         yield _finding(flow, softmax, "The softmax adds up to 1 over the batch.")
@@ -91,7 +88,8 @@ def _predictions(flow: Dataflow, count: int) -> list[str]:
         if target and is_given and flow.shape(target)[:1] == (count,):
             is_squashed = pairing.op.role == "likelihood_loss"  # perhaps along the wrong axis
             prediction = pairing.op.inputs[0] if is_squashed else pairing.prediction
-            found += [prediction] * (flow.maker(target).role not in _REDUCTIONS)
+            if flow.maker(target).role not in _REDUCTIONS:
+                found.append(prediction)
     return [each for each in dict.fromkeys(found) if each in flow.data]
 
 

@@ -1,21 +1,17 @@
 """exploding-gradients: a gradient that grows on its way back, through layers or through time."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from gradsight._core.findings import Finding
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.motion import grid, over, stride, typical
 from gradsight._rules.evidence.run.progress import progress
 from gradsight._rules.evidence.run.propagation import (
     GROWN,
     OPENING,
-    has_gradients,
     reaches_in_time,
+    require_gradients,
     slope_of,
 )
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Findings, History, Rule
 
 RULE = Rule("exploding-gradients", symptom="runaway", explains=["runaway"])
 
@@ -25,10 +21,9 @@ _CALM = 0.05  # an update's share of its weights, below which the rate did not s
 
 
 @RULE.on_run(110)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     """Only what large updates did not bring about: that is the rate's fault."""
-    if not has_gradients(history, "exploding-gradients"):
-        return
+    require_gradients(history)
     went, slope, first = progress(history), slope_of(history, slice(1)), int(history.steps[0])
     clip = history.wording.clip_gradients
     steps, sizes = stride(history, np.nanmedian)
@@ -55,13 +50,12 @@ def in_run(history: History) -> Iterator[Finding]:
     if slope.factor > GROWN:
         output = grid(history, slope.names[:2], "activation", "rms")[:, 0].max()
         is_huge = output > _HUGE_OUTPUT
+        outputs = f" The last layers' outputs are of size {output:.2g}." if is_huge else ""
         yield RULE.finding(
             went.severity if is_huge else went.symptom_severity,
             slope.names[-1],
             f"Before any update, the gradient grows {slope.factor:.3g}-fold on its way back "
-            f"through {len(slope.names)} layers. {slope}"
-            + f" The last layers' outputs are of size {output:.2g}." * bool(is_huge)
-            + f" {went}",
+            f"through {len(slope.names)} layers. {slope}{outputs} {went}",
             f"Start from smaller weights, {history.wording.he_initializer}, or add normalisation "
             f"layers. Also {clip}.",
             first,

@@ -1,20 +1,16 @@
 """identical-neurons: neurons that start equal, and that nothing ever tells apart."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.facts import WeightFacts
-from gradsight._core.findings import Finding
 from gradsight._core.snapshot import Snapshot
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import progress
+from gradsight._rules.evidence.run.weights import series_of
 from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, is_kernel
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.persistence import lasting, span, trained
 from gradsight._rules.evidence.step.routes import users
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("identical-neurons", explains=["no-gradient", "not-updated", "stuck"])
 
@@ -33,7 +29,7 @@ _LONG = 48
 
 
 @RULE.on_step(70)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     kernels = [
         name
         for name in trained(case)
@@ -74,14 +70,13 @@ def _all_have_twins(step: Snapshot, name: str, axis: int) -> bool:
 
 
 @RULE.on_run(50)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     kernels = [name for name in history.names("weight") if is_kernel(history, name)]
     constant = [name for name in kernels if _starts_constant(history, name)]
     if not constant:
         return
     if len(history.steps) < _FEWEST_STEPS:
-        history.skip(RULE.code, f"needs {_FEWEST_STEPS} recorded steps")
-        return
+        raise CannotJudge(f"needs {_FEWEST_STEPS} recorded steps")
     wiring, steps = Wiring(history), history.steps[:_LONG]
     layers = {(history.weight(name).layer or ""): name for name in reversed(constant)}
     neurons = by_neuron(history, "activation", ["mean", "rms"], steps[-2:], list(layers))
@@ -98,20 +93,19 @@ def in_run(history: History) -> Iterator[Finding]:
         evidence = (
             f"At step {steps[-1]} all {neurons[equal[0]].shape[-1]} neurons of {equal[0]!r} still "
             "give the same outputs, so they act as a single one."
-            + f" So do those of {listing(equal[1:])}."
-            * (len(equal) > 1)
         )
+        if equal[1:]:
+            evidence += f" So do those of {listing(equal[1:])}."
     elif not neurons and len(constant) == len(kernels) > 1 and not progress(history).trains_well:
         first = constant[0]
         evidence = "Every other kernel is constant too, so all neurons of a layer learn the same."
     else:
         return
-    weight = history.series(first, "weight")
-    assert weight is not None
+    weight, went = series_of(history, first, "weight"), progress(history)
     yield RULE.finding(
-        "error" if not progress(history).trains_well else "warning",
+        "warning" if went.trains_well else "error",
         first,
-        f"Every element of {first!r} starts at {weight.min[0]:.3g}. {evidence} {progress(history)}",
+        f"Every element of {first!r} starts at {weight.min[0]:.3g}. {evidence} {went}",
         "Initialise the weights at random, not with zeros or a constant. "
         + history.wording.initialise_at_random,
         int(weight.steps[0]),

@@ -1,12 +1,10 @@
 """learning-rate-high: updates that are too large for the loss to fall."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gradsight._core.findings import Finding, Severity
-from gradsight._rules.evidence.run.history import Curve, History
+from gradsight._rules.evidence.run.history import Curve
 from gradsight._rules.evidence.run.motion import (
     at_rate,
     matrices,
@@ -17,7 +15,7 @@ from gradsight._rules.evidence.run.motion import (
     typical,
 )
 from gradsight._rules.evidence.run.progress import Progress, levels, noise, progress
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Findings, History, Rule, Severity
 
 RULE = Rule("learning-rate-high", symptom="runaway", explains=["runaway"])
 
@@ -38,12 +36,11 @@ class _Sign(NamedTuple):
 
 
 @RULE.on_run(120)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     went = progress(history)
     largest, usual = stride(history, np.nanmax), stride(history, np.nanmedian)
     if not len(largest.steps) or not len(went.curve.steps):
-        history.skip(RULE.code, "it takes the loss and the updates")
-        return
+        raise CannotJudge("it takes the loss and the updates")
     if (sign := _overshoot(went, largest, usual)) is None:
         return
     began, peak = sign.step, largest.values.max()

@@ -1,11 +1,7 @@
 """learning-rate-low: updates that are too small to matter."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from gradsight._core.findings import Finding
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.motion import (
     at_rate,
     is_warming_up,
@@ -13,7 +9,7 @@ from gradsight._rules.evidence.run.motion import (
     stride,
 )
 from gradsight._rules.evidence.run.progress import FEWEST_STEPS, progress
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("learning-rate-low", symptom="fading", explains=["fading"], misleads=True)
 
@@ -22,11 +18,10 @@ _SHORT_PATH = 0.3  # all updates laid end to end, as a share of the weights
 
 
 @RULE.on_run(180)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     went, (steps, sizes) = progress(history), stride(history, np.nanmax)
     if went.outcome == "unknown" or not len(steps):
-        history.skip(RULE.code, f"it takes the updates and {FEWEST_STEPS} losses")
-        return
+        raise CannotJudge(f"it takes the updates and {FEWEST_STEPS} losses")
     if went.outcome == "diverged" or went.began_trained or not sizes.any():
         return
     taken = max(int(went.curve.steps[-1]), int(steps[-1])) + 1
@@ -36,8 +31,7 @@ def in_run(history: History) -> Iterator[Finding]:
         return
     rates = history.scalar("learning_rate").values
     if is_warming_up(history):
-        history.skip(RULE.code, "the rate is still warming up")
-        return
+        raise CannotJudge("the rate is still warming up")
     has_decayed = len(rates) > 0 and rates[-1] < rates.max() / 100
     yield RULE.finding(
         went.severity if went.guess else "note",  # or else it may have been trained before

@@ -8,16 +8,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding, Severity
 from gradsight._core.framework import Wording
 from gradsight._core.tensors import INPUT, OUTPUT
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import progress
 from gradsight._rules.evidence.run.wiring import Wiring, end_of
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.dataflow import Dataflow, is_batch_norm, place
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Case, Finding, Findings, History, Rule, Severity
 
 RULE = Rule("linear-stack")
 
@@ -53,7 +50,7 @@ class _Layer(NamedTuple):
 
 
 @RULE.on_step(140)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     flow, ops = Dataflow(case.ops), case.ops
     layers = []
     for op, operand, parameter in flow.weighted_ops:
@@ -77,7 +74,7 @@ def in_step(case: Case) -> Iterator[Finding]:
 
 
 @RULE.on_run(190)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     wiring, went = Wiring(history), progress(history)
     if not wiring.names:
         history.skip(RULE.code, "no activation is recorded")

@@ -1,17 +1,15 @@
 """no-gradient: trainable weights that get None, zeros, or only a penalty's gradient."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 import numpy as np
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.neurons import starts_dead
 from gradsight._rules.evidence.run.weights import (
     FEWEST_STEPS,
@@ -22,7 +20,6 @@ from gradsight._rules.evidence.run.weights import (
 )
 from gradsight._rules.evidence.run.wiring import Wiring, is_kernel
 from gradsight._rules.evidence.step.breaks import Break, find_break
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.expected import (
     IF_MEANT,
     custom_gradient_after,
@@ -34,7 +31,7 @@ from gradsight._rules.evidence.step.expected import (
 from gradsight._rules.evidence.step.loss_terms import split_loss
 from gradsight._rules.evidence.step.persistence import is_zero, lasting, span, trained
 from gradsight._rules.evidence.step.routes import in_order, mention, original, receivers, users
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
     "no-gradient",
@@ -61,7 +58,7 @@ _PARALLEL = 1e-11
 
 
 @RULE.on_step(80)
-def missing_gradients(case: Case) -> Iterator[Finding]:
+def missing_gradients(case: Case) -> Findings:
     """None, or a penalty's gradient alone. One finding for each break."""
     ops = case.ops
     terms = split_loss(ops)
@@ -78,19 +75,16 @@ def missing_gradients(case: Case) -> Iterator[Finding]:
     cut_off = [name for names in behind.values() for name in names]
     for found, names in behind.items():
         gets = "only a penalty's gradient" if by_any.issuperset(names) else "no gradient"
-        message = f"{listing(names)} get{'s' * (len(names) == 1)} {gets}: {found.cause}"
-        is_meant = _is_target(case, found, names, cut_off)
-        yield RULE.finding(
-            "note" if is_meant else "error",
-            names[0],
-            message + " This looks like a target network." * is_meant,
-            f"{found.fix} {IF_MEANT}",
-            source=found.source or ops.producers[names[0]].source,
-        )
+        message = f"{listing(names)} {'get' if names[1:] else 'gets'} {gets}: {found.cause}"
+        severity: Severity = "error"
+        if _is_target(case, found, names, cut_off):
+            severity, message = "note", f"{message} This looks like a target network."
+        source = found.source or ops.producers[names[0]].source
+        yield RULE.finding(severity, names[0], message, f"{found.fix} {IF_MEANT}", source=source)
 
 
 @RULE.on_step(82)
-def idle_models(case: Case) -> Iterator[Finding]:
+def idle_models(case: Case) -> Findings:
     """A model that runs, and that nothing trains. Most are a GAN's other half, or a teacher."""
     ops = case.ops
     reached, expected = receivers(ops, ops.losses), set(expected_to_train(case))
@@ -134,7 +128,7 @@ def _is_target(case: Case, found: Break, names: Sequence[str], cut_off: Sequence
 
 
 @RULE.on_step(81, caused_by=["identical-neurons", "output-loss-mismatch"])
-def zero_gradients(case: Case) -> Iterator[Finding]:
+def zero_gradients(case: Case) -> Findings:
     ops = case.ops
     reached = receivers(ops, ops.losses) if ops.losses else ops.weights.keys()
     suspects = [n for n in trained(case) if n in reached and not ops.weights[n].is_restricted]
@@ -218,10 +212,9 @@ def _awaits_a_zero_weight(step: Snapshot, name: str) -> bool:
 
 
 @RULE.on_run(80)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     if not history.names("weight_grad"):
-        history.skip(RULE.code, "no weight's gradient is recorded")
-        return
+        raise CannotJudge("no weight's gradient is recorded")
     if len(history.steps) < FEWEST_STEPS:
         history.skip(RULE.code, f"needs {FEWEST_STEPS} recorded steps")
     wiring = Wiring(history)

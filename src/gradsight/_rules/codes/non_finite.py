@@ -7,17 +7,15 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow.compute as pc
 
-from gradsight._core.findings import Finding
+from gradsight._core.errors import counted
 from gradsight._core.ops import Op, OpGraph, tensors_of
 from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import INPUT, KINDS, TARGET
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.run.history import History
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.inside import Moment, first_inside
 from gradsight._rules.evidence.step.routes import in_order, mention, users
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Case, Finding, Findings, History, Rule
 from gradsight._stats.moments import Moments
 
 RULE = Rule(
@@ -62,14 +60,14 @@ Row = dict[str, Any]
 
 
 @RULE.on_step(10, despite_non_finite=True)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     for later in range(_STEPS):
         if (step := case.step(later)) is None:
             return
         # Steps are taken until one is not skipped. So if it still is, no loss scale cures it.
         is_stuck = bool(step.scalars.get("skipped")) and case.step(later + 1) is not None
         if found := _locate(step) if is_stuck else first_non_finite(step):
-            when = f" That is after {later} update{'s' * (later > 1)} on this batch." * bool(later)
+            when = f" That is after {counted(later, 'update')} on this batch." if later else ""
             yield replace(found, message=found.message + when)
             return
 
@@ -212,7 +210,7 @@ def _summary(ops: OpGraph, name: str) -> str:
 
 
 @RULE.on_run(130)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     steps, losses = history.scalar("loss")
     excused = _excused(history)
     bad_losses = np.setdiff1d(steps[~np.isfinite(losses)], excused).tolist()
@@ -220,9 +218,6 @@ def in_run(history: History) -> Iterator[Finding]:
     if step is None and not bad_losses:
         return
     began = min(bad_losses[:1] + ([] if step is None else [step]))
-    tally = f" The loss is NaN or Inf at {len(bad_losses)} of {len(steps)} steps." * bool(
-        bad_losses
-    )
     row = None if step is None else _first_row(history, step, step in bad_losses)
     if row is None or (row["kind"] not in _FORWARD and began in bad_losses and began == step):
         name = None if row is None else row["name"]
@@ -238,9 +233,11 @@ def in_run(history: History) -> Iterator[Finding]:
     if step is not None and (step > began or _is_inherited(history, row)):
         message += f" That is at step {step}; it arose at a step whose tensors were not recorded."
         fix += " Watch with every=1 to see where it arises."
+    if bad_losses:
+        message += f" The loss is NaN or Inf at {len(bad_losses)} of {len(steps)} steps."
     call = history.wording.check_arguments
     fix += f" gs.check({call}) on the failing batch names the op and its line."
-    yield RULE.finding("error", name, message + tally, fix, began)
+    yield RULE.finding("error", name, message, fix, began)
 
 
 def _excused(history: History) -> list[int]:
@@ -298,7 +295,7 @@ def _is_inherited(history: History, row: Row | None) -> bool:
 def _describe(row: Row) -> str:
     counts = [f"{row[c]} {word}" for c, word in (("nans", "NaN"), ("infs", "Inf")) if row[c]]
     way = "the forward pass" if row["kind"] in _FORWARD else "the backward pass"
-    where = f", the first in {way}" * (row["kind"] in _FORWARD + _BACKWARD)
+    where = f", the first in {way}" if row["kind"] in _FORWARD + _BACKWARD else ""
     return (
         f"The {row['kind']} of {row['name']!r} has {' and '.join(counts)} among its "
         f"{row['count']} values{where}."

@@ -2,14 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding, Severity
 from gradsight._core.snapshot import Snapshot
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.weights import (
     FEWEST_STEPS,
     is_fed,
@@ -18,7 +15,6 @@ from gradsight._rules.evidence.run.weights import (
     trained_in_full,
 )
 from gradsight._rules.evidence.run.wiring import is_kernel
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.expected import (
     IF_MEANT,
     custom_gradient_after,
@@ -34,7 +30,7 @@ from gradsight._rules.evidence.step.persistence import (
     trained,
 )
 from gradsight._rules.evidence.step.routes import mention, receivers
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
     "not-updated",
@@ -53,7 +49,7 @@ _PARTS = ("", ":logits", ":0")  # where a layer's gradient may be recorded
 
 
 @RULE.on_step(90)
-def left_out(case: Case) -> Iterator[Finding]:
+def left_out(case: Case) -> Findings:
     """The loss has a gradient for the weight, but the optimizer does not hold it."""
     ops = case.ops
     reached, expected = receivers(ops, ops.losses), set(expected_to_train(case))
@@ -77,7 +73,7 @@ def left_out(case: Case) -> Iterator[Finding]:
 
 
 @RULE.on_step(91)
-def never_moving(case: Case) -> Iterator[Finding]:
+def never_moving(case: Case) -> Findings:
     first, weights = case.first, case.ops.weights
     suspects = [
         name
@@ -91,21 +87,16 @@ def never_moving(case: Case) -> Iterator[Finding]:
         return
     rate, last_rate = (step.scalars.get("learning_rate") for step in (first, steps[-1]))
     if rate is not None and last_rate is not None and last_rate > rate:
-        case.skip(RULE.code, f"{listing(names)} did not move yet, while the rate warms up")
-    elif len(steps) == 1 and all(is_zero(first, name, "update") for name in trained(case)):
-        case.skip(RULE.code, f"nothing moved, as at the start of a warm-up, and {ONE_STEP}")
-    else:
-        is_rate = rate is not None and abs(rate) < _LEAST_WORKING_RATE
-        yield RULE.finding(
-            "error",
-            names[0],
-            f"{listing(names)} had a gradient, yet stayed the same {span(steps)}."
-            + ("" if rate is None else f" The learning rate is {rate:.3g}."),
-            "Raise the learning rate."
-            if is_rate
-            else "Look for a mask, a clip, a constraint or a rate of 0 between the gradient and "
-            "the update. If that is meant, name the weights in frozen=.",
-        )
+        raise CannotJudge(f"{listing(names)} did not move yet, while the rate warms up")
+    if len(steps) == 1 and all(is_zero(first, name, "update") for name in trained(case)):
+        raise CannotJudge(f"nothing moved, as at the start of a warm-up, and {ONE_STEP}")
+    message = f"{listing(names)} had a gradient, yet stayed the same {span(steps)}."
+    fix = "Look for a mask, a clip, a constraint or a rate of 0 between the gradient and the update"
+    fix = f"{fix}. {IF_MEANT}"
+    if rate is not None:
+        message += f" The learning rate is {rate:.3g}."
+        fix = "Raise the learning rate." if abs(rate) < _LEAST_WORKING_RATE else fix
+    yield RULE.finding("error", names[0], message, fix)
 
 
 def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
@@ -116,22 +107,19 @@ def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
 
 
 @RULE.on_run(60)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     if len(history.steps) < FEWEST_STEPS:
-        history.skip(RULE.code, f"needs {FEWEST_STEPS} recorded steps")
-        return
+        raise CannotJudge(f"needs {FEWEST_STEPS} recorded steps")
     if unheld := _unheld(history):
-        is_backbone = _is_backbone(history, unheld)
-        yield RULE.finding(
-            "note" if is_backbone else "error",
-            unheld[0],
+        message = (
             f"No optimizer holds {listing(unheld)}, so they never move, though they are trainable."
-            + " They look trained already, so this may be meant." * is_backbone,
-            history.wording.hand_over_weights,
-            int(history.steps[0]),
         )
-        if not is_backbone:
+        fix, step = history.wording.hand_over_weights, int(history.steps[0])
+        if not _is_backbone(history, unheld):
+            yield RULE.finding("error", unheld[0], message, fix, step)
             return
+        message += " They look trained already, so this may be meant."
+        yield RULE.finding("note", unheld[0], message, fix, step)
     rates = history.scalar("learning_rate").values
     rate = float(rates.max()) if len(rates) else _USUAL_RATE
     still = [n for n in trained_in_full(history) if n not in unheld and _is_still(history, n, rate)]

@@ -12,18 +12,16 @@ from gradsight._core.facts import (
     LossFacts,
     TensorFacts,
 )
-from gradsight._core.findings import Finding
 from gradsight._core.ops import Op
 from gradsight._core.tensors import OUTPUT, TARGET, Array
 from gradsight._core.walk import reachable
 from gradsight._rules.evidence.head import RANGES, Head, Verdict, judge_head
-from gradsight._rules.evidence.run.history import History, Series
+from gradsight._rules.evidence.run.history import Series
 from gradsight._rules.evidence.run.wiring import Wiring, end_of
 from gradsight._rules.evidence.spread import CLOSE, spread_of
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.dataflow import Dataflow, place
 from gradsight._rules.evidence.step.pairings import Pairing, pairings
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Case, Finding, Findings, History, Rule
 
 RULE = Rule(
     "output-loss-mismatch",
@@ -38,7 +36,7 @@ Verdicts = Iterator[tuple[str, Verdict | None]]
 
 
 @RULE.on_step(30, despite_non_finite=True)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     flow = Dataflow(case.ops)
     says_logits = bool(case.facts.of(TARGET, LossFacts).from_logits)
     heads = [*_squashes(flow), *(_paired_head(flow, each, says_logits) for each in pairings(flow))]
@@ -153,7 +151,7 @@ def _bypassed(flow: Dataflow, logits: str) -> Op | None:
 
 
 @RULE.on_run(20)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     wiring = Wiring(history)
     heads = list(
         (_among_ops if history.facts.framework.records_ops else _at_targets)(history, wiring)

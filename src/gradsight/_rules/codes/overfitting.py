@@ -1,18 +1,15 @@
 """overfitting: a validation loss that has turned up."""
 
 import re
-from collections.abc import Iterator
 
 import numpy as np
 
-from gradsight._core.findings import Finding
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import (
     levels,
     noise,
     progress,
 )
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("overfitting")
 
@@ -25,15 +22,13 @@ _VALIDATION = re.compile(
 
 
 @RULE.on_run(140)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     names = list(filter(_VALIDATION.fullmatch, history.scalar_names))
     if not names:
-        history.skip(RULE.code, "no validation loss was recorded; log one as 'val_loss'")
-        return
+        raise CannotJudge("no validation loss was recorded; log one as 'val_loss'")
     steps, values = history.scalar(names[0])
     if len(values) <= _EVALUATIONS or not np.isfinite(values).all():
-        history.skip(RULE.code, f"it takes {_EVALUATIONS + 1} finite values of {names[0]!r}")
-        return
+        raise CannotJudge(f"it takes {_EVALUATIONS + 1} finite values of {names[0]!r}")
     best, trained = int(values.argmin()), progress(history).curve
     since = trained.values[trained.steps >= steps[best]]
     bar = values[best] + max(_TURNED_UP * abs(values[best]), noise(values[best:]))

@@ -1,13 +1,9 @@
 """penalty-dominates: regularisation that outweighs the data."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.motion import (
     ALONG_WEIGHT,
     OPENING,
@@ -18,10 +14,9 @@ from gradsight._rules.evidence.run.motion import (
     typical,
 )
 from gradsight._rules.evidence.run.progress import FEWEST_STEPS, progress
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.loss_terms import split_loss
 from gradsight._rules.evidence.step.routes import in_order
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
     "penalty-dominates",
@@ -42,7 +37,7 @@ _UNFITTED, _FITTED = 0.7, 0.4
 
 
 @RULE.on_step(130)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     ops, step = case.ops, case.first
     terms = split_loss(ops)
     if not (terms.data and terms.penalties):
@@ -87,11 +82,10 @@ def _joint_norm(arrays: dict[str, Array]) -> float:
 
 
 @RULE.on_run(100)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     names, went = matrices(history), progress(history)
     if went.outcome == "unknown" or not names or not len(history.steps):
-        history.skip(RULE.code, f"it takes the weights and {FEWEST_STEPS} losses")
-        return
+        raise CannotJudge(f"it takes the weights and {FEWEST_STEPS} losses")
     sizes = grid(history, names, "weight", "norm")
     left = sizes[:, -1] / sizes[:, 0]
     along = over(np.nanmedian, grid(history, names, "weight_grad", "cosine")[:, :OPENING], axis=1)

@@ -1,14 +1,10 @@
 """replica-drift: weights that every rank should hold alike, and does not."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.facts import ShardFacts
-from gradsight._core.findings import Finding
-from gradsight._rules.evidence.run.history import History
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("replica-drift")
 
@@ -20,13 +16,12 @@ _STEPS = 32  # read at each end of the run
 
 
 @RULE.on_run(40)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     if history.description.world_size == 1:
         return
     gaps = _gaps(history)
     if gaps is None:
-        history.skip(RULE.code, "no step of two ranks is in view")
-        return
+        raise CannotJudge("no step of two ranks is in view")
     # Ranks that average their weights now and then do meet again.
     apart = {name: by for name, by in gaps.items() if _stays_apart(list(by.values()))}
     if not apart:

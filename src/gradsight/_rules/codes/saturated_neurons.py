@@ -1,25 +1,12 @@
 """saturated-neurons: sigmoids and tanhs that sit where they are flat, over many steps."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from gradsight._core.findings import Finding
 from gradsight._core.tensors import OUTPUT, TARGET, Array
-from gradsight._rules.evidence.run.history import History
-from gradsight._rules.evidence.run.neurons import (
-    MANY,
-    StuckLayer,
-    candidates_for,
-    finding_for,
-    first_of_worst,
-    is_input_of,
-    last_steps,
-    onset_of,
-)
+from gradsight._rules.evidence.run import neurons
 from gradsight._rules.evidence.run.progress import progress
 from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, end_of
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Findings, History, Rule
 
 RULE = Rule("saturated-neurons", symptom="stuck", explains=["fading"], is_damage=True)
 
@@ -30,40 +17,37 @@ _FLAT = 0.15
 _SURE_AND_RIGHT = 0.2
 _SQUASHES = frozenset({"sigmoid", "tanh"})
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(64)
+_FIXES = neurons.Fixes(
+    "Draw the weights with a deviation of about 1 / sqrt(inputs), and scale the inputs.",
+    "Lower the learning rate, or add weight decay: the weights before them grew too large.",
+    "Normalising before the {function}, or a relu in its place, also helps.",
+)
 
 
 @RULE.on_run(160)
-def in_run(history: History) -> Iterator[Finding]:
-    steps, wiring = last_steps(history, "saturated-neurons"), Wiring(history)
-    candidates = candidates_for(history, wiring, _SQUASHES)
+def in_run(history: History) -> Findings:
+    steps, wiring = neurons.last_steps(history), Wiring(history)
+    candidates = neurons.candidates_for(history, wiring, _SQUASHES)
     went = progress(history)
     if not (went.has_failed and went.last > _SURE_AND_RIGHT) or went.has_rivals:
         candidates = {n: f for n, f in candidates.items() if not _is_head(wiring, n)}
-    neurons = by_neuron(history, "activation", ["mean", "rms"], steps, list(candidates))
+    by_name = by_neuron(history, "activation", ["mean", "rms"], steps, list(candidates))
     layers = []
-    for name in filter(neurons.__contains__, candidates):
-        function, is_input = candidates[name], is_input_of(history, name, _SQUASHES)
-        means, sizes = neurons[name]
+    for name in filter(by_name.__contains__, candidates):
+        function, is_input = candidates[name], neurons.is_input_of(history, name, _SQUASHES)
+        means, sizes = by_name[name]
         pooled = means.mean(axis=0), np.sqrt(np.square(sizes).mean(axis=0))
         is_flat = _slope(function, is_input, *pooled) < _FLAT
-        if is_flat.mean() >= MANY:
+        if is_flat.mean() >= neurons.MANY:
             values = wiring.values(name)
             slopes = _slope(function, is_input, values.mean, values.rms)
-            onset = onset_of(values.steps, slopes < max(2 * _FLAT, slopes[-1]))
-            layers.append(StuckLayer(name, function, int(is_flat.sum()), len(is_flat), onset))
-    if not layers:
-        return
-    worst = first_of_worst(layers)
-    cure = "Lower the learning rate, or add weight decay: the weights before them grew too large."
-    if worst.onset == history.steps[0]:
-        cure = "Draw the weights with a deviation of about 1 / sqrt(inputs), and scale the inputs."
-    yield finding_for(
-        history,
-        layers,
-        "saturated-neurons",
-        f"sat at the flat ends, with under {_FLAT:.0%} of the full slope",
-        f"{cure} Normalising before the {worst.function}, or a relu in its place, also helps.",
-    )
+            onset = neurons.onset_of(values.steps, slopes < max(2 * _FLAT, slopes[-1]))
+            layers.append(
+                neurons.StuckLayer(name, function, int(is_flat.sum()), len(is_flat), onset)
+            )
+    if layers:
+        state = f"sat at the flat ends, with under {_FLAT:.0%} of the full slope"
+        yield neurons.finding_for(history, layers, RULE, state, _FIXES)
 
 
 def _is_head(wiring: Wiring, name: str) -> bool:

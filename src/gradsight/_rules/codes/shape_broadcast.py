@@ -8,15 +8,12 @@ import numpy as np
 from gradsight._core.facts import (
     LossFacts,
 )
-from gradsight._core.findings import Finding
 from gradsight._core.tensors import OUTPUT, TARGET
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import levels, progress
 from gradsight._rules.evidence.run.wiring import Wiring
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.dataflow import Dataflow
 from gradsight._rules.evidence.step.pairings import pairings
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Case, Findings, History, Rule
 
 RULE = Rule("shape-broadcast", explains=["penalty-dominates", "stuck"])
 
@@ -40,7 +37,7 @@ _ELEMENTWISE = ("add", "subtract", "multiply", "divide", "squared_difference")
 
 
 @RULE.on_run(10)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     wiring = Wiring(history)
     if not (wiring.ends(OUTPUT) or wiring.ends(TARGET)) and not history.facts.framework.records_ops:
         history.skip(RULE.code, "the model's output is not recorded")
@@ -144,7 +141,7 @@ def _size(history: History) -> int:
 
 
 @RULE.on_step(20, despite_non_finite=True)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     flow = Dataflow(case.ops)
     distances = {each.op for each in pairings(flow) if each.loss == "distance"}
     spoilt: set[str] = set()

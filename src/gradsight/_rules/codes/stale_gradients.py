@@ -1,15 +1,12 @@
 """stale-gradients: gradients that pile up from step to step."""
 
 import math
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.motion import (
     ALONG_WEIGHT,
     FEWEST,
@@ -18,13 +15,12 @@ from gradsight._rules.evidence.run.motion import (
     typical,
 )
 from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.persistence import (
     ONE_STEP,
     l2_norm,
     trained,
 )
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("stale-gradients", explains=["runaway"])
 
@@ -36,10 +32,9 @@ _STEEPEST = 2.0
 
 
 @RULE.on_step(60)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     if case.step(1) is None:
-        case.skip(RULE.code, f"it takes consecutive steps, and {ONE_STEP}")
-        return
+        raise CannotJudge(f"it takes consecutive steps, and {ONE_STEP}")
     names = [name for name in trained(case) if _piles_up(case, name)]
     if names:
         yield RULE.finding(
@@ -76,10 +71,9 @@ def _piles_up(case: Case, name: str) -> bool:
 
 
 @RULE.on_run(70)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     if len(history.steps) < FEWEST:
-        history.skip(RULE.code, f"it takes {FEWEST} recorded steps")
-        return
+        raise CannotJudge(f"it takes {FEWEST} recorded steps")
     steps, left = history.scalar("leftover_gradient")
     steps = steps[left != 0]
     # Once is a warm-up pass or a resumed loop, and not a habit.

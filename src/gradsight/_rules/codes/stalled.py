@@ -1,47 +1,41 @@
 """stalled: a loss that stays at its first level, where no other rule says why."""
 
 import math
-from collections.abc import Iterator
 
-from gradsight._core.findings import Finding
 from gradsight._rules.evidence.run.curves import LITTLE, is_cut_short, last_fall
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.motion import is_warming_up
 from gradsight._rules.evidence.run.progress import (
     FEWEST_STEPS,
     noise,
     progress,
 )
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stalled", symptom="any", misleads=True)
 
 
 @RULE.on_run(210)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     went = progress(history)
     if went.outcome == "unknown":
-        history.skip(RULE.code, f"it takes {FEWEST_STEPS} losses")
-        return
+        raise CannotJudge(f"it takes {FEWEST_STEPS} losses")
     if is_cut_short(history):
-        history.skip(RULE.code, "the run is too short to tell")
-        return
+        raise CannotJudge("the run is too short to tell")
     is_stuck = went.gain < LITTLE and not last_fall(went)
     if not (went.has_failed or is_stuck) or went.began_trained or not math.isfinite(went.last):
         return
     if went.has_rivals:
-        history.skip(RULE.code, "optimizers that work against each other rightly have flat losses")
-    elif went.outcome == "flat" and is_warming_up(history):
-        history.skip(RULE.code, "the rate is still warming up")
-    else:
-        losses = went.curve.values
-        is_plain = noise(losses) / math.sqrt(len(losses) / 4) < LITTLE / 2 * abs(went.first)
-        yield RULE.finding(  # With no guess to compare it with, it may have converged before.
-            "error" if went.has_failed and went.guess and is_plain else "note",
-            None,
-            f"In {len(went.curve.steps)} steps the model has learnt next to nothing, and no other "
-            f"rule says why. {went}",
-            "See that inputs and targets are still paired after shuffling, and that the inputs "
-            "hold what predicts the targets. Then try to fit one small batch, and run gs.check.",
-            int(went.curve.steps[0]),
-        )
+        raise CannotJudge("optimizers that work against each other rightly have flat losses")
+    if went.outcome == "flat" and is_warming_up(history):
+        raise CannotJudge("the rate is still warming up")
+    losses = went.curve.values
+    is_plain = noise(losses) / math.sqrt(len(losses) / 4) < LITTLE / 2 * abs(went.first)
+    yield RULE.finding(  # With no guess to compare it with, it may have converged before.
+        "error" if went.has_failed and went.guess and is_plain else "note",
+        None,
+        f"In {len(went.curve.steps)} steps the model has learnt next to nothing, and no other "
+        f"rule says why. {went}",
+        "See that inputs and targets are still paired after shuffling, and that the inputs "
+        "hold what predicts the targets. Then try to fit one small batch, and run gs.check.",
+        int(went.curve.steps[0]),
+    )

@@ -1,25 +1,20 @@
 """stopped-early: a run that ended while it was still learning."""
 
-from collections.abc import Iterator
-
-from gradsight._core.findings import Finding
 from gradsight._rules.evidence.run.curves import is_cut_short, last_fall
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import (
     progress,
 )
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stopped-early", symptom="fading")
 
 
 @RULE.on_run(220)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     went = progress(history)
     steps, losses = went.curve
     if not history.description.closed:
-        history.skip(RULE.code, "the run has not ended")
-        return
+        raise CannotJudge("the run has not ended")
     if went.began_trained or (went.has_rivals and went.outcome != "improving"):
         return
     if fall := last_fall(went):

@@ -7,18 +7,15 @@ from functools import partial
 
 import numpy as np
 
-from gradsight._core.findings import Finding
 from gradsight._core.framework import Wording
 from gradsight._core.tensors import INPUT, Array
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import progress
 from gradsight._rules.evidence.run.weights import series_of
 from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, end_of
 from gradsight._rules.evidence.spread import Spread, spread_of
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.dataflow import Dataflow, WeightedOp, is_batch_norm, place
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Case, Finding, Findings, History, Rule
 
 RULE = Rule("unscaled-inputs", explains=["runaway"])
 
@@ -38,7 +35,7 @@ _INDIFFERENT = ("lookup", "batch_norm", "normalization", "rescaling")  # take id
 
 
 @RULE.on_step(120, despite_non_finite=True)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     flow, found = Dataflow(case.ops), dict[str, Finding]()
     for layer, tensor in _first_ops(flow):
         values = flow.value(tensor)
@@ -54,7 +51,7 @@ def in_step(case: Case) -> Iterator[Finding]:
 
 
 @RULE.on_run(90)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     wiring = Wiring(history)
     if not wiring.ends(INPUT):
         history.skip(RULE.code, "the model's input is not recorded")

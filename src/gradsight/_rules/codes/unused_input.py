@@ -1,13 +1,11 @@
 """unused-input: an argument of the step on which the loss does not depend."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from gradsight._core.findings import Finding, Severity
 from gradsight._core.ops import Op
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.dataflow import Dataflow
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Case, Findings, Rule, Severity
 
 RULE = Rule("unused-input", names_an_argument=True)
 
@@ -16,7 +14,7 @@ LONGEST_SHAPE = 5
 
 
 @RULE.on_step(100)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     flow, arguments = Dataflow(case.ops), case.ops.arguments
     live = set(reachable(case.ops.losses, lambda tensor: _carriers(flow, tensor)))
     is_blind = bool(flow.ops.weights) and not any(

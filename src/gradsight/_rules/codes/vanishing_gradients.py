@@ -1,21 +1,17 @@
 """vanishing-gradients: a gradient that fades on its way back, through layers or through time."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from gradsight._core.findings import Finding, Severity
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import progress
 from gradsight._rules.evidence.run.propagation import (
     FADED,
     GROWN,
     OPENING,
-    has_gradients,
     reaches_in_time,
+    require_gradients,
     slope_of,
 )
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import Findings, History, Rule, Severity
 from gradsight._stats.reach import FALL
 
 RULE = Rule("vanishing-gradients", symptom="fading", explains=["fading"])
@@ -24,9 +20,8 @@ _SHORTEST_SEQUENCE = 16
 
 
 @RULE.on_run(170)
-def in_depth(history: History) -> Iterator[Finding]:
-    if not has_gradients(history, "vanishing-gradients"):
-        return
+def in_depth(history: History) -> Findings:
+    require_gradients(history)
     went, slope = progress(history), slope_of(history, slice(OPENING))
     if slope.factor < 1 / FADED:
         # Adam, which rescales each weight's gradient, often grows out of a faint start.
@@ -43,7 +38,7 @@ def in_depth(history: History) -> Iterator[Finding]:
 
 
 @RULE.on_run(200)
-def in_time(history: History) -> Iterator[Finding]:
+def in_time(history: History) -> Findings:
     """Forgetting is no fault where the task needs no memory, so the loss must stick too."""
     went = progress(history)
     if went.trains_well or went.began_trained or went.outcome in ("unknown", "diverged"):

@@ -1,14 +1,10 @@
 """wrong-direction: updates that climb the loss."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import TARGET, Array
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.motion import (
     FEWEST,
     OPENING,
@@ -16,7 +12,6 @@ from gradsight._rules.evidence.run.motion import (
     typical,
 )
 from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.persistence import (
     ONE_STEP,
     is_zero,
@@ -25,7 +20,7 @@ from gradsight._rules.evidence.step.persistence import (
     span,
     trained,
 )
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("wrong-direction", explains=["runaway"])
 
@@ -44,7 +39,7 @@ _SUNK, _BOTTOMLESS = 5.0, 1e3
 
 
 @RULE.on_step(50, caused_by=["wrong-gradient"])
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     # A step that moves nothing, as the first of a warm-up, tells nothing either way.
     suspects = [n for n in trained(case) if not is_zero(case.first, n, "weight_grad")]
     names, steps = lasting(
@@ -57,8 +52,7 @@ def in_step(case: Case) -> Iterator[Finding]:
         return
     if len(steps) == 1 and (case.first.step > 0 or len(names) * 2 <= len(suspects)):
         reason = f"{listing(names)} moved uphill, as momentum may for a while, and {ONE_STEP}"
-        case.skip(RULE.code, reason)
-        return
+        raise CannotJudge(reason)
     before, after = steps[0].loss, steps[-1].loss
     is_seen = len(steps) > 1 and before is not None and after is not None
     yield RULE.finding(
@@ -92,7 +86,7 @@ def _cosine(one: Array, other: Array) -> float:
 
 
 @RULE.on_run(30)
-def in_run(history: History) -> Iterator[Finding]:
+def in_run(history: History) -> Findings:
     names, went = history.names("update"), progress(history)
     along = grid(history, names, "update", "cosine")[:, :OPENING]
     known = np.isfinite(along).sum(axis=1)

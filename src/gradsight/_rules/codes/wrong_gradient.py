@@ -1,14 +1,12 @@
 """wrong-gradient: backpropagation disagrees with finite differences in float64."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph, tensors_of
-from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.evidence.step.differences import (
     DOUBLE,
     SINGLE,
@@ -18,7 +16,7 @@ from gradsight._rules.evidence.step.differences import (
     scale_of,
 )
 from gradsight._rules.evidence.step.narrowing import Culprit, Paths, narrow
-from gradsight._rules.registry import Rule
+from gradsight._rules.registry import CannotJudge, Case, Finding, Findings, Rule
 
 RULE = Rule("wrong-gradient")
 
@@ -31,18 +29,16 @@ _UNCLEAR = {
 
 
 @RULE.on_step(40)
-def in_step(case: Case) -> Iterator[Finding]:
+def in_step(case: Case) -> Findings:
     ops, paths = case.ops, Paths(case.ops)
     weights = [name for name in ops.weights if ops.gradients.get(name)]
     if not ops.losses:
-        case.skip(RULE.code, "the loss is not known")
-        return
+        raise CannotJudge("the loss is not known")
     if not weights:
         return
     terms = tensors_of(term for name in weights for term in ops.gradients[name])
     if not all(np.isfinite(ops.values[t]).all() for t in [*ops.losses, *terms] if t in ops.values):
-        case.skip(RULE.code, "the loss or a gradient is not finite")
-        return
+        raise CannotJudge("the loss or a gradient is not finite")
     _note_escapes(case, paths)
     with np.errstate(all="ignore"):
         point, verdicts = _measure(case, paths, weights)
@@ -117,9 +113,7 @@ def _may_be_made_from(ops: OpGraph, constant: str, tensor: str) -> bool:
     return spec.is_float and is_used and bool(spec.shape or not ops.specs[tensor].shape)
 
 
-def _explain(
-    case: Case, paths: Paths, point: Point, verdicts: dict[str, Verdict]
-) -> Iterator[Finding]:
+def _explain(case: Case, paths: Paths, point: Point, verdicts: dict[str, Verdict]) -> Findings:
     ops = case.ops
     for kind, reason in _UNCLEAR.items():
         if unclear := [name for name, each in verdicts.items() if each.kind == kind]:

@@ -8,7 +8,6 @@ from gradsight._adapters.keras.backends.listener import FitListener
 from gradsight._adapters.keras.framework import KERAS
 from gradsight._adapters.keras.names import Names
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
-from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
 
 
@@ -21,6 +20,9 @@ class KerasAdapter(Adapter, Taps, DryRuns, Restricts):
     def claims(self, target: object) -> bool:
         return compat.is_ours(target, "Layer", "Variable")
 
+    def is_optimizer(self, thing: object) -> bool:
+        return compat.is_ours(thing, "Optimizer")
+
     def attach(
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:
@@ -28,12 +30,6 @@ class KerasAdapter(Adapter, Taps, DryRuns, Restricts):
             return Attachment(lambda: None)
         if targets and observer.wants_ops():
             raise refusals.refusal("debug")
-        for optimizer in optimizers:
-            if not compat.is_ours(optimizer, "Optimizer"):
-                raise GradsightError(
-                    f"optimizer= takes the Keras optimizers that train the model, not "
-                    f"{optimizer!r}. Leave it out to have them discovered."
-                )
         listener = FitListener(Names(observer, targets), optimizers, KERAS)
         if all(getattr(target, "built", True) for target in targets):
             observer.announce(listener.names.shapes())

@@ -11,7 +11,7 @@ from gradsight._adapters.keras.backends import compat
 from gradsight._adapters.keras.backends.forward import Forward
 from gradsight._adapters.keras.backends.listener import ModelListeners
 from gradsight._adapters.keras.backends.notes import Box, PassNote, UpdateNote, WeightNote
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 
 
 class _Thread(threading.local):
@@ -61,7 +61,7 @@ class Capture(ABC):
         return self.boxes[-1]
 
     def hook(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        def in_this_step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def in_this_step(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             if _this_thread.capture is self:
                 return around(original, *args, **kwargs)
             return original(*args, **kwargs)
@@ -76,12 +76,12 @@ class Capture(ABC):
                 for method in compat.optimizer_methods("scale_loss"):
                     self.hook(*method, self._scale_loss)
                 self.forward = Forward(self) if with_layers else None
-            with _listening(self):
+            with temporarily(_this_thread, capture=self):
                 yield
 
     def aside(self) -> AbstractContextManager[None]:
         """What is called in the block is not noted."""
-        return _listening(None)
+        return temporarily(_this_thread, capture=None)
 
     def note_pass(self, loss: Any, gradients: dict[int, Any]) -> None:
         boxes = {key: self.box(g if self.recording else None) for key, g in gradients.items()}
@@ -123,15 +123,6 @@ class Capture(ABC):
             weight.after.tensor = self.kept(value)
         self.updates.append(update)
 
-    def _scale_loss(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _scale_loss(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         self._scaled = True
         return original(*args, **kwargs)
-
-
-@contextmanager
-def _listening(capture: Capture | None) -> Iterator[None]:
-    earlier, _this_thread.capture = _this_thread.capture, capture
-    try:
-        yield
-    finally:
-        _this_thread.capture = earlier

@@ -1,11 +1,12 @@
 """Every use of private names that is particular to Keras on JAX and on torch."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from gradsight._adapters.keras.compat import flavours
+from gradsight._core.walk import reachable
 
 
 def keras() -> Any:
@@ -32,14 +33,11 @@ def squashing_functions() -> list[tuple[Any, str]]:
     return [(import_module("keras.src.ops"), name) for name in ("softmax", "sigmoid")]
 
 
-def optimizer_methods(name: str) -> Iterator[tuple[type, str]]:
+def optimizer_methods(name: str) -> list[tuple[type, str]]:
     """The method of all optimizers, and each override of it."""
-    waiting = [keras().Optimizer]
-    yield waiting[0], name
-    while waiting:
-        subclasses = waiting.pop().__subclasses__()
-        yield from ((cls, name) for cls in subclasses if name in vars(cls))
-        waiting += subclasses
+    base = keras().Optimizer
+    classes = reversed(reachable([base], type.__subclasses__))
+    return [(cls, name) for cls in classes if cls is base or name in vars(cls)]
 
 
 def copy_mask(source: Any, target: Any) -> None:

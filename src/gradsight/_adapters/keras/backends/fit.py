@@ -8,7 +8,7 @@ from gradsight._adapters.keras.backends import compat
 from gradsight._adapters.keras.backends.listener import FitListener, ModelListeners
 from gradsight._adapters.keras.backends.refusals import refusal
 from gradsight._capture.hook_set import HookSet
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.adapter import Attachment
 from gradsight._core.identity import IdentityMap
 
@@ -44,7 +44,7 @@ class _Dispatcher:
         return self._function(*args)
 
 
-def _make_train_function(original: Callable[..., Any], model: Any, force: bool = False) -> Any:
+def _make_train_function(original: Original, model: Any, force: bool = False) -> Any:
     result = original(model, force)
     if not isinstance(model.train_function, _Dispatcher):
         _dispatch(model)
@@ -76,7 +76,7 @@ def _dispatch(model: Any) -> None:
             model.train_function = _Dispatcher(original, function, listeners)
 
 
-def _epoch_end(original: Callable[..., Any], callbacks: Any, epoch: int, logs: Any = None) -> Any:
+def _epoch_end(original: Original, callbacks: Any, epoch: int, logs: Any = None) -> Any:
     if isinstance(dispatcher := getattr(callbacks.model, "train_function", None), _Dispatcher):
         for listener in dispatcher.listeners.listeners:
             listener.log_metrics(logs)

@@ -10,6 +10,7 @@ from gradsight._adapters.keras.backends.listener import ModelListeners
 from gradsight._adapters.keras.backends.notes import Box
 from gradsight._adapters.keras.calls import Call, Output, WiredCall, wire
 from gradsight._capture.names import parts_of
+from gradsight._capture.patches import Original, temporarily
 from gradsight._core.tensors import TARGET
 
 
@@ -56,18 +57,13 @@ class Forward:
     def _is_followed(self, subject: Any) -> bool:
         return self._backend.is_differentiating() and self._listeners.wants(subject)
 
-    def _call_layer(
-        self, original: Callable[..., Any], layer: Any, /, *args: Any, **kw: Any
-    ) -> Any:
+    def _call_layer(self, original: Original, layer: Any, /, *args: Any, **kw: Any) -> Any:
         if layers.is_opaque(self._open[-1].subject):
             with self._backend.aside():
                 return original(layer, *args, **kw)
         self._open[-1].calls.append(call := Call(layer))
-        self._open.append(call)
-        try:
+        with temporarily(self, _open=[*self._open, call]):
             result = original(layer, *args, **kw)
-        finally:
-            self._open.pop()
         with self._listeners.guard(f"capturing the output of {layer.name!r}"):
             call.end()
             if self._is_followed(layer):
@@ -78,7 +74,7 @@ class Forward:
                 return self._follow_outputs(call, result)
         return result
 
-    def _squash(self, original: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    def _squash(self, original: Original, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Logits are followed before it is known whether they are a head's."""
         layer, logits = self._open[-1].subject, None
         with self._listeners.guard("capturing logits"):
@@ -90,7 +86,7 @@ class Forward:
             self._logits[id(result)] = result, logits
         return result
 
-    def _call_loss(self, original: Callable[..., Any], loss: Any, /, *args: Any, **kw: Any) -> Any:
+    def _call_loss(self, original: Original, loss: Any, /, *args: Any, **kw: Any) -> Any:
         with self._listeners.guard("capturing the targets"):
             if len(self._open) == 1 and self._backend.is_differentiating():
                 given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kw

@@ -10,13 +10,17 @@ from gradsight._adapters.keras.calls import WiredCall, add_calls
 from gradsight._adapters.keras.compat import inner_optimizer
 from gradsight._adapters.keras.listener import KerasListener
 from gradsight._capture.events import BackwardPass, WeightUpdate
-from gradsight._core.guard import Guard
+from gradsight._capture.hook_set import Listeners
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET, Change
 
 
 class FitListener(KerasListener):
-    def receive(self, note: UpdateNote) -> bool:
+    def receive(self, notes: list[UpdateNote], logs: Any) -> None:
+        if sum(map(self._receive, notes)):
+            self.log_metrics(logs)
+
+    def _receive(self, note: UpdateNote) -> bool:
         """Whether this update ends a recorded step."""
         if not self.follows(note.optimizer, note.variables):
             return False
@@ -69,11 +73,11 @@ class FitListener(KerasListener):
             )
 
 
-class ModelListeners:
+class ModelListeners(Listeners[FitListener]):
     """Those that listen to one model's `train_function`."""
 
     def __init__(self, listeners: list[FitListener]) -> None:
-        self.listeners = listeners
+        self.listeners = tuple(listeners)
         self._optimizers: IdentityMap[None] = IdentityMap()
 
     def wants_step(self) -> bool:
@@ -85,13 +89,6 @@ class ModelListeners:
     def wants(self, subject: Any) -> bool:
         return any(listener.names.wants(subject) for listener in self.listeners)
 
-    def guard(self, task: str) -> Guard:
-        return Guard(self.warn, task)
-
-    def warn(self, topic: str, message: str) -> None:
-        for listener in self.listeners:
-            listener.observer.warn(topic, message)
-
     def receive(self, updates: list[UpdateNote], logs: Any) -> None:
         if not updates:
             self.warn(
@@ -100,8 +97,4 @@ class ModelListeners:
                 "optimizer's apply or stateless_apply, outside any jax.lax.cond or scan.",
             )
         self._optimizers.update((inner_optimizer(update.optimizer), None) for update in updates)
-        for listener in self.listeners:
-            with listener.observer.guard("reading a training step"):
-                recorded = [listener.receive(update) for update in updates]
-                if any(recorded):
-                    listener.log_metrics(logs)
+        self.broadcast("reading a training step", lambda each: each.receive(updates, logs))

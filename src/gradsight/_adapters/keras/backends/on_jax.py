@@ -13,6 +13,7 @@ from gradsight._adapters.keras.backends.capture import Capture
 from gradsight._adapters.keras.backends.listener import ModelListeners
 from gradsight._adapters.keras.backends.notes import Box
 from gradsight._adapters.keras.compat import built_on
+from gradsight._capture.patches import temporarily
 from gradsight._core.errors import GradsightError, GradsightWarning
 
 
@@ -123,11 +124,8 @@ class _Capture(Capture):
             places = [n % len(args) for n in jax.tree.leaves(argnums)]
 
             def anchored(anchor: Any, *args: Any) -> Any:
-                self._anchor, self._inside = anchor, get_opaque_trace_state()
-                try:
+                with temporarily(self, _anchor=anchor, _inside=get_opaque_trace_state()):
                     result = fun(*args, **kwargs)
-                finally:
-                    self._anchor = self._inside = None
                 loss, aux = result if has_aux else (result, None)
                 return loss, (aux, _empty(self.boxes[first:]))
 

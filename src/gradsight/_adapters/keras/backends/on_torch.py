@@ -11,6 +11,7 @@ from gradsight._adapters.keras.backends.capture import Capture
 from gradsight._adapters.keras.backends.listener import ModelListeners
 from gradsight._adapters.keras.backends.notes import Box
 from gradsight._adapters.keras.compat import built_on
+from gradsight._capture.patches import temporarily
 
 
 def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:
@@ -92,12 +93,8 @@ class _Capture(Capture):
         )
 
     def _backward(self, original: Any, loss: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._in_backward = True
-        try:
-            with self.aside():  # a checkpointed layer is called again
-                original(loss, *args, **kwargs)
-        finally:
-            self._in_backward = False
+        with temporarily(self, _in_backward=True), self.aside():  # checkpoints call layers again
+            original(loss, *args, **kwargs)
         with self.listeners.guard("noting a backward pass"):
             weights = _tensors(self.model.trainable_weights)
             self.note_pass(loss, {id(w): w.grad for w in weights if w.grad is not None})

@@ -21,7 +21,7 @@ from gradsight._adapters.tensorflow.tape.step_outputs import (
     StepOutput,
     UpdateNote,
 )
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.errors import GradsightError
 
 ONE_REPLICA = (
@@ -38,7 +38,7 @@ def install(patches: Patches) -> None:
 def refuse(patches: Patches) -> None:
     """Raise before several replicas take a step."""
 
-    def run(original: Callable[..., Any], strategy: Any, *args: Any) -> Any:
+    def run(original: Original, strategy: Any, *args: Any) -> Any:
         require_one_replica(strategy)
         return original(strategy, *args)
 
@@ -56,7 +56,7 @@ def spans_workers(strategy: Any) -> bool:
 
 
 def _run(
-    original: Callable[..., Any], strategy: Any, step: Callable[..., Any], args: Any, kwargs: Any
+    original: Original, strategy: Any, step: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     if hook_set.out_of_reach() or not isinstance(strategy.extended, compat.MirroredExtended):
         return original(strategy, step, args, kwargs)
@@ -74,11 +74,8 @@ def _run(
         this_thread.round, this_thread.replica = this, compat.local_replica()
         return step(*args, **kwargs)
 
-    this_thread.round = this
-    try:
+    with temporarily(this_thread, round=this):
         result = original(strategy, compat.unconverted(replica), args, kwargs)
-    finally:
-        this_thread.round = outer
     with HOOKS.guard("putting the replicas' steps together"), compat.stop_recording():
         for step_output in _joined(this):
             functions.send(step_output)
@@ -86,7 +83,7 @@ def _run(
 
 
 def _reduce(
-    original: Callable[..., Any],
+    original: Original,
     extended: Any,
     reduce_op: Any,
     value_destination_pairs: Any,
@@ -173,9 +170,8 @@ def _total_update(
     if this.spans_workers:
         known = _with_gradients(note)
         _report_unknown([weight for weight in note.weights if id(weight) in handed - known])
-        if (
-            "loss_scale" not in step_output.scalars
-        ):  # unscaling changes them, but not what they mean
+        # Unscaling changes them, but not what they mean.
+        if "loss_scale" not in step_output.scalars:
             _report_changed([weight for weight in note.weights if id(weight) in handed & known])
 
 

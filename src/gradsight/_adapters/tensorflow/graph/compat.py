@@ -14,7 +14,7 @@ from tensorflow.python.ops import control_flow_ops, control_flow_util
 from tensorflow.python.training.monitored_session import _MonitoredSession
 from tensorflow.python.training.optimizer import _var_key
 
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Patches, temporarily
 
 BaseSession._run, tf.Graph._get_function, control_flow_ops._Enter  # noqa: B018
 
@@ -153,17 +153,14 @@ def push_in_loop(member: Any, empty: Any, value: Any) -> Any:
 @contextmanager
 def aside(graph: tf.Graph) -> Iterator[None]:
     """Add ops, even to a finalized graph, without shifting the names of later ones."""
-    finalized, graph._finalized = graph.finalized, False
-    try:
-        with (
-            graph.as_default(),
-            graph.control_dependencies(None),
-            graph.name_scope(None),
-            graph.name_scope("gradsight"),
-        ):
-            yield
-    finally:
-        graph._finalized = finalized
+    with (
+        temporarily(graph, _finalized=False),
+        graph.as_default(),
+        graph.control_dependencies(None),
+        graph.name_scope(None),
+        graph.name_scope("gradsight"),
+    ):
+        yield
 
 
 def without_loss_scaling(optimizer: Any) -> Any:
@@ -180,16 +177,12 @@ def create_slots(optimizer: Any, variables: list[Any]) -> None:
 @contextmanager
 def lending_slots(optimizer: Any, slots: list[tuple[str, Any, Any]]) -> Iterator[None]:
     """Let the optimizer find each (name, variable, slot), and make no slot of its own."""
-    own, patches = optimizer._slots, Patches()
-    patches.wrap(optimizer, "_create_slots", lambda *_: None)
-    optimizer._slots = {name: dict(by_variable) for name, by_variable in own.items()}
+    lent = {name: dict(by_variable) for name, by_variable in optimizer._slots.items()}
     for name, variable, slot in slots:
-        optimizer._slots[name][_var_key(variable)] = slot
-    try:
+        lent[name][_var_key(variable)] = slot
+    with Patches() as patches, temporarily(optimizer, _slots=lent):
+        patches.wrap(optimizer, "_create_slots", lambda *_: None)
         yield
-    finally:
-        optimizer._slots = own
-        patches.close()
 
 
 def read_after(variable: Any, assignment: Any) -> None:

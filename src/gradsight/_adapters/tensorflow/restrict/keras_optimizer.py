@@ -17,7 +17,7 @@ from gradsight._adapters.tensorflow.restrict.views import Masked, OnesElsewhere,
 from gradsight._adapters.tensorflow.shapes import full_shape
 from gradsight._adapters.tensorflow.tape import hook_set, names
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import GradsightError
 from gradsight._core.identity import IdentityMap
 from gradsight._core.parts import Part, untrained
@@ -88,7 +88,7 @@ class _Restriction:
         return [(variable, part) for variable, part in self._parts() if not part.is_whole]
 
     def _update(
-        self, original: Callable[..., None], optimizer: Any, gradients: Any, variables: list[Any]
+        self, original: Original, optimizer: Any, gradients: Any, variables: list[Any]
     ) -> None:
         if not self._covers(optimizer):
             return original(optimizer, gradients, variables)
@@ -129,21 +129,20 @@ class _Restriction:
                     variables[place] = View(variables[place], window)
             return original(optimizer, gradients, updated)
 
-    def _finalize(self, original: Callable[..., None], optimizer: Any, variables: Any) -> None:
+    def _finalize(self, original: Original, optimizer: Any, variables: Any) -> None:
         """At the end of `fit`, weights are overwritten with their moving averages."""
-        overwrites = self._covers(optimizer) and optimizer.use_ema and optimizer.built
+        if not (self._covers(optimizer) and optimizer.use_ema and optimizer.built):
+            return original(optimizer, variables)
         with ExitStack() as afterwards:
-            for variable, part in self._narrowed_parts() if overwrites else []:
+            for variable, part in self._narrowed_parts():
                 if optimizers.trains(optimizer, variable):
                     block = Block(part, None)
                     afterwards.enter_context(_keeping_the_rest(optimizer, variable, block))
-            original(optimizer, variables)
+            return original(optimizer, variables)
 
 
-@contextmanager
-def _viewing(optimizer: Any, variable: Any, block: Block) -> Iterator[None]:
-    with optimizers.replacing_state(optimizer, variable, lambda state: View(state, block)):
-        yield
+def _viewing(optimizer: Any, variable: Any, block: Block) -> AbstractContextManager[None]:
+    return optimizers.replacing_state(optimizer, variable, lambda state: View(state, block))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from gradsight._adapters.tensorflow.graph.wiring import Op
 from gradsight._adapters.tensorflow.restrict.block import Block, classify
 from gradsight._adapters.tensorflow.restrict.own_state import state_of
 from gradsight._adapters.tensorflow.shapes import full_shape, static_shape
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import GradsightError
 from gradsight._core.parts import Part, untrained
 
@@ -55,7 +55,7 @@ def _apply(
     optimizer: Any,
     chosen: Sequence[tuple[Any, Part]],
     on_update: Callable[[], None],
-    original: Callable[..., Op],
+    original: Original,
     grads_and_vars: Any,
     *args: Any,
     **kwargs: Any,

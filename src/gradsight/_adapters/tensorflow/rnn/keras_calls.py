@@ -2,8 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,12 @@ from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Loop
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 
 
 class _Thread(threading.local):
     layer: Any = None  # whose call is being kept or replayed
-    masks: dict[str, Any]
+    masks: Any = None
     graph: Any = None
     replaying = False
 
@@ -33,19 +32,13 @@ def install_keras(patches: Patches, keras: Any) -> None:
         hook_set.hook(patches, mixin, getter, partial(_dropout_mask, getter))
 
 
-@contextmanager
-def dropout_masks(layer: Any, masks: dict[str, Any], replaying: bool) -> Iterator[None]:
+def dropout_masks(layer: Any, masks: Any, replaying: bool) -> AbstractContextManager[None]:
     """Collect the masks that the layer's cells draw, or hand them those that were collected."""
-    vars(_this_thread).update(
-        layer=layer, masks=masks, replaying=replaying, graph=functions.current_graph()
-    )
-    try:
-        yield
-    finally:
-        _this_thread.layer = None
+    graph = functions.current_graph()
+    return temporarily(_this_thread, layer=layer, masks=masks, replaying=replaying, graph=graph)
 
 
-def _call(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = forward.call_of(layer)
     if call is None or _this_thread.layer is not None or not _is_wanted(layer):
         return original(layer, *args, **kwargs)
@@ -87,9 +80,7 @@ def variables_of(layer: Any) -> list[Any]:
     return [keras_compat.backend_variable(variable) for variable in layer.cell.variables]
 
 
-def _dropout_mask(
-    getter: str, original: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _dropout_mask(getter: str, original: Original, cell: Any, /, *args: Any, **kwargs: Any) -> Any:
     layer = _this_thread.layer
     if layer is None:
         return original(cell, *args, **kwargs)

@@ -6,7 +6,7 @@ function that does not return them, so a step that is not recorded pays nothing.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from gradsight._adapters.keras import layers
 from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Loop, Through
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.tensors import Array
 
 
@@ -49,11 +49,8 @@ def tapping(loops: list[Loop], allowed: bool) -> Iterator[None]:
     """Give `stacks` to each of these loops that the block differentiates."""
     wanted = {loop.states[0].graph: loop.states for loop in loops if loop.states and allowed}
     tap = _Tap(wanted, {})
-    outer, _this_thread.tap = _this_thread.tap, tap
-    try:
+    with temporarily(_this_thread, tap=tap):
         yield
-    finally:
-        _this_thread.tap = outer
     for loop in loops:
         loop.stacks = None
         if loop.states and (filled := tap.lists.get(loop.states[0].graph)):
@@ -69,7 +66,7 @@ def read(layer: Any, stacks: dict[str, list[Array]]) -> Through:
     return Through(*([*map(in_input_order, stacks[part])] for part in Through._fields))
 
 
-def _step(original: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _step(original: Original, cell: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(cell, *args, **kwargs)
     graph, loop = functions.current_graph(), forward.loop_of(cell)
     # Where XLA compiles, or in another cell, one more reader of a tensor might change its rounding.
@@ -78,9 +75,7 @@ def _step(original: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any)
     return result
 
 
-def _body_gradient(
-    original: Callable[..., Any], outputs: Any, inputs: Any, arguments: Any, body: Any
-) -> Any:
+def _body_gradient(original: Original, outputs: Any, inputs: Any, arguments: Any, body: Any) -> Any:
     tap = _this_thread.tap
     if not (tap and (states := tap.states.get(body))):
         return original(outputs, inputs, arguments, body)

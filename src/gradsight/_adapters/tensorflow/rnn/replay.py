@@ -1,8 +1,8 @@
 """The gradient through time, from a side pass over one recurrent layer.
 
-For a loop that loops.py cannot read: an eager, fused or compiled one, or a custom cell's. The cell
-is run again on the step's own inputs and dropout masks, and the gradient that reached the layer's
-outputs is carried back one time step at a time. It runs on copies of the variables.
+For a loop that `keras_loop` cannot read: an eager, fused or compiled one, or a custom cell's. The
+cell is run again on the step's own inputs and dropout masks, and the gradient that reached the
+layer's outputs is carried back one time step at a time. It runs on copies of the variables.
 """
 
 from collections import Counter

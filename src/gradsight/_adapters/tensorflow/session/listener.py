@@ -33,7 +33,7 @@ _REWRITTEN = (
     "config.graph_options.rewrite_options.disable_meta_optimizer = True."
 )
 
-# Those that dry_run a step. Only a watch that names one sees it.
+# The sessions of dry runs. Only a watch that names one sees it.
 PRIVATE_SESSIONS: WeakSet[Any] = WeakSet()
 
 

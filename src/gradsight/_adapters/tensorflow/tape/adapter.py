@@ -14,7 +14,6 @@ from gradsight._adapters.tensorflow.tape import forward, install, names, updates
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.listener import TapeListener
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
-from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
 
 
@@ -27,15 +26,12 @@ class TapeAdapter(Adapter, Taps, DryRuns, Restricts):
     def claims(self, target: object) -> bool:
         return names.is_module(target) or names.is_variable(target)
 
+    def is_optimizer(self, thing: object) -> bool:
+        return hasattr(thing, "apply_gradients")
+
     def attach(
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:
-        for optimizer in optimizers:
-            if not hasattr(optimizer, "apply_gradients"):
-                raise GradsightError(
-                    f"optimizer= takes the optimizer objects that train the model, not "
-                    f"{optimizer!r}. Leave it out to have them discovered."
-                )
         listener = TapeListener(observer, targets, optimizers)
         if all(names.is_variable(t) or (layers.is_a(t, "Layer") and t.built) for t in targets):
             observer.announce(listener.names.shapes())

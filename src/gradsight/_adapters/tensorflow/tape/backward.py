@@ -1,6 +1,5 @@
 """Adds the layers' outputs as further sources to the step's own `tape.gradient` call."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -21,7 +20,7 @@ from gradsight._adapters.tensorflow.tape.step_outputs import (
     Place,
     StepOutput,
 )
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
@@ -40,7 +39,7 @@ def as_weight(source: Any) -> Any | None:
 
 
 def _gradient(
-    original: Callable[..., Any],
+    original: Original,
     tape: Any,
     target: Any,
     sources: Any,

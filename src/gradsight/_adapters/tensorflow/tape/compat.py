@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 import wrapt
@@ -22,7 +22,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.saved_model import save_context
 
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 
 ConcreteFunction = concrete_function.ConcreteFunction
 Function = polymorphic_function.Function
@@ -149,13 +149,9 @@ def traces_of(function: Any) -> list[Any]:
 def with_more_outputs(concrete: Any, extras: Sequence[Any]) -> Any:
     """A second function over the very same graph, whose flat outputs end with `extras`."""
     graph = concrete.graph
-    kept = graph.outputs, graph.structured_outputs
-    own = graph.outputs[: len(concrete.function_type.flat_outputs)]
-    graph.outputs = graph.structured_outputs = [*own, *extras]
-    try:
+    outputs = [*graph.outputs[: len(concrete.function_type.flat_outputs)], *extras]
+    with temporarily(graph, outputs=outputs, structured_outputs=outputs):
         return ConcreteFunction.from_func_graph(graph, None, concrete._attrs)
-    finally:
-        graph.outputs, graph.structured_outputs = kept
 
 
 def call_with_more_outputs(
@@ -213,21 +209,33 @@ def written_captures(concrete: Any) -> list[Any]:
     return [captures[i - first] for i in written_inputs(concrete) if i >= first]
 
 
-def hook_ops(patches: Patches, around: Callable[..., Any]) -> None:
-    """Send each eager op to `around(original, type, outputs, inputs, attrs, ctx, name)`."""
+class EagerOp(NamedTuple):
+    """The arguments of `execute`, under their own names."""
+
+    op_name: bytes | str
+    num_outputs: int
+    inputs: Any
+    attrs: Any
+    ctx: Any
+    name: str | None = None
+
+
+def hook_ops(patches: Patches, around: Callable[[Original, EagerOp], Any]) -> None:
+    def run(original: Original, *args: Any, **kwargs: Any) -> Any:
+        return around(lambda op: original(*op), EagerOp(*args, **kwargs))
 
     def decline(*_: Any) -> None:
         raise core._FallbackException
 
     # The fast path reads variables in C++, where nothing is seen.
     patches.replace(pywrap_tfe, "TFE_Py_FastPathExecute", decline)
-    patches.wrap(execute, "execute", around)
+    patches.wrap(execute, "execute", run)
 
 
 def hook_backward_steps(patches: Patches, around: Callable[..., Any]) -> None:
     """Send each to `around(function, op, *gradients)`. `op.attrs` is the forward op's tuple."""
 
-    def lookup(original: Callable[..., Any], registry: Any, op_type: str) -> Any:
+    def lookup(original: Original, registry: Any, op_type: str) -> Any:
         function = original(registry, op_type)
         if registry is not ops._gradient_registry or function is None or not tf.executing_eagerly():
             return function

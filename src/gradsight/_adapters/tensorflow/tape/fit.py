@@ -2,7 +2,6 @@
 
 import inspect
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from gradsight._adapters.keras import compat as keras_compat
@@ -10,7 +9,7 @@ from gradsight._adapters.tensorflow.distribute import strategy
 from gradsight._adapters.tensorflow.framework import FIT
 from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS, Receiver
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.identity import IdentityMap
 
 _seen: IdentityMap[weakref.ref[Any]] = IdentityMap()  # each model's step, once it has been judged
@@ -42,13 +41,9 @@ def _listeners(model: Any) -> list[Receiver]:
     ]
 
 
-def _make_train_function(original: Callable[..., Any], model: Any, force: bool = False) -> Any:
-    if (
-        force
-        or model not in _seen
-        or _seen[model]() is not model.train_function
-        or (model.train_function is None)
-    ):
+def _make_train_function(original: Original, model: Any, force: bool = False) -> Any:
+    judged = _seen[model]() if model in _seen else None
+    if force or judged is None or judged is not model.train_function:
         with HOOKS.guard("preparing Keras's training step"):
             force = _prepare(model) or force
     result = original(model, force)
@@ -86,7 +81,9 @@ def _obstacle(model: Any, traces: list[Any]) -> str | None:
         return "its all-reduces would no longer match those of a worker that did not"
     held = set(map(id, keras_compat.built_on(model.optimizer)))
     written = {id(handle) for trace in traces for handle in compat.written_captures(trace)}
-    for weight in model.weights if held else ():
+    if not held:
+        return None
+    for weight in model.weights:
         moves = id(compat.handles(keras_compat.backend_variable(weight))[0]) in written
         if moves == (id(weight) in held) != weight.trainable:
             return "layers were frozen or unfrozen after compile"
@@ -102,13 +99,13 @@ def _traces(step: Any) -> list[Any]:
     return [trace for cell in step.__closure__ or () for trace in _traces(cell.cell_contents)]
 
 
-def _batch_end(original: Callable[..., Any], callbacks: Any, batch: int, logs: Any = None) -> Any:
+def _batch_end(original: Original, callbacks: Any, batch: int, logs: Any = None) -> Any:
     if any(listener.steps.recorded_last for listener in HOOKS.listeners):
         _log_metrics(callbacks.model, logs, always=False)
     return original(callbacks, batch, logs)
 
 
-def _epoch_end(original: Callable[..., Any], callbacks: Any, epoch: int, logs: Any = None) -> Any:
+def _epoch_end(original: Original, callbacks: Any, epoch: int, logs: Any = None) -> Any:
     _log_metrics(callbacks.model, logs, always=True)
     return original(callbacks, epoch, logs)
 

@@ -1,8 +1,8 @@
 """Notes what each layer, module, tap and loss gives while a tape is recording."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Loop
 from gradsight._capture.names import parts_of
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
@@ -49,7 +49,7 @@ def install(patches: Patches) -> None:
     hook_set.hook(patches, tf.GradientTape, compat.TAPE_ON, _tape_on)
     hook_set.hook(patches, tf.GradientTape, compat.TAPE_OFF, _tape_off)
 
-    def init(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+    def init(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         with HOOKS.guard("hooking into a tf.Module"):
             follow_module(patches, type(module))
@@ -90,14 +90,9 @@ def loop_of(cell: Any) -> Loop | None:
     return next((each.loop for each in calls if each.loop and each.subject.cell is cell), None)
 
 
-@contextmanager
-def unseen() -> Iterator[None]:
+def unseen() -> AbstractContextManager[None]:
     """Calls in the block are no part of a forward pass: a backward pass or we make them."""
-    earlier, this_thread.unseen = this_thread.unseen, True
-    try:
-        yield
-    finally:
-        this_thread.unseen = earlier
+    return temporarily(this_thread, unseen=True)
 
 
 def tap(value: Any, name: str) -> None:
@@ -128,11 +123,11 @@ def _tape_off(original: Callable[[Any], None], tape: Any) -> None:
     this_thread.tapes[:] = [other for other in this_thread.tapes if other is not tape]
 
 
-def _call_layer(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_layer(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _observe(layer, lambda: original(layer, *args, **kwargs), args, kwargs)
 
 
-def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_module(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_layer(compat.converted(original), module, *args, **kwargs)
 
 

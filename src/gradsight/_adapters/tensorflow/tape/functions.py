@@ -17,7 +17,7 @@ from gradsight._adapters.tensorflow.distribute import replicas
 from gradsight._adapters.tensorflow.tape import compat, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import Note, StepOutput
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 
 _XLA_FAILURES = (
     tf.errors.InvalidArgumentError,
@@ -99,7 +99,7 @@ def draws_from_seeded_kernels(concrete: Any) -> bool:
     )
 
 
-def run_as_python(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_as_python(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In place of a `tf.function`'s call, which would also have made tensors of NumPy arrays."""
     if not tf.executing_eagerly():
         return original(function, *args, **kwargs)
@@ -119,7 +119,7 @@ def run_as_python(original: Callable[..., Any], function: Any, /, *args: Any, **
 
 
 def _call(
-    original: Callable[..., Any],
+    original: Original,
     concrete: Any,
     tensor_inputs: list[Any],
     captured_inputs: list[Any],
@@ -177,10 +177,10 @@ def _report_if_unseen_step(concrete: Any, trace: Trace, inputs: list[Any]) -> No
         written = compat.written_inputs(concrete)
         trains = written and any("gradient_tape" in node.name for node in compat.nodes(concrete))
         trace.unseen_writes = written if trains else []
-    for listener in HOOKS.listeners if trace.unseen_writes else ():
-        if "traced" not in listener.observer.warned and listener.names.concern_handles(
-            [inputs[i] for i in trace.unseen_writes]
-        ):
+    handles = [inputs[i] for i in trace.unseen_writes]
+    for listener in HOOKS.listeners:
+        is_news = handles and "traced" not in listener.observer.warned
+        if is_news and listener.names.concern_handles(handles):
             listener.observer.warn(
                 "traced",
                 f"the tf.function {concrete.graph.name!r} was traced before watch, so its steps "

@@ -10,7 +10,7 @@ from gradsight._core.tensors import Values
 
 
 @dataclass
-class Pass:
+class TapeGradients:
     """One `tape.gradient`, or several micro-batches' worth."""
 
     origin: object
@@ -25,9 +25,9 @@ class _Waiting:
     """The passes over one set of weights. The latest stays apart, in case it alone is applied."""
 
     weights: frozenset[int]
-    latest: Pass
+    latest: TapeGradients
     enclosed: bool
-    earlier: Pass | None = None
+    earlier: TapeGradients | None = None
     applied: set[int] = field(default_factory=set)
 
 
@@ -38,7 +38,7 @@ class WaitingPasses:
         self._steps = steps
         self._waiting: dict[frozenset[int], _Waiting] = {}
 
-    def add(self, weights: Sequence[Any], new: Pass, enclosed: bool) -> None:
+    def add(self, weights: Sequence[Any], new: TapeGradients, enclosed: bool) -> None:
         key = frozenset(map(id, weights))
         old = self._waiting.pop(key, None)
         accumulates = old and not old.applied and (enclosed or not old.enclosed)
@@ -48,7 +48,7 @@ class WaitingPasses:
     def awaits(self, weight: Any) -> bool:
         return any(id(weight) in w.weights - w.applied for w in self._waiting.values())
 
-    def take(self, weights: Sequence[Any], origin: object) -> list[Pass]:
+    def take(self, weights: Sequence[Any], origin: object) -> list[TapeGradients]:
         """The passes behind an update of these weights, whose gradients came from `origin`."""
         ids = set(map(id, weights))
         found = [w for w in self._waiting.values() if not ids.isdisjoint(w.weights - w.applied)]
@@ -62,8 +62,8 @@ class WaitingPasses:
             found = found[-1:]  # the others were asked for out of interest
         return list(map(self._all_in_one, found))
 
-    def _all_in_one(self, waiting: _Waiting) -> Pass:
+    def _all_in_one(self, waiting: _Waiting) -> TapeGradients:
         if earlier := waiting.earlier:
             whole = self._steps.combine([*earlier.events, *waiting.latest.events])
-            waiting.latest, waiting.earlier = Pass(earlier.origin, [whole], 1.0), None
+            waiting.latest, waiting.earlier = TapeGradients(earlier.origin, [whole], 1.0), None
         return waiting.latest

@@ -10,7 +10,7 @@ from gradsight._adapters.tensorflow.ops.eager import step_calls
 from gradsight._adapters.tensorflow.ops.eager.op_graph import TapeGraphBuilder
 from gradsight._adapters.tensorflow.ops.eager.op_log import OpLog
 from gradsight._adapters.tensorflow.tape.activations import add_activations
-from gradsight._adapters.tensorflow.tape.grad_accumulation import Pass, WaitingPasses
+from gradsight._adapters.tensorflow.tape.grad_accumulation import TapeGradients, WaitingPasses
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS, Receiver
 from gradsight._adapters.tensorflow.tape.left_out import LeftOut
 from gradsight._adapters.tensorflow.tape.names import Names
@@ -82,7 +82,7 @@ class TapeListener(Receiver):
             self.steps.count_steps(MANUAL, MANUAL)
             self._report(Update(MANUAL, []), assigned, None)
 
-    def _read_pass(self, step_output: StepOutput, note: BackwardNote) -> Pass:
+    def _read_pass(self, step_output: StepOutput, note: BackwardNote) -> TapeGradients:
         scale = float(step_output.scalars.get("scale", 1))
         is_recorded = bool(step_output.tensors) and self.wants([note])
         replicas = step_output.replicas()
@@ -92,7 +92,7 @@ class TapeListener(Receiver):
             events[0].loss = total / (len(replicas) if note.over_replicas == "mean" else 1)
         if note.over_replicas == "sum":
             self.observer.describe("", rank_losses="sum")
-        new = Pass(note.origin, events, scale)
+        new = TapeGradients(note.origin, events, scale)
         if is_recorded:
             outermost = (call.subject for call in note.calls if call.is_outermost)
             self.names.discover(list(outermost), note.weights)
@@ -130,7 +130,7 @@ class TapeListener(Receiver):
             HOOKS.sync_op_recording()
 
     def _weight_updates(
-        self, update: Update, step_outputs: list[StepOutput], passes: list[Pass]
+        self, update: Update, step_outputs: list[StepOutput], passes: list[TapeGradients]
     ) -> list[WeightUpdate]:
         # Keras 3 is handed scaled gradients, and tf_keras unscaled ones.
         is_scaled = hasattr(update.optimizer, "scale_loss")

@@ -12,7 +12,7 @@ from gradsight._adapters.keras import layers
 from gradsight._adapters.tensorflow.tape import forward, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.vocabulary import loss_facts
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
 
 # By the names that Keras has for them.
@@ -46,18 +46,15 @@ def install_keras(patches: Patches, keras: Any) -> None:
 
 def _call(
     read: Callable[[dict[str, Any]], Reading],
-    original: Callable[..., Any],
+    original: Original,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     if _this_thread.in_loss or not forward.this_thread.tapes:
         return original(*args, **kwargs)
-    _this_thread.in_loss = True
-    try:
+    with temporarily(_this_thread, in_loss=True):
         result = original(*args, **kwargs)
-    finally:
-        _this_thread.in_loss = False
     with HOOKS.guard("capturing the targets"):
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         forward.note_targets(*read(given))

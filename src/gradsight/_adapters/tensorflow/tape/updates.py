@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from gradsight._adapters.tensorflow.distribute import replicas
 from gradsight._adapters.tensorflow.tape import backward, compat, forward, functions, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, UpdateNote
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 
 _ASSIGNMENTS = "assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update"
 _ND_ASSIGNMENTS = "scatter_nd_add", "scatter_nd_sub", "scatter_nd_update"
@@ -58,7 +58,7 @@ def _update_methods_of(keras: Any) -> list[tuple[type, str]]:
     return [(optimizer, "apply_gradients") for optimizer in classes]
 
 
-def _scale_loss(original: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
+def _scale_loss(original: Original, optimizer: Any, loss: Any) -> Any:
     scaled = original(optimizer, loss)
     if forward.this_thread.tapes and scaled is not loss and not callable(loss):
         with HOOKS.guard("reading the loss scale"), compat.stop_recording():
@@ -68,16 +68,14 @@ def _scale_loss(original: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
     return scaled
 
 
-def _apply(
-    original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
-) -> Any:
+def _apply(original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
     variables = None if trainable_variables is None else list(trainable_variables)
     pairs = zip(grads, variables or keras_compat.built_on(optimizer), strict=False)
     return _observe(optimizer, list(pairs), lambda: original(optimizer, grads, variables))
 
 
 def _apply_gradients(
-    original: Callable[..., Any], optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
+    original: Original, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
 ) -> Any:
     pairs = list(grads_and_vars)
     counter = None
@@ -97,13 +95,13 @@ def _sums_replicas(update: "partial[Any]") -> bool:
     return not skips and given.get("experimental_aggregate_gradients", True)
 
 
-def _assign(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+def _assign(original: Original, variable: Any, *args: Any, **kwargs: Any) -> Any:
     if variable not in backward.awaiting_update:
         return original(variable, *args, **kwargs)
     return _observe(None, [(None, variable)], lambda: original(variable, *args, **kwargs))
 
 
-def _assign_mirrored(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+def _assign_mirrored(original: Original, variable: Any, *args: Any, **kwargs: Any) -> Any:
     if variable in backward.awaiting_update:
         hook_set.warn(
             "replicas: by hand",
@@ -146,13 +144,10 @@ def _is_updating() -> bool:
 def _updating() -> Iterator[None]:
     this, replica = replicas.this_thread.round, replicas.this_thread.replica
     busy = this.updating if this else set()
-    _this_thread.updating = True
-    busy.add(replica)
-    try:
+    with temporarily(_this_thread, updating=True), ExitStack() as afterwards:
+        busy.add(replica)
+        afterwards.callback(busy.discard, replica)
         yield
-    finally:
-        _this_thread.updating = False
-        busy.discard(replica)
 
 
 def _before(

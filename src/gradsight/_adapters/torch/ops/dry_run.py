@@ -1,6 +1,5 @@
 """Takes a step that leaves no trace, for `snapshot`, `check` and `why_none`."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +18,6 @@ from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
-from gradsight._core.walk import leaves
 
 
 def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
@@ -35,12 +33,8 @@ def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
 
 @contextmanager
 def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object]]:
-    try:
-        given = inspect.signature(call.step).bind(*call.args, **call.kwargs).arguments
-    except TypeError as error:
-        raise GradsightError(f"The step's arguments must follow it ({error}).") from None
     listener, log = TorchListener(observer, [], call.optimizers), OpLog(HOOKS, is_dry_run=True)
-    log.arguments = dict(_arrays(given))
+    log.arguments = call.arrays(_is_array)
 
     def take() -> None:
         with _recorded_by(listener, log, undo):
@@ -86,8 +80,6 @@ def _recorded_by(listener: TorchListener, log: OpLog, undo: Undo) -> Iterator[No
         yield
 
 
-def _arrays(given: Any) -> Iterator[tuple[str, Any]]:
-    for label, leaf in leaves(given):
-        is_array = isinstance(leaf, np.ndarray | torch.Tensor)
-        if is_array and not isinstance(leaf, torch.nn.Parameter) and len(leaf.shape):
-            yield label, leaf
+def _is_array(thing: Any) -> bool:
+    is_data = isinstance(thing, np.ndarray | torch.Tensor) and len(thing.shape) > 0
+    return is_data and not isinstance(thing, torch.nn.Parameter)

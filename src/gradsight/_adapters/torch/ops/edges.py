@@ -13,7 +13,7 @@ from gradsight._core.walk import reachable
 
 
 @dataclass(eq=False)
-class Pass:
+class EnginePass:
     losses: list[Value]
     scale: float
     is_differentiable: bool  # as for a gradient penalty, where it is part of a forward pass

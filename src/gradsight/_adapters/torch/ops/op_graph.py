@@ -9,7 +9,7 @@ import torch
 from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.framework import TORCH
 from gradsight._adapters.torch.ops import float64
-from gradsight._adapters.torch.ops.edges import Pass
+from gradsight._adapters.torch.ops.edges import EnginePass
 from gradsight._adapters.torch.ops.op_log import OpLog
 from gradsight._adapters.torch.record import layers
 from gradsight._adapters.torch.record.names import Names
@@ -90,7 +90,7 @@ class TorchGraphBuilder(OpGraphBuilder):
         if is_picked and not is_read and whole is not None and whole in self._weights:
             op.type, op.role, op.inputs = "index", "lookup", [self._weights[whole]]
 
-    def _own_passes(self, applied: list[Value | None]) -> list[Pass]:
+    def _own_passes(self, applied: list[Value | None]) -> list[EnginePass]:
         """Those whose gradients the optimizer was given, else the latest."""
 
         def sources(node: Node) -> Iterable[Node]:

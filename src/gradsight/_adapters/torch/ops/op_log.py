@@ -11,12 +11,12 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.ops import aten
-from gradsight._adapters.torch.ops.edges import Edges, Pass, is_made_from
+from gradsight._adapters.torch.ops.edges import Edges, EnginePass, is_made_from
 from gradsight._adapters.torch.ops.versions import Values
 from gradsight._adapters.torch.record.running import this_thread
 from gradsight._capture.hook_set import HookSet
 from gradsight._capture.op_log import Node, Value
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 from gradsight._core.walk import reachable
@@ -25,7 +25,7 @@ from gradsight._core.walk import reachable
 class OpLog:
     def __init__(self, hooks: HookSet[Any], is_dry_run: bool = False) -> None:
         self.nodes: list[Node] = []  # from the first op that autograd tracks
-        self.passes: list[Pass] = []
+        self.passes: list[EnginePass] = []
         self.applied: IdentityMap[Value | None] = IdentityMap()  # `.grad`, as each weight moved
         self.arguments: dict[str, Any] = {}
         self.traced: Any = None  # a tensor to follow also through what autograd recorded earlier
@@ -34,10 +34,10 @@ class OpLog:
         self._hooks = hooks
         self._finished = 0  # how many of the nodes belong to steps that have ended
         self._edges = Edges()
-        self._pass: Pass | None = None
+        self._pass: EnginePass | None = None
         self._scale = 1.0
         self._escapes = 0
-        self._checkpoints = 0  # how many reentrant ones are running their forward pass
+        self._in_checkpoint = False  # in the forward pass of a reentrant one
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.autograd, compat.ENGINE, self._differentiate)
@@ -153,7 +153,7 @@ class OpLog:
 
     def _is_taped(self) -> bool:
         is_backward = self._pass and not self._pass.is_differentiable
-        return not is_backward and bool(torch.is_grad_enabled() or self._checkpoints)
+        return not is_backward and bool(torch.is_grad_enabled() or self._in_checkpoint)
 
     def _add(self, node: Node) -> None:
         differentiated = self._edges.differentiated() if self._pass else None
@@ -163,7 +163,7 @@ class OpLog:
         if self._in_step and node.role != "stop":  # most of those are autograd's own
             self.nodes.append(node)
 
-    def _escaping(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _escaping(self, original: Original) -> Callable[..., Any]:
         def read_out(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             if self._is_heard():
                 with self.aside():
@@ -181,17 +181,20 @@ class OpLog:
                 value = value.node.inputs[0]
             value.note_escape()
 
-    def _scale_loss(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+    def _scale_loss(self, original: Original, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         with self.aside():
             self._scale = scaler.get_scale()
         return scaled
 
-    def _differentiate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _differentiate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if not self._is_heard():
             return original(*args, **kwargs)
         roots, seeds, is_kept, is_differentiable, sources = args[:5]
-        outer, taken = self._pass, self._pass or Pass([], self._scale, is_differentiable, is_kept)
+        outer, taken = (
+            self._pass,
+            self._pass or EnginePass([], self._scale, is_differentiable, is_kept),
+        )
         accumulates = kwargs["accumulate_grad"]
 
         def on_gradient(subject: Any, gradient: Any) -> None:
@@ -233,11 +236,8 @@ class OpLog:
         if not (self._is_heard() and self._is_taped()):
             return apply(*args)
         if function is CheckpointFunction:  # it is as if autograd had been on inside
-            self._checkpoints += 1
-            try:
+            with temporarily(self, _in_checkpoint=True):
                 return apply(*args)
-            finally:
-                self._checkpoints -= 1
         given: list[Value] = []
         with self.aside():
             tensors = [each for each in args if isinstance(each, torch.Tensor)]

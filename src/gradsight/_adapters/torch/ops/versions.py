@@ -123,7 +123,7 @@ class Values:
     def write(self, tensor: Any, value: Value | None) -> None:
         """Tell the tensor's other views. Without a value, they are all read afresh."""
         memory, own = self._memory(tensor), self._bindings.pop(tensor, None)
-        for view in list(memory.views) if memory else ():
+        for view in list((memory or _Memory()).views):
             if value is None:
                 view.value = None
             elif view is not own and view.layout and view.layout.overlaps(Layout.of(tensor)):

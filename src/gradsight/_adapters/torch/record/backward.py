@@ -10,7 +10,7 @@ from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.record import running
 from gradsight._adapters.torch.record.listener import HOOKS
 from gradsight._adapters.torch.record.running import this_thread
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 
@@ -24,7 +24,7 @@ def install(patches: Patches) -> None:
 
 
 @compat.uncompiled
-def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+def _scale(original: Original, scaler: Any, outputs: Any) -> Any:
     scaled = original(scaler, outputs)
     if scaled is not outputs and isinstance(scaled, torch.Tensor) and HOOKS.listeners:
         with HOOKS.guard("reading the loss scale"):
@@ -35,7 +35,7 @@ def _scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
 
 @compat.uncompiled
 def _backward(
-    original: Callable[..., Any],
+    original: Original,
     tensors: Any,
     grad_tensors: Any = None,
     retain_graph: Any = None,
@@ -51,7 +51,7 @@ def _backward(
 
 @compat.uncompiled
 def _grad(
-    original: Callable[..., Any],
+    original: Original,
     outputs: Any,
     inputs: Any,
     grad_outputs: Any = None,

@@ -44,7 +44,7 @@ class Forward(ForwardPass):
         self.was_differentiated = False
 
 
-class Pass(BackwardPass):
+class TorchBackwardPass(BackwardPass):
     def __init__(self, observer: Observer, backward: Backward, is_recorded: bool) -> None:
         terms, loss = [sharding.local(root.detach()) for root in backward.roots], None
         is_partial = any(map(sharding.is_partial, backward.roots))
@@ -63,7 +63,7 @@ class Pass(BackwardPass):
 class GradHistory:
     """The passes whose sum is one parameter's gradient."""
 
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[TorchBackwardPass] = field(default_factory=list)
     mark: Mark = None
     gradient: Draft | None = None  # taken after the last of them, and so before any clipping
     leftover: Any | None = None  # the norm of what the first of them was added to
@@ -75,11 +75,11 @@ class GradAccumulation:
         self._recorded = count()
         self._histories: IdentityMap[GradHistory] = IdentityMap()
         self._applied: IdentityMap[Mark] = IdentityMap()  # each `.grad` as its last step left it
-        self._running: IdentityMap[tuple[Pass, list[tuple[Any, Mark]]]] = IdentityMap()
+        self._running: IdentityMap[tuple[TorchBackwardPass, list[tuple[Any, Mark]]]] = IdentityMap()
 
     def begin(self, backward: Backward, parameters: Iterable[Any], loose: list[Forward]) -> None:
         """`loose` are forward passes that no gradient can reach, and that count all the same."""
-        new = Pass(self._steps.observer, backward, self._steps.is_due)
+        new = TorchBackwardPass(self._steps.observer, backward, self._steps.is_due)
         new.forwards |= dict.fromkeys(loose)
         marks = [(each, _mark(each)) for each in parameters]
         self._running[backward] = new, marks
@@ -143,7 +143,7 @@ class GradAccumulation:
         histories = (self._histories[each] for each in parameters if each in self._histories)
         return next((each.leftover for each in histories if each.leftover is not None), None)
 
-    def take(self, parameters: Sequence[Any]) -> tuple[list[Pass], dict[int, Draft]]:
+    def take(self, parameters: Sequence[Any]) -> tuple[list[TorchBackwardPass], dict[int, Draft]]:
         """The passes behind these parameters' gradients, and those gradients by parameter."""
         histories = {id(x): self._histories.pop(x) for x in parameters if x in self._histories}
         for each in parameters:
@@ -152,7 +152,7 @@ class GradAccumulation:
         gradients = {key: each.gradient for key, each in histories.items() if each.gradient}
         return sorted(passes, key=lambda each: each.turn), gradients
 
-    def add_sums(self, update: Update, passes: Sequence[Pass]) -> None:
+    def add_sums(self, update: Update, passes: Sequence[TorchBackwardPass]) -> None:
         """Several losses of one forward pass may each have had a backward pass."""
         terms = defaultdict(list)
         for call, gradients in (item for each in passes for item in each.kept.items()):
@@ -163,7 +163,9 @@ class GradAccumulation:
             for (call, part), (first, *rest) in terms.items():
                 sums.add_gradient(call, values_of(sum(rest, first)), part)
 
-    def _through_time(self, current: Pass, call: LayerCall, loop: Loop, parts: list[str]) -> None:
+    def _through_time(
+        self, current: TorchBackwardPass, call: LayerCall, loop: Loop, parts: list[str]
+    ) -> None:
         with self._steps.observer.guard(f"following {call.layer!r} through time"):
             arriving = [current.kept[call].get(part) for part in parts]
             for tensor in loop.tensors(call.name, arriving, self._steps):

@@ -1,6 +1,5 @@
 """Tells the listeners when an optimizer begins and ends a step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.optim.optimizer import (
 from gradsight._adapters.torch import compat
 from gradsight._adapters.torch.record.listener import HOOKS, is_stepping
 from gradsight._adapters.torch.record.running import this_thread
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
 
 
@@ -56,9 +55,7 @@ def _end(optimizer: Any, skipped: Any) -> None:
 
 
 @compat.skip_frame
-def _scaled_step(
-    original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _scaled_step(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     begun = this_thread.steps_begun
     result = original(scaler, optimizer, *args, **kwargs)
     if this_thread.steps_begun == begun and scaler.is_enabled() and not is_own_code():
@@ -68,6 +65,6 @@ def _scaled_step(
     return result
 
 
-def _add_param_group(original: Callable[..., None], optimizer: Any, param_group: Any) -> None:
+def _add_param_group(original: Original, optimizer: Any, param_group: Any) -> None:
     original(optimizer, param_group)
     HOOKS.broadcast("noting an optimizer", lambda listener: listener.expect(optimizer))

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.errors import listing
-from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import TARGET, Array
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.progress import progress
 from gradsight._rules.evidence.run.wiring import Wiring
+from gradsight._rules.registry import CannotJudge, Finding, History, Rule, Severity
 
 # Neurons are judged on the last recorded steps. With fewer, a rarely active one looks dead.
 FEWEST_STEPS, WINDOW = 8, 24
@@ -19,6 +18,12 @@ FEWEST_STEPS, WINDOW = 8, 24
 MANY, MOST = 0.6, 0.85
 
 RECTIFIERS = frozenset({"relu", "relu6"})
+
+
+class Fixes(NamedTuple):
+    from_the_start: str
+    later: str
+    also: str
 
 
 class StuckLayer(NamedTuple):
@@ -43,15 +48,14 @@ def starts_dead(history: History) -> bool:
     return False
 
 
-def last_steps(history: History, code: str) -> Array:
+def last_steps(history: History) -> Array:
     """The last steps before anything went non-finite."""
     loss = history.scalar("loss")
     steps = np.setdiff1d(history.steps, loss.steps[~np.isfinite(loss.values)])
     if not history.names("activation"):
-        history.skip(code, "no activation is recorded")
-    elif len(steps) < FEWEST_STEPS:
-        history.skip(code, f"needs {FEWEST_STEPS} recorded steps")
-        return steps[:0]
+        raise CannotJudge("no activation is recorded")
+    if len(steps) < FEWEST_STEPS:
+        raise CannotJudge(f"needs {FEWEST_STEPS} recorded steps")
     return steps[-min(WINDOW, max(len(steps) // 2, FEWEST_STEPS)) :]
 
 
@@ -90,18 +94,14 @@ def onset_of(steps: Array, is_stuck: Array) -> int:
     return int(steps[min(free[-1] + 1, len(steps) - 1)] if len(free) else steps[0])
 
 
-def first_of_worst(layers: list[StuckLayer]) -> StuckLayer:
-    return next((layer for layer in layers if layer.share >= MOST), layers[0])
-
-
 def finding_for(
-    history: History, layers: list[StuckLayer], code: str, state: str, fix: str
+    history: History, layers: list[StuckLayer], rule: Rule, state: str, fixes: Fixes
 ) -> Finding:
-    worst, went = first_of_worst(layers), progress(history)
+    worst = next((layer for layer in layers if layer.share >= MOST), layers[0])
     # Healthy training also ends with idle neurons, but does not begin with them.
-    is_born_so = worst.onset == history.steps[0]
+    went, is_born_so = progress(history), worst.onset == history.steps[0]
     severity: Severity = "note"
-    if worst.share == 1 and code == "dead-neurons" and not went.trains_well:
+    if worst.share == 1 and worst.function in RECTIFIERS and not went.trains_well:
         severity = went.severity
     elif went.has_rivals or (went.began_trained and not went.has_failed):
         severity = "note"  # a flat loss says nothing against them
@@ -111,15 +111,12 @@ def finding_for(
         severity = "warning"
     elif is_born_so and not went.trains_well and worst.share > 0.5 + worst.width**-0.5:
         severity = "warning"  # more than chance, which may switch off half
-    others = [layer.name for layer in layers if layer is not worst]
-    return Finding(
-        code,
-        severity,
-        worst.name,
+    message = (
         f"In the last recorded steps, {worst.stuck} of the {worst.width} {worst.function} neurons "
         f"of {worst.name!r} {state}."
-        + f" So did most of {listing(others)}." * bool(others)
-        + f" {went}",
-        fix,
-        worst.onset,
     )
+    if others := [layer.name for layer in layers if layer is not worst]:
+        message += f" So did most of {listing(others)}."
+    fix = f"{fixes.from_the_start if is_born_so else fixes.later} {fixes.also}"
+    fix = fix.format(function=worst.function, leaky=history.wording.leaky_activation)
+    return rule.finding(severity, worst.name, f"{message} {went}", fix, worst.onset)

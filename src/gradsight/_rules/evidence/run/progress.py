@@ -88,7 +88,7 @@ class Progress:
         if math.isnan(self.first):
             return "No finite loss was recorded."
         end = f"{self.last:.4g}" if math.isfinite(self.last) else "NaN or Inf"
-        guess = ", about what a constant guess scores" * self.is_guessing
+        guess = ", about what a constant guess scores" if self.is_guessing else ""
         return f"The loss went from {self.first:.4g} to {end}{guess}."
 
 
@@ -171,7 +171,9 @@ def _guess(history: History, first: float) -> float | None:
         return variance or None
     # Labels of 0 and 1 are one-hot or independent, under a cross-entropy or a squared error. The
     # first loss tells which, unless the outputs vary as a trained model's do.
-    guesses = [entropy, math.log(2)] + [variance] * bool(output.std[0] ** 2 < variance / 2)
+    guesses = [entropy, math.log(2)]
+    if output.std[0] ** 2 < variance / 2:
+        guesses.append(variance)
     nearest = min(guesses, key=lambda guess: abs(first - guess))
     share = float(target.mean.mean())
     if nearest == math.log(2) and 0 < share < 1:  # rare labels are easier to guess

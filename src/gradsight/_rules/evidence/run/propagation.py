@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.history import History
 from gradsight._rules.evidence.run.motion import grid, layers, over
+from gradsight._rules.registry import CannotJudge, History
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
 
@@ -40,10 +40,9 @@ class _Slope(NamedTuple):
         )
 
 
-def has_gradients(history: History, code: str) -> bool:
-    if not (found := bool(history.names("activation_grad") or history.names("state_grad"))):
-        history.skip(code, "no layer's gradient was recorded")
-    return found
+def require_gradients(history: History) -> None:
+    if not (history.names("activation_grad") or history.names("state_grad")):
+        raise CannotJudge("no layer's gradient was recorded")
 
 
 def slope_of(history: History, steps: slice) -> _Slope:

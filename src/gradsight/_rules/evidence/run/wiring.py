@@ -82,9 +82,11 @@ def by_neuron(
     history: History, kind: str, columns: Sequence[str], steps: Array, names: Sequence[str]
 ) -> dict[str, Array]:
     """For each name an array of (column, step, neuron), where its width is steady."""
+    if not names:
+        return {}
     found = {}
     wanted = [f"neuron_{column}" for column in columns]
-    for name, rows in history.rows(kind, wanted, steps, names).items() if names else ():
+    for name, rows in history.rows(kind, wanted, steps, names).items():
         widths = {np.shape(row[wanted[0]]) for row in rows}
         if len(widths) == 1 and widths != {()}:
             found[name] = np.array([[row[column] for row in rows] for column in wanted], float)

@@ -64,7 +64,7 @@ class Point:
         held: Sequence[str],
         precisions: Mapping[str, Precision],
     ) -> None:
-        self._ops, self._replica, self._precisions = ops, float64, precisions
+        self._ops, self._float64, self._precisions = ops, float64, precisions
         self._random = np.random.default_rng(0)
         self._values: dict[str, Array] = {}
         self._gradients: dict[str, Array] = {}
@@ -98,14 +98,14 @@ class Point:
         """Whether these results stay where they are when the tensor moves a little."""
         step = self._precisions[tensor].longest * _CAUTION
         moved = self._values[tensor] + step * self._direction(tensor, aligned=False).vector
-        before = self._replica.evaluate(results, self._given)
-        after = self._replica.evaluate(results, {**self._given, tensor: moved})
+        before = self._float64.evaluate(results, self._given)
+        after = self._float64.evaluate(results, {**self._given, tensor: moved})
         changed = sum(np.count_nonzero(before[name] != after[name]) for name in results)
         return bool(changed <= 0.05 * sum(np.size(before[name]) for name in results))
 
     def _load(self, tensors: Collection[str], others: Sequence[str] = ()) -> dict[str, Array]:
         terms = tensors_of(term for name in tensors for term in self._ops.gradients[name])
-        found = self._replica.evaluate([*tensors, *terms, *others], self._given)
+        found = self._float64.evaluate([*tensors, *terms, *others], self._given)
         for name in tensors:
             gradient = self._ops.add_up(self._ops.gradients[name], name, found)
             if gradient is None or np.shape(gradient) != np.shape(found[name]):
@@ -197,7 +197,7 @@ class Point:
         return _Sample(step, (up - down) / (2 * step), (up + down - 2 * self._loss) / (2 * step))
 
     def _loss_at(self, moved: Mapping[str, Array]) -> float:
-        losses = self._replica.evaluate(self._ops.losses, {**self._given, **moved})
+        losses = self._float64.evaluate(self._ops.losses, {**self._given, **moved})
         return float(sum(np.sum(losses[name]) for name in self._ops.losses))
 
 

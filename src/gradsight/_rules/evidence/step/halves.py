@@ -22,7 +22,7 @@ class Trial:
     def __init__(
         self, case: Case, flow: Dataflow, inputs: Sequence[str], axis: int, count: int
     ) -> None:
-        self._replica, self._flow, self._count = case.float64, flow, count
+        self._float64, self._flow, self._count = case.float64, flow, count
         self._half = np.random.default_rng(0).permutation(count) < count // 2
         self._halves = self._half, ~self._half
         self._inputs = [each for each in inputs if flow.shape(each)[axis : axis + 1] == (count,)]
@@ -53,12 +53,12 @@ class Trial:
         flow = self._flow
         tensors = [each for each in tensors if flow.value(each) is not None]
         statistics = _batch_statistics(flow, set(flow.ops.upstream(tensors)))
-        before = self._replica.evaluate(list({*tensors, *statistics}), {})
+        before = self._float64.evaluate(list({*tensors, *statistics}), {})
         held = {each: before[each] for each in statistics}
         self._changes = {each: [] for each in tensors}
         for half in self._halves:
             given = {each: _vary(flow.ops.values[each], self._axis, half) for each in self._inputs}
-            after = self._replica.evaluate(tensors, held | given)
+            after = self._float64.evaluate(tensors, held | given)
             for each in tensors:
                 if after[each].shape == before[each].shape:
                     self._changes[each].append(_moved(before[each], after[each]))

@@ -42,30 +42,28 @@ def pairings(flow: Dataflow) -> Iterator[Pairing]:
 
 
 def _fused(flow: Dataflow, op: Op) -> Pairing:
-    logits, labels = op.inputs[:2]
     loss: Loss = "categorical" if op.role == "softmax_loss" else "sparse"
-    if logits not in flow.weighted:
-        return Pairing(op, loss, labels, logits, from_logits=True, is_swapped=True)
-    target = None if labels in flow.learned else labels
-    log = flow.maker(logits)
+    pairing, log = _labelled(flow, op, loss, *op.inputs[:2]), flow.maker(op.inputs[0])
     if log.role == "log" and flow.maker(log.inputs[0]).role == "clip":
-        return Pairing(op, loss, _unguarded(flow, log.inputs[0]), target)
-    return Pairing(op, loss, logits, target, from_logits=True)
+        return _of_probabilities(flow, pairing, log.inputs[0])
+    return pairing
 
 
 def _fused_binary(flow: Dataflow, op: Op) -> Pairing:
-    prediction, labels = op.inputs[:2]
-    from_logits = op.role == "sigmoid_loss"
-    if prediction not in flow.weighted:
-        return Pairing(op, "binary", labels, prediction, from_logits, is_swapped=True)
-    target = None if labels in flow.learned else labels
-    return Pairing(
-        op,
-        "binary",
-        prediction if from_logits else _unguarded(flow, prediction),
-        target,
-        from_logits,
-    )
+    pairing = _labelled(flow, op, "binary", *op.inputs[:2])
+    return pairing if op.role == "sigmoid_loss" else _of_probabilities(flow, pairing, op.inputs[0])
+
+
+def _labelled(flow: Dataflow, op: Op, loss: Loss, logits: str, labels: str) -> Pairing:
+    if logits not in flow.weighted:
+        return Pairing(op, loss, labels, logits, from_logits=True, is_swapped=True)
+    return Pairing(op, loss, logits, None if labels in flow.learned else labels, from_logits=True)
+
+
+def _of_probabilities(flow: Dataflow, pairing: Pairing, given: str) -> Pairing:
+    if pairing.is_swapped:
+        return pairing
+    return pairing._replace(prediction=_unguarded(flow, given), from_logits=False)
 
 
 def _likelihood(flow: Dataflow, op: Op) -> Pairing:
@@ -87,10 +85,7 @@ def _sigmoid_loss(flow: Dataflow, op: Op, logits: str, labels: str) -> Pairing |
             continue
         terms = (flow.maker(each) for add in flow.users(user.outputs[0]) for each in add.inputs)
         if first.role == "softplus" or any(term.role in ("log1p", "log") for term in terms):
-            if logits not in flow.weighted:
-                return Pairing(op, "binary", labels, logits, from_logits=True, is_swapped=True)
-            target = None if labels in flow.learned else labels
-            return Pairing(op, "binary", logits, target, from_logits=True)
+            return _labelled(flow, op, "binary", logits, labels)
     return None
 
 

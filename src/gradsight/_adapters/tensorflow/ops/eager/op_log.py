@@ -4,8 +4,8 @@ A `tf.function` hides its ops, so for that long it is run as the Python function
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -27,7 +27,8 @@ from gradsight._adapters.tensorflow.shapes import full_shape
 from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._capture.op_log import Node, Value
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches, temporarily
+from gradsight._core.errors import GradsightError
 from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import StepCall
@@ -54,7 +55,7 @@ class OpLog:
         self._finished = 0  # how many of the nodes belong to steps that have ended
         self._pass: TapePass | None = None
         self._differentiating: Node | None = None
-        self._customs: list[tuple[Any, ...]] = []
+        self._custom: tuple[Any, ...] = ()  # the call of a custom gradient's function under way
         self._functions: list[Any] = []
         self._escapes = 0
         self._thread = threading.get_ident()
@@ -102,7 +103,7 @@ class OpLog:
         self._in_step, self._finished = False, len(self.nodes)
 
     def _if_ours(self, around: Callable[..., Any]) -> Callable[..., Any]:
-        def filtered(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def filtered(original: Original, *args: Any, **kwargs: Any) -> Any:
             ours = threading.get_ident() == self._thread and not is_own_code()
             if ours and tf.executing_eagerly():
                 return around(original, *args, **kwargs)
@@ -130,38 +131,24 @@ class OpLog:
             self._by_attributes[id(attributes)] = node, attributes
         return node
 
-    def _execute(
-        self,
-        original: Callable[..., Any],
-        op_type: bytes | str,
-        num_outputs: int,
-        inputs: Any,
-        attrs: Any,
-        ctx: Any,
-        name: str | None = None,
-    ) -> Any:
-        results = original(op_type, num_outputs, inputs, attrs, ctx, name)
+    def _execute(self, original: Original, op: compat.EagerOp) -> Any:
+        results = original(op)
         with HOOKS.guard("noting an op"):
-            kind = tf.compat.as_str(op_type)
-            label = (name or "").rstrip("/").rpartition("/")[2] or kind
+            kind = tf.compat.as_str(op.op_name)
+            label = (op.name or "").rstrip("/").rpartition("/")[2] or kind
             if role_of(kind) == "random" and not self.is_dry_run:
-                self._report_other_draws(attrs)
+                self._report_other_draws(op.attrs)
             if kind != "VarHandleOp":  # a variable is a leaf, also if this step made it
-                tensors = list(map(tf.convert_to_tensor, inputs))
-                self._add(kind, label, tensors, results or (), attrs)
+                tensors = list(map(tf.convert_to_tensor, op.inputs))
+                self._add(kind, label, tensors, results or (), op.attrs)
         return results
 
-    def _run_function(
-        self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _run_function(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._functions or self.is_dry_run or forward.this_thread.tapes):
-            with suppress(TypeError):  # the call is about to raise it
-                self.arguments = step_calls.arrays_given(StepCall(function, args, kwargs))
-        self._functions.append(function)
-        try:
+            with suppress(GradsightError):  # the call is about to raise its own
+                self.arguments = StepCall(function, args, kwargs).arrays(step_calls.is_array)
+        with temporarily(self, _functions=[*self._functions, function]):
             result = functions.run_as_python(original, function, *args, **kwargs)
-        finally:
-            self._functions.pop()
         if not self._functions:
             hook_set.settle()
             self.arguments = self.arguments if self.is_dry_run else {}
@@ -179,7 +166,7 @@ class OpLog:
             )
 
     def _call(
-        self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
+        self, original: Original, concrete: Any, tensor_inputs: Any, captured_inputs: Any
     ) -> Any:
         result = original(concrete, tensor_inputs, captured_inputs)
         with HOOKS.guard("noting a function's call"):
@@ -192,12 +179,12 @@ class OpLog:
         self.handle(variable)
         original(variable)
 
-    def _escape(self, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def _escape(self, original: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         self._note_escape(tensor)
         return original(tensor, *args, **kwargs)
 
     def _call_numpy(
-        self, original: Callable[..., Any], function: Any, inputs: Any, *args: Any, **kwargs: Any
+        self, original: Original, function: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         for given in inputs:
             self._note_escape(given)
@@ -226,7 +213,7 @@ class OpLog:
 
     def _gradient(
         self,
-        original: Callable[..., Any],
+        original: Original,
         tape: Any,
         target: Any,
         sources: Any,
@@ -238,11 +225,9 @@ class OpLog:
         losses = [self.value(x) for x in tf.nest.flatten(target) if isinstance(x, tf.Tensor)]
         scales = forward.logs[tape].scales if tape in forward.logs else []
         taken = TapePass(losses, tf.nest.flatten(sources), scales[-1][1] if scales else 1)
-        self._pass, self._in_step = taken, True
-        try:
+        self._in_step = True
+        with temporarily(self, _pass=taken):
             result = original(tape, target, sources, *args, **kwargs)
-        finally:
-            self._pass = None
         with HOOKS.guard("noting a backward pass"):
             for source, given in zip(taken.sources, tf.nest.flatten(result), strict=True):
                 if gradient := self._as_gradient(given):
@@ -261,28 +246,20 @@ class OpLog:
         with self._backward_step(node, arriving):
             return function(op, *arriving)
 
-    @contextmanager
-    def _backward_step(self, node: Node | None, arriving: Sequence[Any]) -> Iterator[None]:
+    def _backward_step(self, node: Node | None, arriving: Any) -> AbstractContextManager[None]:
         if node and self._pass:
             for output, given in zip(node.outputs, arriving, strict=False):
                 if output.spec.is_float and (gradient := self._as_gradient(given)):
                     self._pass.gradients[output] = gradient
-        outer, self._differentiating = self._differentiating, node or self._differentiating
-        try:
-            yield
-        finally:
-            self._differentiating = outer
+        return temporarily(self, _differentiating=node or self._differentiating)
 
-    def _call_custom(self, original: Callable[..., Any], f: Any, args: Any, kwargs: Any) -> Any:
-        self._customs.append((f, args, kwargs, self._escapes, compat.next_tensor_id()))
-        try:
+    def _call_custom(self, original: Original, f: Any, args: Any, kwargs: Any) -> Any:
+        with temporarily(self, _custom=(f, args, kwargs, self._escapes, compat.next_tensor_id())):
             return original(f, args, kwargs)
-        finally:
-            self._customs.pop()
 
     def _record_custom(
         self,
-        original: Callable[..., None],
+        original: Original,
         name: str,
         outputs: Any,
         inputs: Any,
@@ -290,9 +267,9 @@ class OpLog:
         *rest: Any,
         **options: Any,
     ) -> None:
-        if not self._customs or name != self._customs[-1][0].__name__:
+        if not self._custom or name != self._custom[0].__name__:
             return original(name, outputs, inputs, backward_function, *rest, **options)
-        f, args, kwargs, escapes, first_id = self._customs[-1]
+        f, args, kwargs, escapes, first_id = self._custom
         attributes: dict[str, Any] = {"name": name}
         node = self._add(CUSTOM, name, [*outputs, *inputs], outputs, None)
         results = node.inputs[: len(outputs)]

@@ -1,7 +1,6 @@
 """The forms in which a training step is named: a compiled Keras model, or a function."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,16 +20,13 @@ def prepared(call: StepCall) -> tuple[Callable[[], object], dict[str, Any]]:
     if layers.is_model(call.step):
         batch = _batch(call.step, *call.args, **call.kwargs)
         data = tuple(batch.values()) if len(batch) > 1 else batch["x"]
-        return partial(call.step.train_step, data), dict(_arrays(batch))
-    try:
-        return call.call_function, arrays_given(call)
-    except TypeError as error:
-        raise GradsightError(f"The step's arguments must follow it ({error}).") from None
+        arrays = {label: leaf for label, leaf in leaves(batch) if is_array(leaf)}
+        return partial(call.step.train_step, data), arrays
+    return call.call_function, call.arrays(is_array)
 
 
-def arrays_given(call: StepCall) -> dict[str, Any]:
-    function = getattr(call.step, "python_function", call.step)
-    return dict(_arrays(inspect.signature(function).bind(*call.args, **call.kwargs).arguments))
+def is_array(thing: Any) -> bool:
+    return isinstance(thing, np.ndarray | tf.Tensor) and len(thing.shape) > 0
 
 
 def under_way() -> StepCall | None:
@@ -73,9 +69,3 @@ def _as_tensors(part: Any) -> Any:
         return part
     array = np.asarray(part)
     return tf.constant(array.astype(tf.keras.backend.floatx()) if array.dtype == float else array)
-
-
-def _arrays(given: Any) -> Iterator[tuple[str, Any]]:
-    for label, leaf in leaves(given):
-        if isinstance(leaf, np.ndarray | tf.Tensor) and len(leaf.shape):
-            yield label, leaf

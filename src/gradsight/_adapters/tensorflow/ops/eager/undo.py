@@ -10,7 +10,7 @@ import tensorflow as tf
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.tensorflow.tape import compat, functions, hook_set, updates
 from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 
 _READERS = (b"ReadVariableOp", b"ResourceGather", b"VarIsInitializedOp", b"DestroyResourceOp")
 _spare_seeds = count(2**40)  # TensorFlow's own lie below 2**31
@@ -33,25 +33,17 @@ class Undo(ExitStack):
         for owner, method in (*updates.update_methods(), *keras_compat.counting_seeds()):
             hook_set.hook(patches, owner, method, self._keeping_attributes)
 
-    def _execute(
-        self,
-        original: Callable[..., Any],
-        op_type: bytes,
-        num_outputs: int,
-        inputs: Any,
-        attrs: Any,
-        ctx: Any,
-        name: str | None = None,
-    ) -> Any:
-        if op_type not in _READERS:
-            self._keep_variables(inputs)
+    def _execute(self, original: Original, op: compat.EagerOp) -> Any:
+        if op.op_name not in _READERS:
+            self._keep_variables(op.inputs)
+        attrs = op.attrs
         if attrs and "seed2" in attrs[::2] and attrs[place := 2 * attrs[::2].index("seed2") + 1]:
             # Each pair of seeds has a kernel that counts its draws. The user's must not move on.
             attrs = (*attrs[:place], next(_spare_seeds), *attrs[place + 1 :])
-        return original(op_type, num_outputs, inputs, attrs, ctx, name)
+        return original(op._replace(attrs=attrs))
 
     def _call(
-        self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
+        self, original: Original, concrete: Any, tensor_inputs: Any, captured_inputs: Any
     ) -> Any:
         if tf.executing_eagerly():
             self._keep_variables([*tensor_inputs, *captured_inputs])
@@ -69,7 +61,7 @@ class Undo(ExitStack):
                     self.callback(tf.raw_ops.AssignVariableOp, resource=handle, value=value)
 
     def _keeping_attributes(
-        self, original: Callable[..., Any], thing: Any, /, *args: Any, **kwargs: Any
+        self, original: Original, thing: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         self._keep_contents(thing)
         return original(thing, *args, **kwargs)

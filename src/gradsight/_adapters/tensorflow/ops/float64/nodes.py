@@ -102,8 +102,9 @@ class Body:
 
     def finish(self) -> None:
         self._nodes.extend(self._added)
-        for node in self._nodes if self.moved else ():
-            node.input[:] = [self.find(each) for each in node.input]
+        if self.moved:
+            for node in self._nodes:
+                node.input[:] = [self.find(each) for each in node.input]
 
     def find(self, tensor: str) -> str:
         return self.moved.get(tensor if self._is_function else plain(tensor), tensor)
