@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import wrapt
 
-from gradsight._adapters import launchers
 from gradsight._core.adapter import Adapter, Ranks, Taps
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
+
+from . import launchers
 
 P = TypeVar("P")
 

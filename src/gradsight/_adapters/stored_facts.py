@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradsight._adapters import vocabulary
-from gradsight._adapters.keras.framework import KERAS
-from gradsight._adapters.tensorflow.framework import SESSION, TAPE
-from gradsight._adapters.torch.framework import TORCH
 from gradsight._core.facts import Facts
 from gradsight._core.framework import Framework
+
+from . import vocabulary
+from .keras.framework import KERAS
+from .tensorflow.framework import SESSION, TAPE
+from .torch.framework import TORCH
 
 _FRAMEWORKS = {framework.name: framework for framework in (KERAS, SESSION, TAPE, TORCH)}
 

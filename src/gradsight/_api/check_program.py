@@ -5,8 +5,6 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from gradsight._adapters import registry
-from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
-from gradsight._api.steps import Steps, note_other_optimizers
 from gradsight._core.adapter import DryRuns
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
@@ -16,6 +14,9 @@ from gradsight._core.snapshot import Snapshot
 from gradsight._recording.collector import QuietCollector
 from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.judge_step import judge_all
+
+from .attachments import WHATEVER_TRAINS, Attachments
+from .steps import Steps, note_other_optimizers
 
 # How long to wait for a further optimizer, as for a GAN's generator, or for loss scaling to settle.
 _MOST_STEPS = 50

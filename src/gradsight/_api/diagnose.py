@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable
 
 from gradsight._adapters.stored_facts import read_facts
-from gradsight._api.load import load
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._rules.judge_run import report_on
 from gradsight._rules.registry import as_codes
 from gradsight._store.run import Run
+
+from .load import load
 
 
 def diagnose(

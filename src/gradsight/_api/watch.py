@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypeVar
 
 from gradsight._adapters import registry
-from gradsight._api.attachments import WHATEVER_TRAINS, Attachments
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import Patterns
 from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Every, Schedule
 from gradsight._recording.selection import Selection
+
+from .attachments import WHATEVER_TRAINS, Attachments
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]

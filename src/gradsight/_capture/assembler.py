@@ -7,20 +7,14 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import SupportsFloat
 
-from gradsight._capture.events import (
-    BackwardPass,
-    LayerCall,
-    NamedWeight,
-    Update,
-    WeightUpdate,
-    numbered,
-)
-from gradsight._capture.step_counter import StepCounter
 from gradsight._core.errors import listing
 from gradsight._core.facts import AnyFacts, TensorFacts, stored_form
 from gradsight._core.framework import Framework
 from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import OUTPUT, Change, Kind, Tensor, Values, divided, split, total
+
+from .events import BackwardPass, LayerCall, NamedWeight, Update, WeightUpdate, numbered
+from .step_counter import StepCounter
 
 
 class StepAssembler:

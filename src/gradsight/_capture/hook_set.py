@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
-from gradsight._capture.assembler import StepAssembler
-from gradsight._capture.patches import Patches
 from gradsight._core.adapter import Attachment
 from gradsight._core.framework import Framework
 from gradsight._core.guard import Guard, as_users_code
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import Array
+
+from .assembler import StepAssembler
+from .patches import Patches
 
 Install = Callable[[Patches], None]
 

@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gradsight._capture.events import NamedWeight
 from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.patterns import unique
+
+from .events import NamedWeight
 
 
 class Member(NamedTuple):

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gradsight._capture.names import NameTree
-from gradsight._capture.op_log import Node, Value, producers
 from gradsight._core.facts import LayerFacts
 from gradsight._core.ops import Float64Step, Op, OpGraph, Term
 from gradsight._core.roles import Role
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
+
+from .names import NameTree
+from .op_log import Node, Value, producers
 
 
 class OpGraphBuilder(ABC):

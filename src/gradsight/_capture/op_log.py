@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsight._capture.events import next_turn
 from gradsight._core.ops import Spec
 from gradsight._core.roles import Role
 from gradsight._core.source import Frame, Stack, call_site, stack_now
 from gradsight._core.tensors import Array
+
+from .events import next_turn
 
 
 @dataclass(eq=False)

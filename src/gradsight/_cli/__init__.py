@@ -5,15 +5,16 @@ from typing import Any
 
 import click
 
-from gradsight._cli.check import check
-from gradsight._cli.debug import debug
-from gradsight._cli.diagnose import diagnose
-from gradsight._cli.export import export
-from gradsight._cli.run import run
-from gradsight._cli.show import show
-from gradsight._cli.view import view
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._export.text import printable
+
+from .check import check
+from .debug import debug
+from .diagnose import diagnose
+from .export import export
+from .run import run
+from .show import show
+from .view import view
 
 
 class _Refusal(click.ClickException):

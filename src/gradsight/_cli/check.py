@@ -5,9 +5,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from gradsight._cli.script import run_script, script_command
-from gradsight._cli.verdict import conclude, ignore_option, json_option
 from gradsight._core.errors import GradsightError
+
+from .script import run_script, script_command
+from .verdict import conclude, ignore_option, json_option
 
 
 @script_command

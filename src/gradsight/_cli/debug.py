@@ -4,7 +4,7 @@ import re
 
 import click
 
-from gradsight._cli.script import run_script, script_command
+from .script import run_script, script_command
 
 
 def size(text: str) -> int:

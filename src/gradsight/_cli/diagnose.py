@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gradsight._cli.verdict import conclude, ignore_option, json_option
+from .verdict import conclude, ignore_option, json_option
 
 
 @click.command()

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from gradsight._cli.script import run_script, script_command
-from gradsight._cli.verdict import print_report
+from .script import run_script, script_command
+from .verdict import print_report
 
 _WAIT_FOR_RANKS = 10  # seconds, after which the table says which ranks it lacks
 

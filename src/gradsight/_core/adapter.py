@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from gradsight._core.observer import Observer, StepCall
-from gradsight._core.ops import OpGraph
-from gradsight._core.snapshot import Objective
+from .observer import Observer, StepCall
+from .ops import OpGraph
+from .snapshot import Objective
 
 # Gives a function that takes the step. On leaving, all that those steps changed is put back.
 DryRun = AbstractContextManager[Callable[[], object]]

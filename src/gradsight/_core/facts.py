@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
-from gradsight._core.framework import Framework
-from gradsight._core.roles import LayerRole
+from .framework import Framework
+from .roles import LayerRole
 
 Loss = Literal["binary", "categorical", "sparse", "likelihood", "distance"]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from gradsight._core import notebook
-from gradsight._core.errors import GradsightError, counted
+from . import notebook
+from .errors import GradsightError, counted
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)

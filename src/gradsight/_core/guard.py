@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gradsight._core.errors import GradsightError, GradsightWarning
+from .errors import GradsightError, GradsightWarning
 
 FAILURE = "failure"  # begins the topic of each warning about a fault of our own
 

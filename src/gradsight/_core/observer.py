@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from gradsight._core.backlog import Backlog
-from gradsight._core.errors import GradsightError, GradsightWarning
-from gradsight._core.guard import Guard
-from gradsight._core.ops import OpGraph
-from gradsight._core.source import depth_of_user
-from gradsight._core.tensors import Array, Tensor
-from gradsight._core.walk import leaves
+from .backlog import Backlog
+from .errors import GradsightError, GradsightWarning
+from .guard import Guard
+from .ops import OpGraph
+from .source import depth_of_user
+from .tensors import Array, Tensor
+from .walk import leaves
 
 MANUAL = "manual"  # the optimizer's name where weights are updated without one
 

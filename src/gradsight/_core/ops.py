@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gradsight._core.framework import Framework
-from gradsight._core.roles import LayerRole, Role
-from gradsight._core.source import Frame, Stack
-from gradsight._core.tensors import Array
-from gradsight._core.walk import reachable
+from .framework import Framework
+from .roles import LayerRole, Role
+from .source import Frame, Stack
+from .tensors import Array
+from .walk import reachable
 
 
 class Spec(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsight._core.errors import GradsightError
+from .errors import GradsightError
 
 TOUCHED = "touched"
 

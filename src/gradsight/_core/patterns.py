@@ -8,8 +8,8 @@ from types import EllipsisType
 
 import numpy as np
 
-from gradsight._core.errors import GradsightError, listing, nearest
-from gradsight._core.tensors import Array
+from .errors import GradsightError, listing, nearest
+from .tensors import Array
 
 Patterns = str | Sequence[str]
 Index = tuple[int | slice | EllipsisType | list[int], ...]

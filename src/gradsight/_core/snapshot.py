@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsight._core import notebook
-from gradsight._core.errors import GradsightError, listing
-from gradsight._core.ops import OpGraph
-from gradsight._core.patterns import select_one
-from gradsight._core.tensors import KINDS, Array, require_kind
+from . import notebook
+from .errors import GradsightError, listing
+from .ops import OpGraph
+from .patterns import select_one
+from .tensors import KINDS, Array, require_kind
 
 _NOTEBOOK_ROWS = 300
 

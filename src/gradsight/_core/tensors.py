@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, SupportsFloat, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from gradsight._core.errors import GradsightError, listing
+from .errors import GradsightError, listing
 
 Array = NDArray[Any]
 Kind = Literal[

@@ -7,9 +7,10 @@ import wrapt
 
 from gradsight._api.attachments import Attachments
 from gradsight._core.errors import GradsightError
-from gradsight._debugger.filters import NON_FINITE, Filter
-from gradsight._debugger.stopper import Stopper
 from gradsight._recording.allowance import DEFAULT_MEMORY
+
+from .filters import NON_FINITE, Filter
+from .stopper import Stopper
 
 
 class Debugger:

@@ -15,8 +15,9 @@ from gradsight._core.errors import GradsightError, nearest
 from gradsight._core.findings import Finding, Report
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._debugger.stop import Stop
 from gradsight._export.text import finding_lines, printable
+
+from .stop import Stop
 
 _NEVER_WRAPS = 100_000  # columns
 

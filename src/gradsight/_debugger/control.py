@@ -5,9 +5,10 @@ import math
 import click
 
 from gradsight._core.errors import GradsightError, listing
-from gradsight._debugger.commands import View, command
-from gradsight._debugger.filters import Filter
-from gradsight._debugger.stop import Resume
+
+from .commands import View, command
+from .filters import Filter
+from .stop import Resume
 
 
 def named_filter(view: View, name: str) -> Filter:

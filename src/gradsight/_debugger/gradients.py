@@ -9,13 +9,14 @@ from rich.text import Text
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.tensors import Array
-from gradsight._debugger.commands import View, coloured, columns, command
-from gradsight._debugger.tensors import figure, printing_options, show_tensor
-from gradsight._debugger.values import Found, own_gradient, split_index, value_of
 from gradsight._rules.codes.no_gradient import where_it_vanishes
 from gradsight._rules.evidence.step.breaks import why_no_gradient
 from gradsight._rules.evidence.step.routes import mention
 from gradsight._stats.neurons import Neurons
+
+from .commands import View, coloured, columns, command
+from .tensors import figure, printing_options, show_tensor
+from .values import Found, own_gradient, split_index, value_of
 
 _BAR = 40  # columns
 

@@ -5,9 +5,10 @@ import linecache
 from rich.text import Text
 
 from gradsight._core.errors import listing
-from gradsight._debugger.commands import View, coloured
-from gradsight._debugger.listing import entries, filtered, table
-from gradsight._debugger.tensors import figure
+
+from .commands import View, coloured
+from .listing import entries, filtered, table
+from .tensors import figure
 
 _MOST_PASSING = 10
 

@@ -9,10 +9,11 @@ import numpy as np
 from rich.text import Text
 
 from gradsight._core.errors import GradsightError
-from gradsight._debugger.commands import View, columns, command, regex
-from gradsight._debugger.control import named_filter
-from gradsight._debugger.filters import NON_FINITE, Datum
-from gradsight._debugger.values import Found, own_value
+
+from .commands import View, columns, command, regex
+from .control import named_filter
+from .filters import NON_FINITE, Datum
+from .values import Found, own_value
 
 # tfdbg's words for the orders, and the field that each sorts by.
 _ORDERS = {"timestamp": "place", "dump_size": "size", "op_type": "type", "tensor_name": "name"}

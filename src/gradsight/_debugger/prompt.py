@@ -14,10 +14,11 @@ from prompt_toolkit.document import Document
 from rich.text import Text
 
 from gradsight._core.errors import GradsightError, nearest
-from gradsight._debugger import control, gradients, listing, sources, structure, tensors  # noqa: F401
-from gradsight._debugger.commands import View, command, commands
-from gradsight._debugger.heading import show_heading
-from gradsight._debugger.stop import Resume, Stop
+
+from . import control, gradients, listing, sources, structure, tensors  # noqa: F401
+from .commands import View, command, commands
+from .heading import show_heading
+from .stop import Resume, Stop
 
 PROMPT = "gradsight> "
 

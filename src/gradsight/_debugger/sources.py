@@ -11,7 +11,8 @@ from rich.text import Text
 from gradsight._core.errors import GradsightError, listing, nearest
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.source import Frame
-from gradsight._debugger.commands import View, command, regex
+
+from .commands import View, command, regex
 
 
 def quoted(frame: Frame) -> str:

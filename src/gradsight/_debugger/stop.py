@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from gradsight._core.findings import Finding, Report
 from gradsight._core.snapshot import Snapshot
-from gradsight._debugger.filters import Filter
+
+from .filters import Filter
 
 
 @dataclass(frozen=True)

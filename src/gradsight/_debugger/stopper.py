@@ -13,12 +13,13 @@ from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._debugger.filters import NON_FINITE, Filter, has_inf_or_nan, passing
-from gradsight._debugger.prompt import Prompt
-from gradsight._debugger.stop import Resume, Stop
 from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector
 from gradsight._rules.codes.non_finite import first_non_finite
+
+from .filters import NON_FINITE, Filter, has_inf_or_nan, passing
+from .prompt import Prompt
+from .stop import Resume, Stop
 
 
 class Stopper(Collector):

@@ -7,8 +7,9 @@ import click
 from rich.text import Text
 
 from gradsight._core.ops import Op, OpGraph
-from gradsight._debugger.commands import View, command
-from gradsight._debugger.sources import quoted
+
+from .commands import View, command
+from .sources import quoted
 
 Link = tuple[str, Op, bool]  # the name to show, its op, and whether only order joins them
 Links = Callable[[Op], list[Link]]

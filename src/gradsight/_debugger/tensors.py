@@ -12,8 +12,9 @@ from rich.text import Text
 
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.tensors import KINDS, Kind
-from gradsight._debugger.commands import View, columns, command
-from gradsight._debugger.values import Found, split_index, value_of
+
+from .commands import View, columns, command
+from .values import Found, split_index, value_of
 
 _MOST_ELEMENTS = 1000  # a larger tensor is shown by its corners
 

@@ -8,9 +8,10 @@ import numpy as np
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.patterns import ElementPattern
 from gradsight._core.tensors import KINDS, Array, Kind, widened
-from gradsight._debugger.commands import View
 from gradsight._stats.moments import Moments
 from gradsight._stats.summary import Summary
+
+from .commands import View
 
 GRADIENT_OF: dict[Kind, Kind] = {
     "weight": "weight_grad",

@@ -16,11 +16,12 @@ import pyarrow.compute as pc
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import element_labels
-from gradsight._export.time_plot import plot
 from gradsight._stats.histogram import Histogram
 from gradsight._stats.profile import Profile
 from gradsight._store.reader import Reader
 from gradsight._store.rows import HISTOGRAM, KEYS, PROFILE, SCALAR, STATISTICS, STEP
+
+from .time_plot import plot
 
 try:
     import google_crc32c

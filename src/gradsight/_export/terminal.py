@@ -9,10 +9,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from gradsight._export import time_plot
-from gradsight._export.layer_table import TREND_STEPS, Layer, LayerTable, Recurrent, Section
-from gradsight._export.text import printable
 from gradsight._stats.profile import Profile
+
+from . import time_plot
+from .layer_table import TREND_STEPS, Layer, LayerTable, Recurrent, Section
+from .text import printable
 
 _ALARM = "bold reverse red"
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"

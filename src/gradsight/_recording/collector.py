@@ -10,9 +10,10 @@ from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import STATE_KINDS, Array, Kind, OnDevice, Tensor, joined_batches
-from gradsight._recording.allowance import Allowance, require_bytes
 from gradsight._stats.summary import Summary, summarize
 from gradsight._stats.tallies import summarize_later
+
+from .allowance import Allowance, require_bytes
 
 Key = tuple[str, str]  # a name and a kind
 

@@ -18,11 +18,12 @@ from gradsight._core.tensors import (
     dense,
     joined_batches,
 )
-from gradsight._recording.selection import Selection
 from gradsight._stats.cosines import PARTNERS, cosine
 from gradsight._stats.summary import Summary, summarize
 from gradsight._stats.tallies import summarize_later
 from gradsight._store.rows import Record
+
+from .selection import Selection
 
 
 class RecordDraft:

@@ -12,15 +12,16 @@ from gradsight._core.launch import Launch
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import WEIGHT_KINDS
 from gradsight._export.tensorboard import EventWriter
-from gradsight._recording.draft import RecordDraft
-from gradsight._recording.folder import default_folder, remove_if_unused
-from gradsight._recording.schedule import Schedule, is_whole
-from gradsight._recording.selection import Selection
-from gradsight._recording.sinks.parquet import ParquetSink
-from gradsight._recording.sinks.sink import Sink
-from gradsight._recording.sinks.tensorboard import TensorBoardSink
 from gradsight._store.description import Description
 from gradsight._store.rows import Entry, Record
+
+from .draft import RecordDraft
+from .folder import default_folder, remove_if_unused
+from .schedule import Schedule, is_whole
+from .selection import Selection
+from .sinks.parquet import ParquetSink
+from .sinks.sink import Sink
+from .sinks.tensorboard import TensorBoardSink
 
 # By this many recorded steps every model of a GAN has had its turn, and shown its names.
 _STEPS_TO_SEE_ALL_NAMES = 16

@@ -4,14 +4,13 @@ from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
-from gradsight._core.facts import (
-    Facts,
-)
+from gradsight._core.facts import Facts
 from gradsight._core.findings import SEVERITIES, Finding, Report
-from gradsight._rules.evidence.run.history import History
-from gradsight._rules.evidence.run.progress import FEWEST_STEPS
-from gradsight._rules.registry import RULES, in_order
 from gradsight._store.reader import Reader
+
+from .evidence.run.history import History
+from .evidence.run.progress import FEWEST_STEPS
+from .registry import RULES, in_order
 
 
 def report_on(

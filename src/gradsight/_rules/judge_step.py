@@ -4,8 +4,9 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 
 from gradsight._core.findings import Finding, Report
-from gradsight._rules.evidence.step.case import Case
-from gradsight._rules.registry import RULES, Form, in_order
+
+from .evidence.step.case import Case
+from .registry import RULES, Form, in_order
 
 
 def judge_all(cases: Iterable[Case], ignore: Set[str]) -> Report:

@@ -10,8 +10,9 @@ import numpy as np
 
 from gradsight._core.errors import GradsightError, nearest
 from gradsight._core.findings import Finding, Severity
-from gradsight._rules.evidence.run.history import History
-from gradsight._rules.evidence.step.case import Case
+
+from .evidence.run.history import History
+from .evidence.step.case import Case
 
 __all__ = ["CannotJudge", "Case", "Finding", "Findings", "History", "Rule", "Severity"]
 

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from gradsight._core.tensors import Array
-from gradsight._stats.compiling import compiled
-from gradsight._stats.summary import Summary
+
+from .compiling import compiled
+from .summary import Summary
 
 # What each kind is compared with. A gradient along its weight is a penalty's, an update along its
 # gradient climbs, and a gradient that follows the output alone has not seen the targets.

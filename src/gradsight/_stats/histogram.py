@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array
-from gradsight._stats.compiling import compiled
-from gradsight._stats.moments import Moments
+
+from .compiling import compiled
+from .moments import Moments
 
 MOST_BINS = 128
 SAMPLE = 4096  # a larger tensor's histogram comes from this many elements

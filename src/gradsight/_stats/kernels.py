@@ -13,7 +13,8 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from gradsight._core.tensors import Array
-from gradsight._stats.compiling import compiled
+
+from .compiling import compiled
 
 kernel = compiled(fastmath={"reassoc", "contract", "nsz"})
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array, Sparse
-from gradsight._stats.moments import power_of_two
+
+from .moments import power_of_two
 
 
 class Neurons(NamedTuple):

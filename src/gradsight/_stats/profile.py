@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array
-from gradsight._stats import kernels
+
+from . import kernels
 
 
 class Profile(NamedTuple):

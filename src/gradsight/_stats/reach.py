@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from gradsight._stats.profile import Profile
+from .profile import Profile
 
 FALL = 100
 GROWTH = 10  # a loss at every step, or sequences of unequal lengths, often give a few-fold rise

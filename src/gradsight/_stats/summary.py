@@ -15,11 +15,12 @@ from gradsight._core.tensors import (
     dense,
     widened,
 )
-from gradsight._stats import kernels
-from gradsight._stats.histogram import SAMPLE, Histogram, sample_of
-from gradsight._stats.moments import Moments
-from gradsight._stats.neurons import Neurons
-from gradsight._stats.profile import Profile
+
+from . import kernels
+from .histogram import SAMPLE, Histogram, sample_of
+from .moments import Moments
+from .neurons import Neurons
+from .profile import Profile
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS, Array, OnDevice, Tallies, Tensor
-from gradsight._stats.histogram import SAMPLE, Histogram
-from gradsight._stats.moments import NAN, Moments, power_of_two
-from gradsight._stats.neurons import Neurons
-from gradsight._stats.profile import Profile
-from gradsight._stats.summary import Summary, summarize
+
+from .histogram import SAMPLE, Histogram
+from .moments import NAN, Moments, power_of_two
+from .neurons import Neurons
+from .profile import Profile
+from .summary import Summary, summarize
 
 SMALL = SAMPLE  # up to this size the histogram needs every element, so there is nothing to reduce
 

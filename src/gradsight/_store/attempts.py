@@ -4,9 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsight._core.launch import Launch
-from gradsight._store import layout
-from gradsight._store.description import Description
-from gradsight._store.layout import Source
+
+from . import layout
+from .description import Description
+from .layout import Source
 
 
 def source_for(run: Path, launch: Launch, own: Source | None = None) -> Source:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from gradsight._store import layout
+from . import layout
 
 
 @dataclass

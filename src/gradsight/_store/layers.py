@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS
-from gradsight._store.description import Description
+
+from .description import Description
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from gradsight._store import layout, parquet, rollups, rows
-from gradsight._store.layout import Chunk
+from . import layout, parquet, rollups, rows
+from .layout import Chunk
 
 FAN_IN = 32  # so that a run that is written fast has each row merged only twice
 # A file is left alone once it is this large, in rows or in bytes as a table.

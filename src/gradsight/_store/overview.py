@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from gradsight._store import rollups, sizes
-from gradsight._store.layout import Chunk
-from gradsight._store.parquet import Wanted
-from gradsight._store.reader import NO_END, Reader
-from gradsight._store.rows import STEP
+from . import rollups, sizes
+from .layout import Chunk
+from .parquet import Wanted
+from .reader import NO_END, Reader
+from .rows import STEP
 
 
 def extremes(

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gradsight._store import layout
+from . import layout
 
 Wanted = Mapping[str, Sequence[str] | Sequence[int]]  # the values allowed in some columns
 

@@ -12,7 +12,8 @@ from gradsight._core.tensors import Array
 from gradsight._stats.histogram import Histogram
 from gradsight._stats.neurons import Neurons
 from gradsight._stats.profile import Profile
-from gradsight._store.rows import HISTOGRAM, NEURONS, PROFILE, SCHEMA, STATISTICS
+
+from .rows import HISTOGRAM, NEURONS, PROFILE, SCHEMA, STATISTICS
 
 
 def _neurons(mean: Array, rms: Array, zeros: Array, finite: Array | None, count: float) -> Neurons:

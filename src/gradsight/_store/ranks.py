@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradsight._core.tensors import WEIGHT_KINDS, Array
-from gradsight._store import pooling
-from gradsight._store.description import Description
-from gradsight._store.rows import KEYS, SCALAR, SCHEMA, STEP
+
+from . import pooling
+from .description import Description
+from .rows import KEYS, SCALAR, SCHEMA, STEP
 
 _NO_END = 2**62
 _IS_LOSS = (pc.field("kind") == SCALAR) & (pc.field("name") == "loss")

@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.errors import GradsightError, GradsightWarning, listing
-from gradsight._store import layout, parquet, pooling, rollups, salvage
-from gradsight._store.description import Description
-from gradsight._store.layout import Chunk, Source
-from gradsight._store.parquet import Wanted
-from gradsight._store.ranks import Ranks, in_whole_steps
-from gradsight._store.rows import KEYS, SCHEMA, is_ours
+
+from . import layout, parquet, pooling, rollups, salvage
+from .description import Description
+from .layout import Chunk, Source
+from .parquet import Wanted
+from .ranks import Ranks, in_whole_steps
+from .rows import KEYS, SCHEMA, is_ours
 
 BATCH_BYTES = 128 * 2**20  # beyond which `batches` reads a file in several passes
 NO_END = 2**62

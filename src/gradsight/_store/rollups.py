@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.tensors import KINDS
-from gradsight._store import layout, parquet, sizes
-from gradsight._store.layout import Chunk
-from gradsight._store.parquet import Wanted
-from gradsight._store.rows import KEYS, PROFILE, STATISTICS, STEP
+
+from . import layout, parquet, sizes
+from .layout import Chunk
+from .parquet import Wanted
+from .rows import KEYS, PROFILE, STATISTICS, STEP
 
 LEAST_ROWS = 2**16  # of a file that gets them
 STEPS_IN_A_STRETCH = 16  # or more

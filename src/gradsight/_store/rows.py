@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 
 from gradsight._core.tensors import Array
 from gradsight._stats.summary import Summary
-from gradsight._store import parquet
-from gradsight._store.layout import Chunk
+
+from . import parquet
+from .layout import Chunk
 
 SCALAR = "scalar"  # the kind of a row that holds one value
 STEP = "step"  # the kind of the row that marks a recorded step

@@ -21,18 +21,11 @@ from gradsight._core.tensors import (
     require_kind,
 )
 from gradsight._stats.histogram import Histogram
-from gradsight._store import layout
-from gradsight._store.reader import Reader
-from gradsight._store.rows import (
-    HISTOGRAM,
-    NEURON_VALUES,
-    PROFILE,
-    PROFILE_VALUES,
-    SCALAR,
-    STATISTICS,
-    STEP,
-)
-from gradsight._store.shaping import in_forward_order, in_step_order, long
+
+from . import layout
+from .reader import Reader
+from .rows import HISTOGRAM, NEURON_VALUES, PROFILE, PROFILE_VALUES, SCALAR, STATISTICS, STEP
+from .shaping import in_forward_order, in_step_order, long
 
 
 class Run:

@@ -4,10 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsight._core.tensors import KINDS
-from gradsight._store import layout, parquet
-from gradsight._store.description import Description
-from gradsight._store.layout import Source
-from gradsight._store.rows import KEYS, is_ours
+
+from . import layout, parquet
+from .description import Description
+from .layout import Source
+from .rows import KEYS, is_ours
 
 
 def description(run: Path, source: Source) -> Description:

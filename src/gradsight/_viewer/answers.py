@@ -14,9 +14,10 @@ from gradsight._store import layout
 from gradsight._store.layers import layers, whole
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STEP
-from gradsight._viewer.layer import Layers
-from gradsight._viewer.overview import METRICS, overview
-from gradsight._viewer.points import Answer, Detail
+
+from .layer import Layers
+from .overview import METRICS, overview
+from .points import Answer, Detail
 
 
 class NotFound(GradsightError):

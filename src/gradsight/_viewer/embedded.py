@@ -7,8 +7,9 @@ from typing import Any
 from gradsight._store.layers import Members, layers
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STEP
-from gradsight._viewer.answers import Answers
-from gradsight._viewer.points import EVERY_STEP, Answer, Detail, as_json
+
+from .answers import Answers
+from .points import EVERY_STEP, Answer, Detail, as_json
 
 _DETAILS = [
     Detail(),

@@ -13,9 +13,10 @@ import uvicorn
 from gradsight._core.errors import GradsightError
 from gradsight._store.layout import MARKER
 from gradsight._store.reader import Reader
-from gradsight._viewer.answers import Answers
-from gradsight._viewer.points import EVERY_STEP, Detail
-from gradsight._viewer.server import application
+
+from .answers import Answers
+from .points import EVERY_STEP, Detail
+from .server import application
 
 USUAL_PORT = 6116
 

@@ -8,7 +8,8 @@ from gradsight._store.layers import Members, fact, layers
 from gradsight._store.overview import extremes
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR
-from gradsight._viewer.points import Answer, Detail, curve, listed
+
+from .points import Answer, Detail, curve, listed
 
 METRICS = ["activation_grad", "weight_grad", "update_ratio"]
 

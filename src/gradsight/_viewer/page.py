@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 from gradsight._store.reader import Reader
-from gradsight._viewer import STATIC
-from gradsight._viewer.embedded import embedded
-from gradsight._viewer.points import as_json
+
+from . import STATIC
+from .embedded import embedded
+from .points import as_json
 
 MOST_BYTES = 9_500_000
 _ENTRY = '<script type="module" src="main.js"></script>'

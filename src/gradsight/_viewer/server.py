@@ -16,9 +16,10 @@ from starlette.routing import Route
 
 from gradsight._core.errors import GradsightError
 from gradsight._export.text import printable
-from gradsight._viewer import STATIC
-from gradsight._viewer.answers import Answers, NotFound
-from gradsight._viewer.points import EVERY_STEP, Detail, as_json
+
+from . import STATIC
+from .answers import Answers, NotFound
+from .points import EVERY_STEP, Detail, as_json
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {

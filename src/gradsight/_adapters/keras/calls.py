@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsight._adapters.keras import compat, layers
-from gradsight._adapters.keras.names import Names
 from gradsight._capture.events import (
     Axes,
     BackwardPass,
@@ -22,6 +20,9 @@ from gradsight._capture.names import parts_of
 from gradsight._core.facts import LossFacts
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Values
+
+from . import compat, layers
+from .names import Names
 
 
 @dataclass(eq=False)

@@ -3,9 +3,10 @@
 from typing import Any
 
 from gradsight._adapters import vocabulary
-from gradsight._adapters.keras import compat
 from gradsight._capture.events import Axes
 from gradsight._core.facts import LayerFacts, LossFacts
+
+from . import compat
 
 _ACTIVATIONS = {
     "ReLU": "relu", "LeakyReLU": "leaky_relu", "PReLU": "prelu", "ELU": "elu", "Softmax": "softmax",

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gradsight._adapters.keras.compat import inner_optimizer, optimizer_name
-from gradsight._adapters.keras.names import Names
 from gradsight._capture.events import NamedWeight, Update
 from gradsight._capture.hook_set import Listener
 from gradsight._core.framework import Framework
+
+from .compat import inner_optimizer, optimizer_name
+from .names import Names
 
 
 class KerasListener(Listener):

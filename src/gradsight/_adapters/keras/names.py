@@ -4,8 +4,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gradsight._adapters.keras import layers, recurrent
-from gradsight._adapters.keras.compat import sublayers, weights_of
 from gradsight._adapters.vocabulary import weight_purpose
 from gradsight._capture.events import NamedWeight
 from gradsight._capture.names import Member, NameTree
@@ -13,6 +11,9 @@ from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import INPUT, OUTPUT
+
+from . import layers, recurrent
+from .compat import sublayers, weights_of
 
 
 class Names(NameTree):

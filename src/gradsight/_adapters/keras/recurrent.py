@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gradsight._adapters.keras import layers
+from . import layers
 
 _LSTM_GATES = ("input", "forget", "cell", "output")
 _GATES = {

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch.ops import dry_run
-from gradsight._adapters.torch.record import forward, names
-from gradsight._adapters.torch.record.install import install
-from gradsight._adapters.torch.record.listener import HOOKS, TorchListener
-from gradsight._adapters.torch.restrict import step_hooks
-from gradsight._adapters.torch.tensors import sharding
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Ranks, Restricts, Taps
 from gradsight._core.observer import Observer
+
+from .ops import dry_run
+from .record import forward, names
+from .record.install import install
+from .record.listener import HOOKS, TorchListener
+from .restrict import step_hooks
+from .tensors import sharding
 
 
 class TorchAdapter(Adapter, Taps, DryRuns, Restricts, Ranks):

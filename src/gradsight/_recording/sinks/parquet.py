@@ -15,11 +15,12 @@ import numpy as np
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
-from gradsight._recording.sinks.sink import Sink
 from gradsight._store import attempts, layout, merging, rows
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.rows import Entry
+
+from .sink import Sink
 
 
 class ParquetSink(Sink):

@@ -1,10 +1,11 @@
 """Writes TensorBoard's event files while training goes on."""
 
 from gradsight._export.tensorboard import EventWriter
-from gradsight._recording.sinks.sink import Sink
 from gradsight._store import rows
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.rows import Entry
+
+from .sink import Sink
 
 
 class TensorBoardSink(Sink):

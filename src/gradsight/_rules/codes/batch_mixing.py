@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradsight._core.ops import Op
-from gradsight._rules.evidence.step.dataflow import Dataflow
-from gradsight._rules.evidence.step.halves import Trial
-from gradsight._rules.evidence.step.pairings import pairings
-from gradsight._rules.registry import CannotJudge, Case, Finding, Findings, Rule
+
+from ..evidence.step.dataflow import Dataflow
+from ..evidence.step.halves import Trial
+from ..evidence.step.pairings import pairings
+from ..registry import CannotJudge, Case, Finding, Findings, Rule
 
 RULE = Rule("batch-mixing")
 

@@ -3,10 +3,11 @@
 import numpy as np
 
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run import neurons
-from gradsight._rules.evidence.run.history import Series
-from gradsight._rules.evidence.run.wiring import Wiring, by_neuron
-from gradsight._rules.registry import Findings, History, Rule
+
+from ..evidence.run import neurons
+from ..evidence.run.history import Series
+from ..evidence.run.wiring import Wiring, by_neuron
+from ..registry import Findings, History, Rule
 
 RULE = Rule("dead-neurons", symptom="stuck", explains=["fading"], is_damage=True)
 

@@ -2,16 +2,10 @@
 
 import numpy as np
 
-from gradsight._rules.evidence.run.motion import grid, over, stride, typical
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.propagation import (
-    GROWN,
-    OPENING,
-    reaches_in_time,
-    require_gradients,
-    slope_of,
-)
-from gradsight._rules.registry import Findings, History, Rule
+from ..evidence.run.motion import grid, over, stride, typical
+from ..evidence.run.progress import progress
+from ..evidence.run.propagation import GROWN, OPENING, reaches_in_time, require_gradients, slope_of
+from ..registry import Findings, History, Rule
 
 RULE = Rule("exploding-gradients", symptom="runaway", explains=["runaway"])
 

@@ -5,12 +5,13 @@ import numpy as np
 from gradsight._core.errors import listing
 from gradsight._core.facts import WeightFacts
 from gradsight._core.snapshot import Snapshot
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.weights import series_of
-from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, is_kernel
-from gradsight._rules.evidence.step.persistence import lasting, span, trained
-from gradsight._rules.evidence.step.routes import users
-from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule
+
+from ..evidence.run.progress import progress
+from ..evidence.run.weights import series_of
+from ..evidence.run.wiring import Wiring, by_neuron, is_kernel
+from ..evidence.step.persistence import lasting, span, trained
+from ..evidence.step.routes import users
+from ..registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("identical-neurons", explains=["no-gradient", "not-updated", "stuck"])
 

@@ -4,18 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsight._rules.evidence.run.history import Curve
-from gradsight._rules.evidence.run.motion import (
-    at_rate,
-    matrices,
-    over,
-    rate_argument,
-    stride,
-    strides,
-    typical,
-)
-from gradsight._rules.evidence.run.progress import Progress, levels, noise, progress
-from gradsight._rules.registry import CannotJudge, Findings, History, Rule, Severity
+from ..evidence.run.history import Curve
+from ..evidence.run.motion import at_rate, matrices, over, rate_argument, stride, strides, typical
+from ..evidence.run.progress import Progress, levels, noise, progress
+from ..registry import CannotJudge, Findings, History, Rule, Severity
 
 RULE = Rule("learning-rate-high", symptom="runaway", explains=["runaway"])
 

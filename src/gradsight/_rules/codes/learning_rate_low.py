@@ -2,14 +2,9 @@
 
 import numpy as np
 
-from gradsight._rules.evidence.run.motion import (
-    at_rate,
-    is_warming_up,
-    rate_argument,
-    stride,
-)
-from gradsight._rules.evidence.run.progress import FEWEST_STEPS, progress
-from gradsight._rules.registry import CannotJudge, Findings, History, Rule
+from ..evidence.run.motion import at_rate, is_warming_up, rate_argument, stride
+from ..evidence.run.progress import FEWEST_STEPS, progress
+from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("learning-rate-low", symptom="fading", explains=["fading"], misleads=True)
 

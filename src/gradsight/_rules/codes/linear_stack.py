@@ -11,10 +11,11 @@ from gradsight._core.errors import listing
 from gradsight._core.framework import Wording
 from gradsight._core.tensors import INPUT, OUTPUT
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.wiring import Wiring, end_of
-from gradsight._rules.evidence.step.dataflow import Dataflow, is_batch_norm, place
-from gradsight._rules.registry import Case, Finding, Findings, History, Rule, Severity
+
+from ..evidence.run.progress import progress
+from ..evidence.run.wiring import Wiring, end_of
+from ..evidence.step.dataflow import Dataflow, is_batch_norm, place
+from ..registry import Case, Finding, Findings, History, Rule, Severity
 
 RULE = Rule("linear-stack")
 

@@ -10,17 +10,12 @@ from gradsight._core.errors import listing
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
-from gradsight._rules.evidence.run.neurons import starts_dead
-from gradsight._rules.evidence.run.weights import (
-    FEWEST_STEPS,
-    is_fed,
-    is_steady,
-    series_of,
-    trained_in_full,
-)
-from gradsight._rules.evidence.run.wiring import Wiring, is_kernel
-from gradsight._rules.evidence.step.breaks import Break, find_break
-from gradsight._rules.evidence.step.expected import (
+
+from ..evidence.run.neurons import starts_dead
+from ..evidence.run.weights import FEWEST_STEPS, is_fed, is_steady, series_of, trained_in_full
+from ..evidence.run.wiring import Wiring, is_kernel
+from ..evidence.step.breaks import Break, find_break
+from ..evidence.step.expected import (
     IF_MEANT,
     custom_gradient_after,
     expected_to_train,
@@ -28,10 +23,10 @@ from gradsight._rules.evidence.step.expected import (
     not_excused,
     shapes_of,
 )
-from gradsight._rules.evidence.step.loss_terms import split_loss
-from gradsight._rules.evidence.step.persistence import is_zero, lasting, span, trained
-from gradsight._rules.evidence.step.routes import in_order, mention, original, receivers, users
-from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule, Severity
+from ..evidence.step.loss_terms import split_loss
+from ..evidence.step.persistence import is_zero, lasting, span, trained
+from ..evidence.step.routes import in_order, mention, original, receivers, users
+from ..registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
     "no-gradient",

@@ -13,10 +13,11 @@ from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import INPUT, KINDS, TARGET
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.step.inside import Moment, first_inside
-from gradsight._rules.evidence.step.routes import in_order, mention, users
-from gradsight._rules.registry import Case, Finding, Findings, History, Rule
 from gradsight._stats.moments import Moments
+
+from ..evidence.step.inside import Moment, first_inside
+from ..evidence.step.routes import in_order, mention, users
+from ..registry import Case, Finding, Findings, History, Rule
 
 RULE = Rule(
     "non-finite",

@@ -7,30 +7,19 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.snapshot import Snapshot
-from gradsight._rules.evidence.run.weights import (
-    FEWEST_STEPS,
-    is_fed,
-    is_steady,
-    series_of,
-    trained_in_full,
-)
-from gradsight._rules.evidence.run.wiring import is_kernel
-from gradsight._rules.evidence.step.expected import (
+
+from ..evidence.run.weights import FEWEST_STEPS, is_fed, is_steady, series_of, trained_in_full
+from ..evidence.run.wiring import is_kernel
+from ..evidence.step.expected import (
     IF_MEANT,
     custom_gradient_after,
     expected_to_train,
     mirror_the_trained,
     not_excused,
 )
-from gradsight._rules.evidence.step.persistence import (
-    ONE_STEP,
-    is_zero,
-    lasting,
-    span,
-    trained,
-)
-from gradsight._rules.evidence.step.routes import mention, receivers
-from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule, Severity
+from ..evidence.step.persistence import ONE_STEP, is_zero, lasting, span, trained
+from ..evidence.step.routes import mention, receivers
+from ..registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
     "not-updated",

@@ -7,21 +7,18 @@ from functools import partial
 
 import numpy as np
 
-from gradsight._core.facts import (
-    Loss,
-    LossFacts,
-    TensorFacts,
-)
+from gradsight._core.facts import Loss, LossFacts, TensorFacts
 from gradsight._core.ops import Op
 from gradsight._core.tensors import OUTPUT, TARGET, Array
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.head import RANGES, Head, Verdict, judge_head
-from gradsight._rules.evidence.run.history import Series
-from gradsight._rules.evidence.run.wiring import Wiring, end_of
-from gradsight._rules.evidence.spread import CLOSE, spread_of
-from gradsight._rules.evidence.step.dataflow import Dataflow, place
-from gradsight._rules.evidence.step.pairings import Pairing, pairings
-from gradsight._rules.registry import Case, Finding, Findings, History, Rule
+
+from ..evidence.head import RANGES, Head, Verdict, judge_head
+from ..evidence.run.history import Series
+from ..evidence.run.wiring import Wiring, end_of
+from ..evidence.spread import CLOSE, spread_of
+from ..evidence.step.dataflow import Dataflow, place
+from ..evidence.step.pairings import Pairing, pairings
+from ..registry import Case, Finding, Findings, History, Rule
 
 RULE = Rule(
     "output-loss-mismatch",

@@ -4,12 +4,8 @@ import re
 
 import numpy as np
 
-from gradsight._rules.evidence.run.progress import (
-    levels,
-    noise,
-    progress,
-)
-from gradsight._rules.registry import CannotJudge, Findings, History, Rule
+from ..evidence.run.progress import levels, noise, progress
+from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("overfitting")
 

@@ -4,19 +4,12 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.motion import (
-    ALONG_WEIGHT,
-    OPENING,
-    grid,
-    layers,
-    matrices,
-    over,
-    typical,
-)
-from gradsight._rules.evidence.run.progress import FEWEST_STEPS, progress
-from gradsight._rules.evidence.step.loss_terms import split_loss
-from gradsight._rules.evidence.step.routes import in_order
-from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule, Severity
+
+from ..evidence.run.motion import ALONG_WEIGHT, OPENING, grid, layers, matrices, over, typical
+from ..evidence.run.progress import FEWEST_STEPS, progress
+from ..evidence.step.loss_terms import split_loss
+from ..evidence.step.routes import in_order
+from ..registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
     "penalty-dominates",

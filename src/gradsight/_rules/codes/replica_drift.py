@@ -4,7 +4,8 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.facts import ShardFacts
-from gradsight._rules.registry import CannotJudge, Findings, History, Rule
+
+from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("replica-drift")
 

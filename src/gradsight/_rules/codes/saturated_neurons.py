@@ -3,10 +3,11 @@
 import numpy as np
 
 from gradsight._core.tensors import OUTPUT, TARGET, Array
-from gradsight._rules.evidence.run import neurons
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, end_of
-from gradsight._rules.registry import Findings, History, Rule
+
+from ..evidence.run import neurons
+from ..evidence.run.progress import progress
+from ..evidence.run.wiring import Wiring, by_neuron, end_of
+from ..registry import Findings, History, Rule
 
 RULE = Rule("saturated-neurons", symptom="stuck", explains=["fading"], is_damage=True)
 

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradsight._core.facts import (
-    LossFacts,
-)
+from gradsight._core.facts import LossFacts
 from gradsight._core.tensors import OUTPUT, TARGET
-from gradsight._rules.evidence.run.progress import levels, progress
-from gradsight._rules.evidence.run.wiring import Wiring
-from gradsight._rules.evidence.step.dataflow import Dataflow
-from gradsight._rules.evidence.step.pairings import pairings
-from gradsight._rules.registry import Case, Findings, History, Rule
+
+from ..evidence.run.progress import levels, progress
+from ..evidence.run.wiring import Wiring
+from ..evidence.step.dataflow import Dataflow
+from ..evidence.step.pairings import pairings
+from ..registry import Case, Findings, History, Rule
 
 RULE = Rule("shape-broadcast", explains=["penalty-dominates", "stuck"])
 

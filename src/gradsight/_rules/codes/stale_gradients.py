@@ -7,20 +7,11 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.motion import (
-    ALONG_WEIGHT,
-    FEWEST,
-    grid,
-    layers,
-    typical,
-)
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.step.persistence import (
-    ONE_STEP,
-    l2_norm,
-    trained,
-)
-from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule
+
+from ..evidence.run.motion import ALONG_WEIGHT, FEWEST, grid, layers, typical
+from ..evidence.run.progress import progress
+from ..evidence.step.persistence import ONE_STEP, l2_norm, trained
+from ..registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("stale-gradients", explains=["runaway"])
 

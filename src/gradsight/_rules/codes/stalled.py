@@ -2,14 +2,10 @@
 
 import math
 
-from gradsight._rules.evidence.run.curves import LITTLE, is_cut_short, last_fall
-from gradsight._rules.evidence.run.motion import is_warming_up
-from gradsight._rules.evidence.run.progress import (
-    FEWEST_STEPS,
-    noise,
-    progress,
-)
-from gradsight._rules.registry import CannotJudge, Findings, History, Rule
+from ..evidence.run.curves import LITTLE, is_cut_short, last_fall
+from ..evidence.run.motion import is_warming_up
+from ..evidence.run.progress import FEWEST_STEPS, noise, progress
+from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stalled", symptom="any", misleads=True)
 

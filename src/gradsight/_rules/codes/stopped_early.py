@@ -1,10 +1,8 @@
 """stopped-early: a run that ended while it was still learning."""
 
-from gradsight._rules.evidence.run.curves import is_cut_short, last_fall
-from gradsight._rules.evidence.run.progress import (
-    progress,
-)
-from gradsight._rules.registry import CannotJudge, Findings, History, Rule
+from ..evidence.run.curves import is_cut_short, last_fall
+from ..evidence.run.progress import progress
+from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stopped-early", symptom="fading")
 

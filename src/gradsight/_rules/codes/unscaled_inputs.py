@@ -10,12 +10,13 @@ import numpy as np
 from gradsight._core.framework import Wording
 from gradsight._core.tensors import INPUT, Array
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.weights import series_of
-from gradsight._rules.evidence.run.wiring import Wiring, by_neuron, end_of
-from gradsight._rules.evidence.spread import Spread, spread_of
-from gradsight._rules.evidence.step.dataflow import Dataflow, WeightedOp, is_batch_norm, place
-from gradsight._rules.registry import Case, Finding, Findings, History, Rule
+
+from ..evidence.run.progress import progress
+from ..evidence.run.weights import series_of
+from ..evidence.run.wiring import Wiring, by_neuron, end_of
+from ..evidence.spread import Spread, spread_of
+from ..evidence.step.dataflow import Dataflow, WeightedOp, is_batch_norm, place
+from ..registry import Case, Finding, Findings, History, Rule
 
 RULE = Rule("unscaled-inputs", explains=["runaway"])
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from gradsight._core.ops import Op
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.step.dataflow import Dataflow
-from gradsight._rules.registry import Case, Findings, Rule, Severity
+
+from ..evidence.step.dataflow import Dataflow
+from ..registry import Case, Findings, Rule, Severity
 
 RULE = Rule("unused-input", names_an_argument=True)
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.propagation import (
+from gradsight._stats.reach import FALL
+
+from ..evidence.run.progress import progress
+from ..evidence.run.propagation import (
     FADED,
     GROWN,
     OPENING,
@@ -11,8 +13,7 @@ from gradsight._rules.evidence.run.propagation import (
     require_gradients,
     slope_of,
 )
-from gradsight._rules.registry import Findings, History, Rule, Severity
-from gradsight._stats.reach import FALL
+from ..registry import Findings, History, Rule, Severity
 
 RULE = Rule("vanishing-gradients", symptom="fading", explains=["fading"])
 

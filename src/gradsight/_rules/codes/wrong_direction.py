@@ -5,22 +5,11 @@ import numpy as np
 from gradsight._core.errors import listing
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import TARGET, Array
-from gradsight._rules.evidence.run.motion import (
-    FEWEST,
-    OPENING,
-    grid,
-    typical,
-)
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.step.persistence import (
-    ONE_STEP,
-    is_zero,
-    l2_norm,
-    lasting,
-    span,
-    trained,
-)
-from gradsight._rules.registry import CannotJudge, Case, Findings, History, Rule
+
+from ..evidence.run.motion import FEWEST, OPENING, grid, typical
+from ..evidence.run.progress import progress
+from ..evidence.step.persistence import ONE_STEP, is_zero, l2_norm, lasting, span, trained
+from ..registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("wrong-direction", explains=["runaway"])
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from gradsight._core.facts import Loss
 from gradsight._core.findings import Severity
 from gradsight._core.framework import Wording
-from gradsight._rules.evidence.spread import Spread
+
+from .spread import Spread
 
 # Noise, or scaling by another split's range, puts a few targets just out of reach. That does no
 # harm until the part out of reach is this much of the targets' whole span.

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradsight._adapters.keras.backends import capture, compat, fit, refusals
-from gradsight._adapters.keras.backends.listener import FitListener
-from gradsight._adapters.keras.framework import KERAS
-from gradsight._adapters.keras.names import Names
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
 from gradsight._core.observer import Observer
+
+from ..framework import KERAS
+from ..names import Names
+from . import capture, compat, fit, refusals
+from .listener import FitListener
 
 
 class KerasAdapter(Adapter, Taps, DryRuns, Restricts):

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from gradsight._adapters.keras import compat as keras_compat
-from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.backends.forward import Forward
-from gradsight._adapters.keras.backends.listener import ModelListeners
-from gradsight._adapters.keras.backends.notes import Box, PassNote, UpdateNote, WeightNote
 from gradsight._capture.patches import Original, Patches, temporarily
+
+from .. import compat as keras_compat
+from . import compat
+from .forward import Forward
+from .listener import ModelListeners
+from .notes import Box, PassNote, UpdateNote, WeightNote
 
 
 class _Thread(threading.local):

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from gradsight._adapters.keras.compat import flavours
 from gradsight._core.walk import reachable
+
+from ..compat import flavours
 
 
 def keras() -> Any:

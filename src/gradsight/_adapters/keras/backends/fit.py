@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
-from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.backends.listener import FitListener, ModelListeners
-from gradsight._adapters.keras.backends.refusals import refusal
 from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.adapter import Attachment
 from gradsight._core.identity import IdentityMap
+
+from . import compat
+from .listener import FitListener, ModelListeners
+from .refusals import refusal
 
 _HOOKS: HookSet[FitListener] = HookSet()
 _models: IdentityMap[None] = IdentityMap()  # those that were given a dispatcher

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from gradsight._adapters.keras import layers
-from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.backends.listener import ModelListeners
-from gradsight._adapters.keras.backends.notes import Box
-from gradsight._adapters.keras.calls import Call, Output, WiredCall, wire
 from gradsight._capture.names import parts_of
 from gradsight._capture.patches import Original, temporarily
 from gradsight._core.tensors import TARGET
+
+from .. import layers
+from ..calls import Call, Output, WiredCall, wire
+from . import compat
+from .listener import ModelListeners
+from .notes import Box
 
 
 class Backend(Protocol):

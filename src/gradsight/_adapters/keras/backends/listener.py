@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gradsight._adapters.keras import layers
-from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.backends.notes import PassNote, UpdateNote, read
-from gradsight._adapters.keras.calls import WiredCall, add_calls
-from gradsight._adapters.keras.compat import inner_optimizer
-from gradsight._adapters.keras.listener import KerasListener
 from gradsight._capture.events import BackwardPass, WeightUpdate
 from gradsight._capture.hook_set import Listeners
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET, Change
+
+from .. import layers
+from ..calls import WiredCall, add_calls
+from ..compat import inner_optimizer
+from ..listener import KerasListener
+from . import compat
+from .notes import PassNote, UpdateNote, read
 
 
 class FitListener(KerasListener):

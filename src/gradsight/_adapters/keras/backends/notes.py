@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.calls import WiredCall
 from gradsight._core.tensors import Array
+
+from ..calls import WiredCall
+from . import compat
 
 
 @dataclass(eq=False)

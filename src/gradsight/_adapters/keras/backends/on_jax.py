@@ -8,13 +8,14 @@ import jax
 import keras
 from jax.extend.core import get_opaque_trace_state
 
-from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.backends.capture import Capture
-from gradsight._adapters.keras.backends.listener import ModelListeners
-from gradsight._adapters.keras.backends.notes import Box
-from gradsight._adapters.keras.compat import built_on
 from gradsight._capture.patches import temporarily
 from gradsight._core.errors import GradsightError, GradsightWarning
+
+from ..compat import built_on
+from . import compat
+from .capture import Capture
+from .listener import ModelListeners
+from .notes import Box
 
 
 def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:

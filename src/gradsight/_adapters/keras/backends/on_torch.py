@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import torch
 
-from gradsight._adapters.keras.backends import compat
-from gradsight._adapters.keras.backends.capture import Capture
-from gradsight._adapters.keras.backends.listener import ModelListeners
-from gradsight._adapters.keras.backends.notes import Box
-from gradsight._adapters.keras.compat import built_on
 from gradsight._capture.patches import temporarily
+
+from ..compat import built_on
+from . import compat
+from .capture import Capture
+from .listener import ModelListeners
+from .notes import Box
 
 
 def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:

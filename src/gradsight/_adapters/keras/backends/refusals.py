@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from gradsight._adapters.keras.backends import compat
 from gradsight._capture.patches import Patches
 from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
+
+from . import compat
 
 _ONE_STEP = "snapshot, objective or check"
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.tape import hook_set
-from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, UpdateNote
+from ..tape import hook_set
+from ..tape.step_outputs import StepOutput, UpdateNote
 
 
 class Reduction(NamedTuple):

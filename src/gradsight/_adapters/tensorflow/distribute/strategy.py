@@ -11,18 +11,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.distribute.replicas import Reduction, Round, this_thread
-from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.step_outputs import (
-    BackwardNote,
-    Place,
-    SparsePlace,
-    StepOutput,
-    UpdateNote,
-)
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.errors import GradsightError
+
+from ..tape import compat, functions, hook_set
+from ..tape.hook_set import HOOKS
+from ..tape.step_outputs import BackwardNote, Place, SparsePlace, StepOutput, UpdateNote
+from .replicas import Reduction, Round, this_thread
 
 ONE_REPLICA = (
     "snapshot, check and debug cannot look inside the replicas of a tf.distribute strategy. Build "

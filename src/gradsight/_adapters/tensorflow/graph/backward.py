@@ -9,15 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.wiring import (
-    IDENTITIES,
-    Edge,
-    Op,
-    carries_gradient,
-    sources,
-)
 from gradsight._core.walk import reachable
+
+from . import compat
+from .wiring import IDENTITIES, Edge, Op, carries_gradient, sources
 
 _SEED = re.compile(r"(.+)/grad_ys_\d+")
 _GRAD_SCOPE = re.compile(r"_grad(?:_\d+)?/")

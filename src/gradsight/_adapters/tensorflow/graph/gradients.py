@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph.backward import BackwardPass, gradient_override
-from gradsight._adapters.tensorflow.graph.variables import Variable, variable_behind
-from gradsight._adapters.tensorflow.graph.wiring import Edge, Op, carries_gradient, is_call, origin
 from gradsight._core.walk import reachable
+
+from .backward import BackwardPass, gradient_override
+from .variables import Variable, variable_behind
+from .wiring import Edge, Op, carries_gradient, is_call, origin
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,14 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph.backward import BackwardPass, backward_passes, is_sum
-from gradsight._adapters.tensorflow.graph.gradients import Gradient, GradientMap, Term, summed
-from gradsight._adapters.tensorflow.graph.variables import (
-    RESTRICTING,
-    Variable,
-    Write,
-    variable_behind,
-    writes,
-)
-from gradsight._adapters.tensorflow.graph.wiring import (
+from gradsight._core.observer import MANUAL
+from gradsight._core.walk import reachable
+
+from ..ops.roles import is_write
+from .backward import BackwardPass, backward_passes, is_sum
+from .gradients import Gradient, GradientMap, Term, summed
+from .variables import RESTRICTING, Variable, Write, variable_behind, writes
+from .wiring import (
     CARRIERS,
     Edge,
     Op,
@@ -30,9 +28,6 @@ from gradsight._adapters.tensorflow.graph.wiring import (
     origin,
     sources,
 )
-from gradsight._adapters.tensorflow.ops.roles import is_write
-from gradsight._core.observer import MANUAL
-from gradsight._core.walk import reachable
 
 _OPTIMIZER_SCOPE = re.compile(r"(.+?)/update_")
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.objectives import GraphObjective, find_objectives
-from gradsight._adapters.tensorflow.graph.variables import objects_for
-from gradsight._adapters.tensorflow.graph.wiring import Op, op_of, prerequisites
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import unique
 from gradsight._core.snapshot import Objective
+
+from . import compat
+from .objectives import GraphObjective, find_objectives
+from .variables import objects_for
+from .wiring import Op, op_of, prerequisites
 
 
 def ops_named_by(step: Any) -> list[Op]:

@@ -6,16 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.wiring import (
-    VARIABLES,
-    Edge,
-    Op,
-    called_functions,
-    is_call,
-    origin,
-)
-from gradsight._adapters.tensorflow.ops.roles import RULE, is_write
+from ..ops.roles import RULE, is_write
+from . import compat
+from .wiring import VARIABLES, Edge, Op, called_functions, is_call, origin
 
 _KEYS = tf.compat.v1.GraphKeys
 # What `restrict` adds is known by name, which survives export and import.

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow import compat
 from gradsight._core.ops import Op, Spec
+
+from .. import compat
 
 _CONTAINERS = ("resource", "variant")
 _answers: dict[tuple[str, int], bool] = {}

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow import compat
-from gradsight._adapters.tensorflow.shapes import static_shape
 from gradsight._core.parts import Late, Part, Pick
+
+from .. import compat
+from ..shapes import static_shape
 
 
 def classify(item: Any) -> Any:

@@ -12,15 +12,16 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import layers, optimizers
 from gradsight._adapters.keras.compat import backend_variable
-from gradsight._adapters.tensorflow.restrict.block import Block, classify
-from gradsight._adapters.tensorflow.restrict.views import Masked, OnesElsewhere, View
-from gradsight._adapters.tensorflow.shapes import full_shape
-from gradsight._adapters.tensorflow.tape import hook_set, names
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import GradsightError
 from gradsight._core.identity import IdentityMap
 from gradsight._core.parts import Part, untrained
+
+from ..shapes import full_shape
+from ..tape import hook_set, names
+from ..tape.hook_set import HOOKS
+from .block import Block, classify
+from .views import Masked, OnesElsewhere, View
 
 EVER_RESTRICTED: IdentityMap[None] = IdentityMap()  # a trace keeps to it after the block
 

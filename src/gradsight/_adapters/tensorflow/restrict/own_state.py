@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph.variables import Variable, Write, objects_for, writes
-from gradsight._adapters.tensorflow.graph.wiring import Edge, ancestors, is_call
 from gradsight._core.walk import reachable
+
+from ..graph.variables import Variable, Write, objects_for, writes
+from ..graph.wiring import Edge, ancestors, is_call
 
 
 def state_of(

@@ -12,15 +12,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.variables import RESTRICTING, SCRATCH
-from gradsight._adapters.tensorflow.graph.wiring import Op
-from gradsight._adapters.tensorflow.restrict.block import Block, classify
-from gradsight._adapters.tensorflow.restrict.own_state import state_of
-from gradsight._adapters.tensorflow.shapes import full_shape, static_shape
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import GradsightError
 from gradsight._core.parts import Part, untrained
+
+from ..graph import compat
+from ..graph.variables import RESTRICTING, SCRATCH
+from ..graph.wiring import Op
+from ..shapes import full_shape, static_shape
+from .block import Block, classify
+from .own_state import state_of
 
 v1 = tf.compat.v1
 Pairs = list[tuple[Any, Any]]  # gradients and their variables

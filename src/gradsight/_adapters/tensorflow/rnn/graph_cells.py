@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradsight._adapters.tensorflow.graph.variables import Variable
-from gradsight._adapters.tensorflow.graph.wiring import CARRIERS, Edge, Op
 from gradsight._core.walk import reachable
+
+from ..graph.variables import Variable
+from ..graph.wiring import CARRIERS, Edge, Op
 
 _SUMS = ("Add", "AddV2")
 _ACTIVATIONS = ("Tanh", "Sigmoid", "Relu")

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.wiring import Edge, Op
+from ..graph import compat
+from ..graph.wiring import Edge, Op
 
 Slot = tuple[Op, int]  # an input of an op
 

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.objectives import GraphObjective
-from gradsight._adapters.tensorflow.graph.variables import variable_behind
-from gradsight._adapters.tensorflow.graph.wiring import Edge, Op, Results, enclosed, sources
-from gradsight._adapters.tensorflow.rnn import graph_loop
-from gradsight._adapters.tensorflow.rnn.graph_cells import CellCall, cell_calls
-from gradsight._adapters.tensorflow.session.fetching import RunAnatomy
 from gradsight._capture.assembler import StepAssembler
 from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
+
+from ..graph import compat
+from ..graph.objectives import GraphObjective
+from ..graph.variables import variable_behind
+from ..graph.wiring import Edge, Op, Results, enclosed, sources
+from ..session.fetching import RunAnatomy
+from . import graph_loop
+from .graph_cells import CellCall, cell_calls
 
 _BACKWARDS = re.compile(r"(^|/)bw/bw(_\d+)?/")  # the scope that bidirectional networks make
 

@@ -9,10 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
-from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.step_outputs import Loop
 from gradsight._capture.patches import Original, Patches, temporarily
+
+from ..tape import compat, forward, functions, hook_set
+from ..tape.hook_set import HOOKS
+from ..tape.step_outputs import Loop
 
 
 class _Thread(threading.local):

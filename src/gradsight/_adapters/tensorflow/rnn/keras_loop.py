@@ -14,11 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._adapters.keras import layers
-from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.step_outputs import Loop, Through
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.tensors import Array
+
+from ..tape import compat, forward, functions, hook_set
+from ..tape.hook_set import HOOKS
+from ..tape.step_outputs import Loop, Through
 
 
 class _Tap(NamedTuple):

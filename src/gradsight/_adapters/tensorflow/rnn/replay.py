@@ -13,18 +13,14 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
-from gradsight._adapters.tensorflow.rnn import keras_calls
-from gradsight._adapters.tensorflow.rnn.side_pass import (
-    SidePass,
-    is_for_sequence,
-    keeps_masks,
-    outputs_and_states,
-)
-from gradsight._adapters.tensorflow.shapes import full_shape
-from gradsight._adapters.tensorflow.tape import compat, forward
-from gradsight._adapters.tensorflow.tape.step_outputs import Through
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import Array
+
+from ..shapes import full_shape
+from ..tape import compat, forward
+from ..tape.step_outputs import Through
+from . import keras_calls
+from .side_pass import SidePass, is_for_sequence, keeps_masks, outputs_and_states
 
 # How far the replayed last output may lie from the real one, by the size of a number in bytes.
 _ROUNDING = {2: 5e-2, 4: 1e-3, 8: 1e-6}

@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
-from gradsight._adapters.tensorflow.rnn import keras_calls
+
+from . import keras_calls
 
 
 class SidePass:

@@ -7,22 +7,16 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph.backward import gradient_override, seed_scope
-from gradsight._adapters.tensorflow.graph.objectives import GraphObjective, find_objectives
-from gradsight._adapters.tensorflow.graph.variables import trainable_variables
-from gradsight._adapters.tensorflow.graph.wiring import (
-    CARRIERS,
-    VARIABLES,
-    Edge,
-    carries_gradient,
-    is_call,
-    origin,
-)
-from gradsight._adapters.tensorflow.ops.roles import role_of
 from gradsight._adapters.vocabulary import loss_facts, role_named, weight_purpose
 from gradsight._core.facts import AnyFacts, LayerFacts, TensorFacts, WeightFacts
 from gradsight._core.tensors import INPUT, TARGET
 from gradsight._core.walk import reachable
+
+from ..graph.backward import gradient_override, seed_scope
+from ..graph.objectives import GraphObjective, find_objectives
+from ..graph.variables import trainable_variables
+from ..graph.wiring import CARRIERS, VARIABLES, Edge, carries_gradient, is_call, origin
+from ..ops.roles import role_of
 
 # Tapped tensors by name, since a tensor would keep its graph alive.
 TAPS: WeakKeyDictionary[tf.Graph, dict[str, str]] = WeakKeyDictionary()

@@ -6,15 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat, train_ops
-from gradsight._adapters.tensorflow.graph.objectives import find_objectives
-from gradsight._adapters.tensorflow.ops.graph import dry_run, paths
-from gradsight._adapters.tensorflow.restrict import v1_optimizer
-from gradsight._adapters.tensorflow.session import run_hook
-from gradsight._adapters.tensorflow.session.activations import TAPS
 from gradsight._capture.events import numbered
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, ReadsGraphs, Restricts, Taps
 from gradsight._core.observer import Observer
+
+from ..graph import compat, train_ops
+from ..graph.objectives import find_objectives
+from ..ops.graph import dry_run, paths
+from ..restrict import v1_optimizer
+from . import run_hook
+from .activations import TAPS
 
 
 class SessionAdapter(Adapter, Taps, DryRuns, Restricts, ReadsGraphs):

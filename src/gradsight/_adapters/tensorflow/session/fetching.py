@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.variables import writes
-from gradsight._adapters.tensorflow.graph.wiring import (
+from gradsight._core.walk import reachable
+
+from ..graph import compat
+from ..graph.variables import writes
+from ..graph.wiring import (
     VARIABLES,
     Edge,
     Op,
@@ -18,8 +20,7 @@ from gradsight._adapters.tensorflow.graph.wiring import (
     origin,
     prerequisites,
 )
-from gradsight._adapters.tensorflow.ops.roles import is_write
-from gradsight._core.walk import reachable
+from ..ops.roles import is_write
 
 _READS = VARIABLES | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 # Their output shares the memory of their input, which a ref variable's update overwrites.

@@ -9,22 +9,23 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.framework import SESSION
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.objectives import GraphObjective, find_objectives
-from gradsight._adapters.tensorflow.graph.variables import Variable
-from gradsight._adapters.tensorflow.graph.wiring import Edge, Results, op_of
-from gradsight._adapters.tensorflow.ops.graph.capture import OpCapture
-from gradsight._adapters.tensorflow.ops.graph.dumps import Dumped
-from gradsight._adapters.tensorflow.ops.graph.saved import Saved
-from gradsight._adapters.tensorflow.session.fetching import Fetches, RunAnatomy
-from gradsight._adapters.tensorflow.session.plan import StepPlan
-from gradsight._adapters.tensorflow.shapes import full_shape
 from gradsight._capture.events import BackwardPass, Update
 from gradsight._capture.hook_set import Listener
 from gradsight._core.errors import listing
 from gradsight._core.observer import Observer
 from gradsight._core.ops import OpGraph
+
+from ..framework import SESSION
+from ..graph import compat
+from ..graph.objectives import GraphObjective, find_objectives
+from ..graph.variables import Variable
+from ..graph.wiring import Edge, Results, op_of
+from ..ops.graph.capture import OpCapture
+from ..ops.graph.dumps import Dumped
+from ..ops.graph.saved import Saved
+from ..shapes import full_shape
+from .fetching import Fetches, RunAnatomy
+from .plan import StepPlan
 
 _MOST_PLANS = 512  # a script that builds new ops for every run must not fill the memory
 

@@ -6,16 +6,17 @@ from functools import reduce
 
 import numpy as np
 
-from gradsight._adapters.tensorflow.graph.gradients import Gradient, Term, edges_of
-from gradsight._adapters.tensorflow.graph.objectives import GraphObjective
-from gradsight._adapters.tensorflow.graph.wiring import Edge, Results, constant, enclosed
-from gradsight._adapters.tensorflow.rnn.graph_states import Recurrence
-from gradsight._adapters.tensorflow.session.activations import Activations
-from gradsight._adapters.tensorflow.session.fetching import Fetches, RunAnatomy
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import NamedWeight, WeightUpdate
 from gradsight._core.errors import listing
 from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, total
+
+from ..graph.gradients import Gradient, Term, edges_of
+from ..graph.objectives import GraphObjective
+from ..graph.wiring import Edge, Results, constant, enclosed
+from ..rnn.graph_states import Recurrence
+from .activations import Activations
+from .fetching import Fetches, RunAnatomy
 
 
 @dataclass(frozen=True)

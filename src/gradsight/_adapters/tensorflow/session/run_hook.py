@@ -7,14 +7,15 @@ from weakref import WeakSet
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.wiring import Edge, Results
-from gradsight._adapters.tensorflow.session.listener import Request, SessionListener, Step
-from gradsight._adapters.tensorflow.session.plan import StepPlan
 from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Patches
 from gradsight._core.adapter import Attachment
 from gradsight._core.observer import Observer
+
+from ..graph import compat
+from ..graph.wiring import Edge, Results
+from .listener import Request, SessionListener, Step
+from .plan import StepPlan
 
 _RUN_ERRORS = (tf.errors.OpError, TypeError, ValueError, RuntimeError)
 

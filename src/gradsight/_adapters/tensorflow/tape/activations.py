@@ -8,14 +8,15 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import layers, recurrent
 from gradsight._adapters.keras.calls import WiredCall, add_calls
-from gradsight._adapters.tensorflow.rnn import keras_loop
-from gradsight._adapters.tensorflow.rnn.replay import through_time
-from gradsight._adapters.tensorflow.tape.names import Names
-from gradsight._adapters.tensorflow.tape.step_outputs import BackwardNote, StepOutput, Through
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import BackwardPass
 from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
+
+from ..rnn import keras_loop
+from ..rnn.replay import through_time
+from .names import Names
+from .step_outputs import BackwardNote, StepOutput, Through
 
 
 def add_activations(

@@ -8,13 +8,14 @@ import wrapt
 
 from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.compat import inner_optimizer
-from gradsight._adapters.tensorflow.ops.eager import dry_run
-from gradsight._adapters.tensorflow.restrict import keras_optimizer
-from gradsight._adapters.tensorflow.tape import forward, install, names, updates
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.listener import TapeListener
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
 from gradsight._core.observer import Observer
+
+from ..ops.eager import dry_run
+from ..restrict import keras_optimizer
+from . import forward, install, names, updates
+from .hook_set import HOOKS
+from .listener import TapeListener
 
 
 class TapeAdapter(Adapter, Taps, DryRuns, Restricts):

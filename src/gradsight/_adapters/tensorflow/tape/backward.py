@@ -9,21 +9,17 @@ from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.calls import Call, Output, wire
 from gradsight._adapters.keras.names import is_plain_layer
-from gradsight._adapters.tensorflow.distribute import replicas
-from gradsight._adapters.tensorflow.rnn import keras_loop
-from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
-from gradsight._adapters.tensorflow.tape.forward import TapeLog, this_thread
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.step_outputs import (
-    BackwardNote,
-    Loop,
-    Place,
-    StepOutput,
-)
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
+
+from ..distribute import replicas
+from ..rnn import keras_loop
+from . import compat, forward, functions, hook_set
+from .forward import TapeLog, this_thread
+from .hook_set import HOOKS
+from .step_outputs import BackwardNote, Loop, Place, StepOutput
 
 awaiting_update: IdentityMap[None] = IdentityMap()  # weights whose gradient no optimizer has taken
 origins: IdentityMap[object] = IdentityMap()  # of the gradients that tapes have given

@@ -5,12 +5,13 @@ import weakref
 from typing import Any
 
 from gradsight._adapters.keras import compat as keras_compat
-from gradsight._adapters.tensorflow.distribute import strategy
-from gradsight._adapters.tensorflow.framework import FIT
-from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS, Receiver
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.identity import IdentityMap
+
+from ..distribute import strategy
+from ..framework import FIT
+from . import compat, functions, hook_set
+from .hook_set import HOOKS, Receiver
 
 _seen: IdentityMap[weakref.ref[Any]] = IdentityMap()  # each model's step, once it has been judged
 

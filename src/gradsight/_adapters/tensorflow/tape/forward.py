@@ -13,14 +13,15 @@ import wrapt
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.calls import Call
-from gradsight._adapters.tensorflow.tape import compat, functions, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.step_outputs import Loop
 from gradsight._capture.names import parts_of
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
+
+from . import compat, functions, hook_set
+from .hook_set import HOOKS
+from .step_outputs import Loop
 
 
 @dataclass

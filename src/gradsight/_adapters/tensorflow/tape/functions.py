@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.distribute import replicas
-from gradsight._adapters.tensorflow.tape import compat, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.step_outputs import Note, StepOutput
 from gradsight._capture.patches import Original, Patches
+
+from ..distribute import replicas
+from . import compat, hook_set
+from .hook_set import HOOKS
+from .step_outputs import Note, StepOutput
 
 _XLA_FAILURES = (
     tf.errors.InvalidArgumentError,

@@ -7,11 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras.listener import KerasListener
-from gradsight._adapters.tensorflow.tape import compat
-from gradsight._adapters.tensorflow.tape.names import Names
-from gradsight._adapters.tensorflow.tape.step_outputs import Note, StepOutput
 from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Patches
+
+from . import compat
+from .names import Names
+from .step_outputs import Note, StepOutput
 
 
 class Receiver(KerasListener, ABC):

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from gradsight._adapters.keras.compat import flavours
-from gradsight._adapters.tensorflow.distribute import strategy
-from gradsight._adapters.tensorflow.rnn import keras_calls, keras_loop
-from gradsight._adapters.tensorflow.tape import backward, fit, forward, functions, losses, updates
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._capture.patches import Patches
+
+from ..distribute import strategy
+from ..rnn import keras_calls, keras_loop
+from . import backward, fit, forward, functions, losses, updates
+from .hook_set import HOOKS
 
 
 def install(patches: Patches) -> None:

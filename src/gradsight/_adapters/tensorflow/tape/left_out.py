@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from gradsight._adapters.keras.compat import backend_variable
-from gradsight._adapters.tensorflow.restrict.keras_optimizer import EVER_RESTRICTED
-from gradsight._adapters.tensorflow.tape.names import Names
 from gradsight._capture.assembler import StepAssembler
 from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
+
+from ..restrict.keras_optimizer import EVER_RESTRICTED
+from .names import Names
 
 
 class LeftOut:

@@ -5,26 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradsight._adapters.keras.compat import inner_optimizer
-from gradsight._adapters.tensorflow.framework import TAPE
-from gradsight._adapters.tensorflow.ops.eager import step_calls
-from gradsight._adapters.tensorflow.ops.eager.op_graph import TapeGraphBuilder
-from gradsight._adapters.tensorflow.ops.eager.op_log import OpLog
-from gradsight._adapters.tensorflow.tape.activations import add_activations
-from gradsight._adapters.tensorflow.tape.grad_accumulation import TapeGradients, WaitingPasses
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS, Receiver
-from gradsight._adapters.tensorflow.tape.left_out import LeftOut
-from gradsight._adapters.tensorflow.tape.names import Names
-from gradsight._adapters.tensorflow.tape.step_outputs import (
-    BackwardNote,
-    Note,
-    StepOutput,
-    UpdateNote,
-)
 from gradsight._capture.events import BackwardPass, Update, WeightUpdate
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import Change
+
+from ..framework import TAPE
+from ..ops.eager import step_calls
+from ..ops.eager.op_graph import TapeGraphBuilder
+from ..ops.eager.op_log import OpLog
+from .activations import add_activations
+from .grad_accumulation import TapeGradients, WaitingPasses
+from .hook_set import HOOKS, Receiver
+from .left_out import LeftOut
+from .names import Names
+from .step_outputs import BackwardNote, Note, StepOutput, UpdateNote
 
 
 class TapeListener(Receiver):

@@ -9,11 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import layers
-from gradsight._adapters.tensorflow.tape import forward, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._adapters.vocabulary import loss_facts
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
+
+from . import forward, hook_set
+from .hook_set import HOOKS
 
 # By the names that Keras has for them.
 _OF_TENSORFLOW = {

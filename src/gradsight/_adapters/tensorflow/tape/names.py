@@ -9,7 +9,8 @@ import tensorflow as tf
 from gradsight._adapters.keras import layers, names
 from gradsight._adapters.keras.compat import backend_variable
 from gradsight._adapters.keras.names import short_name
-from gradsight._adapters.tensorflow.tape import compat
+
+from . import compat
 
 
 class Names(names.Names):

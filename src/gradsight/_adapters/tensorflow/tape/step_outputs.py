@@ -14,8 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._adapters.keras.calls import WiredCall
-from gradsight._adapters.tensorflow.tape import compat
 from gradsight._core.tensors import Array, Sparse, Values, dense, total
+
+from . import compat
 
 
 class SparsePlace(NamedTuple):

@@ -10,11 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
-from gradsight._adapters.tensorflow.distribute import replicas
-from gradsight._adapters.tensorflow.tape import backward, compat, forward, functions, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.step_outputs import StepOutput, UpdateNote
 from gradsight._capture.patches import Original, Patches, temporarily
+
+from ..distribute import replicas
+from . import backward, compat, forward, functions, hook_set
+from .hook_set import HOOKS
+from .step_outputs import StepOutput, UpdateNote
 
 _ASSIGNMENTS = "assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update"
 _ND_ASSIGNMENTS = "scatter_nd_add", "scatter_nd_sub", "scatter_nd_update"

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.ops import roles
-from gradsight._adapters.torch.ops.versions import Layout, read_back
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.ops import Spec
+
+from .. import compat
+from . import roles
+from .versions import Layout, read_back
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias")

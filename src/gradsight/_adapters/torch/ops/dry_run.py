@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradsight._adapters.torch.ops import aten
-from gradsight._adapters.torch.ops.op_graph import TorchGraphBuilder
-from gradsight._adapters.torch.ops.op_log import OpLog
-from gradsight._adapters.torch.ops.undo import Undo
-from gradsight._adapters.torch.record import names
-from gradsight._adapters.torch.record.install import install
-from gradsight._adapters.torch.record.listener import HOOKS, TorchListener
 from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
+
+from ..record import names
+from ..record.install import install
+from ..record.listener import HOOKS, TorchListener
+from . import aten
+from .op_graph import TorchGraphBuilder
+from .op_log import OpLog
+from .undo import Undo
 
 
 def dry_run(observer: Observer, call: StepCall) -> DryRun | None:

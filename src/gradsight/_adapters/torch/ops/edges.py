@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gradsight._adapters.torch import compat
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.walk import reachable
+
+from .. import compat
 
 
 @dataclass(eq=False)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.ops.versions import Origin, as_array
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
+
+from .. import compat
+from .versions import Origin, as_array
 
 
 class Replay:

@@ -6,20 +6,21 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.framework import TORCH
-from gradsight._adapters.torch.ops import float64
-from gradsight._adapters.torch.ops.edges import EnginePass
-from gradsight._adapters.torch.ops.op_log import OpLog
-from gradsight._adapters.torch.record import layers
-from gradsight._adapters.torch.record.names import Names
-from gradsight._adapters.torch.restrict.step_hooks import RESTRICTED
 from gradsight._capture.op_graph import OpGraphBuilder
 from gradsight._capture.op_log import Node, Value, producers
 from gradsight._core.identity import IdentityMap
 from gradsight._core.ops import Float64Step, Op, OpGraph, Weight
 from gradsight._core.roles import Role
 from gradsight._core.walk import reachable
+
+from .. import compat
+from ..framework import TORCH
+from ..record import layers
+from ..record.names import Names
+from ..restrict.step_hooks import RESTRICTED
+from . import float64
+from .edges import EnginePass
+from .op_log import OpLog
 
 
 class TorchGraphBuilder(OpGraphBuilder):

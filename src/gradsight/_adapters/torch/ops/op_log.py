@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.ops import aten
-from gradsight._adapters.torch.ops.edges import Edges, EnginePass, is_made_from
-from gradsight._adapters.torch.ops.versions import Values
-from gradsight._adapters.torch.record.running import this_thread
 from gradsight._capture.hook_set import HookSet
 from gradsight._capture.op_log import Node, Value
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 from gradsight._core.walk import reachable
+
+from .. import compat
+from ..record.running import this_thread
+from . import aten
+from .edges import Edges, EnginePass, is_made_from
+from .versions import Values
 
 
 class OpLog:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.ops import aten
-from gradsight._adapters.torch.ops.versions import Layout
-from gradsight._adapters.torch.record.running import this_thread
 from gradsight._core.identity import IdentityMap
+
+from .. import compat
+from ..record.running import this_thread
+from . import aten
+from .versions import Layout
 
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 

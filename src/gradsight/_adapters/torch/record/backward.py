@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import running
-from gradsight._adapters.torch.record.listener import HOOKS
-from gradsight._adapters.torch.record.running import this_thread
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
+
+from .. import compat
+from . import running
+from .listener import HOOKS
+from .running import this_thread
 
 _scales: IdentityMap[Any] = IdentityMap()  # of the losses that a GradScaler has scaled
 

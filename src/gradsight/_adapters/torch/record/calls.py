@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import layers, running, targets
-from gradsight._adapters.torch.record.grad_accumulation import Forward, GradAccumulation
-from gradsight._adapters.torch.record.names import Names
-from gradsight._adapters.torch.rnn import side_pass
-from gradsight._adapters.torch.tensors.values import values_of
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import LayerCall, next_turn
 from gradsight._core.facts import LayerFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import INPUT, OUTPUT
+
+from .. import compat
+from ..rnn import side_pass
+from ..tensors.values import values_of
+from . import layers, running, targets
+from .grad_accumulation import Forward, GradAccumulation
+from .names import Names
 
 
 class _Thread(threading.local):

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record.listener import HOOKS
-from gradsight._adapters.torch.record.running import this_thread
 from gradsight._capture.patches import Patches
 from gradsight._core.guard import is_own_code
+
+from .. import compat
+from .listener import HOOKS
+from .running import this_thread
 
 
 def install(patches: Patches) -> None:

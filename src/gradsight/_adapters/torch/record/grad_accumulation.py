@@ -8,12 +8,6 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import running, targets
-from gradsight._adapters.torch.record.running import Backward
-from gradsight._adapters.torch.rnn.side_pass import Loop
-from gradsight._adapters.torch.tensors import sharding
-from gradsight._adapters.torch.tensors.values import as_number, values_of
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import (
     BackwardPass,
@@ -26,6 +20,13 @@ from gradsight._capture.events import (
 from gradsight._core.facts import LayerFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft, Observer
+
+from .. import compat
+from ..rnn.side_pass import Loop
+from ..tensors import sharding
+from ..tensors.values import as_number, values_of
+from . import running, targets
+from .running import Backward
 
 _PASSES_TO_SEE_THE_STRUCTURE = 12  # by then each model of a GAN has had its turn
 

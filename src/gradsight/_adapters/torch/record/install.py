@@ -1,7 +1,8 @@
 """Puts all the hooks in place."""
 
-from gradsight._adapters.torch.record import backward, forward, updates
 from gradsight._capture.patches import Patches
+
+from . import backward, forward, updates
 
 
 def install(patches: Patches) -> None:

@@ -6,25 +6,26 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.framework import TORCH
-from gradsight._adapters.torch.ops.op_graph import TorchGraphBuilder
-from gradsight._adapters.torch.ops.op_log import OpLog
-from gradsight._adapters.torch.record import targets
-from gradsight._adapters.torch.record.calls import Calls
-from gradsight._adapters.torch.record.grad_accumulation import GradAccumulation
-from gradsight._adapters.torch.record.manual_updates import ManualUpdate
-from gradsight._adapters.torch.record.names import Names, living
-from gradsight._adapters.torch.record.running import Backward, this_thread
-from gradsight._adapters.torch.restrict.step_hooks import RESTRICTED
-from gradsight._adapters.torch.tensors import sharding
-from gradsight._adapters.torch.tensors.values import as_number, change_of, fetch_later, values_of
 from gradsight._capture.events import NamedWeight, Update, WeightUpdate
 from gradsight._capture.hook_set import HookSet, Listener
 from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Draft, Observer
 from gradsight._core.source import live_frames
+
+from .. import compat
+from ..framework import TORCH
+from ..ops.op_graph import TorchGraphBuilder
+from ..ops.op_log import OpLog
+from ..restrict.step_hooks import RESTRICTED
+from ..tensors import sharding
+from ..tensors.values import as_number, change_of, fetch_later, values_of
+from . import targets
+from .calls import Calls
+from .grad_accumulation import GradAccumulation
+from .manual_updates import ManualUpdate
+from .names import Names, living
+from .running import Backward, this_thread
 
 
 @dataclass

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.tensors import sharding
+from .. import compat
+from ..tensors import sharding
 
 _PROBES = 3  # parameters whose values are compared, since a change through `.data` leaves no mark
 _PROBE_SIZE = 4096

@@ -8,9 +8,6 @@ from typing import Any
 import torch
 
 from gradsight._adapters.keras.compat import backend_variable, flavours
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import layers
-from gradsight._adapters.torch.rnn import side_pass
 from gradsight._adapters.vocabulary import weight_purpose
 from gradsight._capture.events import NamedWeight
 from gradsight._capture.names import Member, NameTree
@@ -19,6 +16,10 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.patterns import unique
 from gradsight._core.source import is_users, live_frames
 from gradsight._core.walk import reachable
+
+from .. import compat
+from ..rnn import side_pass
+from . import layers
 
 
 class Names(NameTree):

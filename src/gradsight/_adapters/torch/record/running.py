@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradsight._adapters.torch import compat
+from .. import compat
 
 
 @dataclass(eq=False)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record import layers
-from gradsight._adapters.torch.tensors.values import values_of
 from gradsight._adapters.vocabulary import loss_facts
 from gradsight._capture.events import ForwardPass, LayerCall, target_name
 from gradsight._core.observer import Observer
 from gradsight._core.walk import reachable
+
+from .. import compat
+from ..tensors.values import values_of
+from . import layers
 
 _LOSSES = {
     "NllLossBackward0": "nll_loss",

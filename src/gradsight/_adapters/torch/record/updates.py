@@ -8,11 +8,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.record.listener import HOOKS, is_stepping
-from gradsight._adapters.torch.record.running import this_thread
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
+
+from .. import compat
+from .listener import HOOKS, is_stepping
+from .running import this_thread
 
 
 def install(patches: Patches) -> None:

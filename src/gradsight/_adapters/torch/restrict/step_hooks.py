@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradsight._adapters.torch.restrict import strategies
-from gradsight._adapters.torch.restrict.block import ChosenElements, part_of
 from gradsight._core.errors import GradsightError
 from gradsight._core.parts import untrained
+
+from . import strategies
+from .block import ChosenElements, part_of
 
 # The parameters now under restriction, each with the optimizers that it is restricted in.
 # Ask with `in`. A WeakSet would compare tensors element by element.

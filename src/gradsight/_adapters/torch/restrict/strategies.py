@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from gradsight._adapters.torch.restrict.block import ChosenElements
+from .block import ChosenElements
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.ASGD, optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),

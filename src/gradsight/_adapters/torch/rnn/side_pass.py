@@ -12,12 +12,13 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.rnn import cells
-from gradsight._adapters.torch.tensors.values import values_of
 from gradsight._capture.assembler import StepAssembler
 from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
+
+from .. import compat
+from ..tensors.values import values_of
+from . import cells
 
 _FUSED_WEIGHT = re.compile(r"(weight|bias)_(ih|hh)(_l\d+(_reverse)?)?")
 # How far the side pass may be from the layer's output, as a share of that output's largest value.

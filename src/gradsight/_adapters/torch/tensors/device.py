@@ -7,10 +7,11 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from gradsight._adapters.torch.tensors import reduction
-from gradsight._adapters.torch.tensors.transfer import Result, stream_of, to_device
 from gradsight._core.tensors import Array, Change, OnDevice, Sparse, Tallies, dense
 from gradsight._stats.histogram import SAMPLE, sample_places
+
+from . import reduction
+from .transfer import Result, stream_of, to_device
 
 CPU_IS_HOST = True  # the tests clear this, to send CPU tensors the way of an accelerator's
 

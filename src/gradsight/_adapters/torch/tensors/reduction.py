@@ -7,8 +7,9 @@ from itertools import product
 import numpy as np
 import torch
 
-from gradsight._adapters.torch.tensors.transfer import Result
 from gradsight._core.tensors import Tallies
+
+from .transfer import Result
 
 PIECE = 1 << 22  # elements at a time, which bounds the scratch memory
 WITHOUT_FLOAT64 = {"mps"}

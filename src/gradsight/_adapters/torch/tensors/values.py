@@ -5,9 +5,10 @@ from typing import Any, SupportsFloat
 
 import torch
 
-from gradsight._adapters.torch import compat
-from gradsight._adapters.torch.tensors import device, sharding, transfer
 from gradsight._core.tensors import Array, Change, Sparse, Values
+
+from .. import compat
+from . import device, sharding, transfer
 
 
 def values_of(tensor: Any) -> Values:

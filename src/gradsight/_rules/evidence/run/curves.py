@@ -4,15 +4,9 @@ import math
 
 import numpy as np
 
-from gradsight._rules.evidence.run.history import History
-from gradsight._rules.evidence.run.motion import stride, typical
-from gradsight._rules.evidence.run.progress import (
-    Progress,
-    is_falling,
-    levels,
-    noise,
-    progress,
-)
+from .history import History
+from .motion import stride, typical
+from .progress import Progress, is_falling, levels, noise, progress
 
 LITTLE = 0.15  # a share of the loss that fitting the mean and memorising a little can take off
 # A loss may lie flat for this many steps, until the updates add up to this share of the weights.

@@ -7,7 +7,8 @@ import numpy as np
 
 from gradsight._core.observer import MANUAL
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.history import Curve, History
+
+from .history import Curve, History
 
 # Smaller weights are measured against this, the smallest usual initialisation.
 _LEAST_SCALE = 0.01

@@ -7,9 +7,10 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.tensors import TARGET, Array
-from gradsight._rules.evidence.run.progress import progress
-from gradsight._rules.evidence.run.wiring import Wiring
-from gradsight._rules.registry import CannotJudge, Finding, History, Rule, Severity
+
+from ...registry import CannotJudge, Finding, History, Rule, Severity
+from .progress import progress
+from .wiring import Wiring
 
 # Neurons are judged on the last recorded steps. With fewer, a rarely active one looks dead.
 FEWEST_STEPS, WINDOW = 8, 24

@@ -9,8 +9,9 @@ import numpy as np
 
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array
-from gradsight._rules.evidence.run.history import Curve, History
-from gradsight._rules.evidence.run.motion import layers
+
+from .history import Curve, History
+from .motion import layers
 
 # With fewer losses a trend cannot be told from the noise of batches.
 FEWEST_STEPS = 20

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.motion import grid, layers, over
-from gradsight._rules.registry import CannotJudge, History
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
+
+from ...registry import CannotJudge, History
+from .motion import grid, layers, over
 
 # A sound initialisation keeps the gradient's norm within about tenfold from end to end.
 GROWN, FADED = 30, 200

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradsight._rules.evidence.run.history import History, Series
+from .history import History, Series
 
 # What lies before a zero-initialised layer waits a step for each, and a warm-up may start at 0.
 FEWEST_STEPS = 8

@@ -9,7 +9,8 @@ import numpy as np
 from gradsight._core.facts import TensorFacts
 from gradsight._core.roles import LayerRole
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.run.history import History, Series
+
+from .history import History, Series
 
 _END = re.compile(r":(input|output|target)(?=$|[:#])")
 

@@ -7,14 +7,8 @@ from gradsight._core.errors import listing
 from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.step.routes import (
-    in_order,
-    mention,
-    onward,
-    original,
-    receivers,
-    users,
-)
+
+from .routes import in_order, mention, onward, original, receivers, users
 
 _STRAIGHT_THROUGH = (
     "Use a smooth stand-in, such as softmax for argmax or sigmoid for a threshold, or pass the "

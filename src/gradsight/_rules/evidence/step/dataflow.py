@@ -9,7 +9,8 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.step import routes
+
+from . import routes
 
 
 class WeightedOp(NamedTuple):

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradsight._core.ops import Op, OpGraph
-from gradsight._rules.evidence.step.case import Case
-from gradsight._rules.evidence.step.persistence import trained
-from gradsight._rules.evidence.step.routes import in_order
+
+from .case import Case
+from .persistence import trained
+from .routes import in_order
 
 IF_MEANT = "If that is meant, name the weights in frozen=."
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from gradsight._core.ops import Op
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.step.case import Case
-from gradsight._rules.evidence.step.dataflow import Dataflow, is_batch_norm
+
+from .case import Case
+from .dataflow import Dataflow, is_batch_norm
 
 # A change below this share of a tensor's largest change is rounding, even in float32. A mean over
 # n examples passes on about 1 / sqrt(n) of it.

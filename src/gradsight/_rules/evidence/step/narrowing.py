@@ -7,7 +7,8 @@ from typing import NamedTuple
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.walk import reachable
-from gradsight._rules.evidence.step.differences import Point, Verdict
+
+from .differences import Point, Verdict
 
 
 class Culprit(NamedTuple):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from gradsight._core.facts import Loss
 from gradsight._core.ops import Op
-from gradsight._rules.evidence.step.dataflow import Dataflow
+
+from .dataflow import Dataflow
 
 # A constant up to this size that is added before a logarithm is there to keep it finite.
 EPSILON = 1e-3

@@ -6,7 +6,8 @@ import numpy as np
 
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import Array
-from gradsight._rules.evidence.step.case import Case
+
+from .case import Case
 
 # A warm-up from 0 costs one step and each zero-initialised layer in a row another. Old momentum
 # loses half its speed in seven. Only a suspicion that lasts makes us take so many.

@@ -8,21 +8,22 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.compat import backend_variable
-from gradsight._adapters.tensorflow.distribute import strategy
-from gradsight._adapters.tensorflow.framework import FIT, TAPE
-from gradsight._adapters.tensorflow.ops.eager import step_calls
-from gradsight._adapters.tensorflow.ops.eager.op_graph import TapeGraphBuilder, as_lookup
-from gradsight._adapters.tensorflow.ops.eager.op_log import OpLog
-from gradsight._adapters.tensorflow.ops.eager.undo import Undo
-from gradsight._adapters.tensorflow.tape import compat, install, names
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
-from gradsight._adapters.tensorflow.tape.listener import TapeListener
 from gradsight._capture.patches import Patches
 from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.walk import reachable
+
+from ...distribute import strategy
+from ...framework import FIT, TAPE
+from ...tape import compat, install, names
+from ...tape.hook_set import HOOKS
+from ...tape.listener import TapeListener
+from . import step_calls
+from .op_graph import TapeGraphBuilder, as_lookup
+from .op_log import OpLog
+from .undo import Undo
 
 
 def dry_run(observer: Observer, call: StepCall) -> DryRun | None:

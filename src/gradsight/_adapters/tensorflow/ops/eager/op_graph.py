@@ -7,17 +7,18 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import layers
-from gradsight._adapters.tensorflow.framework import TAPE
-from gradsight._adapters.tensorflow.ops import probe
-from gradsight._adapters.tensorflow.ops.eager.logged import Gradient
-from gradsight._adapters.tensorflow.ops.eager.op_log import OpLog
-from gradsight._adapters.tensorflow.ops.float64.step import of_ops
-from gradsight._adapters.tensorflow.shapes import full_shape
-from gradsight._adapters.tensorflow.tape.names import Names, modules_of
 from gradsight._capture.op_graph import OpGraphBuilder
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.ops import Float64Step, Op, OpGraph, Spec, Weight
 from gradsight._core.roles import Role
+
+from ...framework import TAPE
+from ...shapes import full_shape
+from ...tape.names import Names, modules_of
+from .. import probe
+from ..float64.step import of_ops
+from .logged import Gradient
+from .op_log import OpLog
 
 
 class TapeGraphBuilder(OpGraphBuilder):

@@ -13,19 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._adapters.keras.compat import backend_variable
-from gradsight._adapters.tensorflow.ops.eager import step_calls
-from gradsight._adapters.tensorflow.ops.eager.logged import (
-    CALL,
-    CUSTOM,
-    Gradient,
-    TapePass,
-    came_from_numpy,
-    on_arrays,
-)
-from gradsight._adapters.tensorflow.ops.roles import role_of
-from gradsight._adapters.tensorflow.shapes import full_shape
-from gradsight._adapters.tensorflow.tape import compat, forward, functions, hook_set
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._capture.op_log import Node, Value
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.errors import GradsightError
@@ -34,6 +21,13 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import StepCall
 from gradsight._core.ops import Spec
 from gradsight._core.roles import Role
+
+from ...shapes import full_shape
+from ...tape import compat, forward, functions, hook_set
+from ...tape.hook_set import HOOKS
+from ..roles import role_of
+from . import step_calls
+from .logged import CALL, CUSTOM, Gradient, TapePass, came_from_numpy, on_arrays
 
 _SEEDS = ("seed", "seed2")
 _OWN_ROLES: dict[str, Role] = {CUSTOM: "custom", CALL: "call"}

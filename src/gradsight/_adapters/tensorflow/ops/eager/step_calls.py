@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._adapters.keras import layers
-from gradsight._adapters.tensorflow.tape import functions
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import StepCall
 from gradsight._core.source import live_frames
 from gradsight._core.walk import leaves
+
+from ...tape import functions
 
 
 def prepared(call: StepCall) -> tuple[Callable[[], object], dict[str, Any]]:

@@ -8,9 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
-from gradsight._adapters.tensorflow.tape import compat, functions, hook_set, updates
-from gradsight._adapters.tensorflow.tape.hook_set import HOOKS
 from gradsight._capture.patches import Original, Patches
+
+from ...tape import compat, functions, hook_set, updates
+from ...tape.hook_set import HOOKS
 
 _READERS = (b"ReadVariableOp", b"ResourceGather", b"VarIsInitializedOp", b"DestroyResourceOp")
 _spare_seeds = count(2**40)  # TensorFlow's own lie below 2**31

@@ -8,21 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow import compat
-from gradsight._adapters.tensorflow.ops.float64 import rewrite
-from gradsight._adapters.tensorflow.ops.float64.nodes import (
-    Node,
-    called,
-    in_loops,
-    new_node,
-    node_of,
-    plain,
-)
-from gradsight._adapters.tensorflow.ops.roles import is_write, role_of
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import OpGraph, tensors_of
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
+
+from ... import compat
+from ..roles import is_write, role_of
+from . import rewrite
+from .nodes import Node, called, in_loops, new_node, node_of, plain
 
 _MOST_RUNNERS = 16  # each holds an executor, with its own copy of the constants
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow import compat
 from gradsight._core.walk import reachable
+
+from ... import compat
 
 Node = Any  # a NodeDef
 Recipe = Callable[..., Sequence[Any]]  # from a node's inputs to its outputs, in ordinary ops

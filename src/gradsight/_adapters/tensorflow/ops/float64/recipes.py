@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow import compat
-from gradsight._adapters.tensorflow.ops.float64.nodes import Node, Recipe
+from ... import compat
+from .nodes import Node, Recipe
 
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniform",

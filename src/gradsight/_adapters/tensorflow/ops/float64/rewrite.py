@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow import compat
-from gradsight._adapters.tensorflow.ops.float64 import recipes
-from gradsight._adapters.tensorflow.ops.float64.nodes import Body, Node, called, dtypes
 from gradsight._core.errors import GradsightError
+
+from ... import compat
+from . import recipes
+from .nodes import Body, Node, called, dtypes
 
 
 def _table(*pairs: tuple[Any, Any]) -> dict[int, int]:

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow import compat
-from gradsight._adapters.tensorflow.ops.float64.engine import Blueprint, Engine, explained, needed
-from gradsight._adapters.tensorflow.ops.float64.nodes import Node, new_node, plain
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
+
+from ... import compat
+from .engine import Blueprint, Engine, explained, needed
+from .nodes import Node, new_node, plain
 
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")

@@ -5,29 +5,19 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gradsight._adapters.tensorflow.graph.gradients import Term, edges_of
-from gradsight._adapters.tensorflow.graph.objectives import GraphObjective, find_objectives
-from gradsight._adapters.tensorflow.graph.variables import (
-    RESTRICTING,
-    objects_for,
-    trainable_variables,
-)
-from gradsight._adapters.tensorflow.graph.wiring import (
-    Edge,
-    Results,
-    argument,
-    has_value,
-    is_call,
-    sources,
-)
-from gradsight._adapters.tensorflow.ops.float64.step import of_graph
-from gradsight._adapters.tensorflow.ops.graph.insides import Insides
-from gradsight._adapters.tensorflow.ops.graph.listing import Listing, name_of
-from gradsight._adapters.tensorflow.ops.graph.saved import Saved, pulled_tensors
-from gradsight._adapters.tensorflow.session.fetching import RunAnatomy
 from gradsight._core import ops as neutral
 from gradsight._core.observer import StepCall
 from gradsight._core.tensors import Array
+
+from ...graph.gradients import Term, edges_of
+from ...graph.objectives import GraphObjective, find_objectives
+from ...graph.variables import RESTRICTING, objects_for, trainable_variables
+from ...graph.wiring import Edge, Results, argument, has_value, is_call, sources
+from ...session.fetching import RunAnatomy
+from ..float64.step import of_graph
+from .insides import Insides
+from .listing import Listing, name_of
+from .saved import Saved, pulled_tensors
 
 Terms = tuple[Term, ...]
 

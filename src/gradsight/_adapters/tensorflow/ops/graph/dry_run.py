@@ -8,21 +8,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.objectives import find_objectives
-from gradsight._adapters.tensorflow.graph.train_ops import ops_named_by
-from gradsight._adapters.tensorflow.graph.variables import variables_of
-from gradsight._adapters.tensorflow.graph.wiring import Edge, Op, ancestors
-from gradsight._adapters.tensorflow.ops.graph.saved import Saved, pulled_tensors
-from gradsight._adapters.tensorflow.session import run_hook
-from gradsight._adapters.tensorflow.session.listener import (
-    PRIVATE_SESSIONS,
-    fed_tensors,
-)
 from gradsight._capture.patches import Patches
 from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.observer import Observer, StepCall
+
+from ...graph import compat
+from ...graph.objectives import find_objectives
+from ...graph.train_ops import ops_named_by
+from ...graph.variables import variables_of
+from ...graph.wiring import Edge, Op, ancestors
+from ...session import run_hook
+from ...session.listener import PRIVATE_SESSIONS, fed_tensors
+from .saved import Saved, pulled_tensors
 
 v1 = tf.compat.v1
 Feeds = Mapping[Any, Any]

@@ -4,20 +4,14 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.wiring import (
-    CARRIERS,
-    Op,
-    enclosed,
-    has_value,
-    is_call,
-    origin,
-)
-from gradsight._adapters.tensorflow.ops.graph.dumps import EVERYTHING, Dumped, Dumps, node_key
-from gradsight._adapters.tensorflow.ops.graph.listing import Attributes, Listing, name_of, spec_of
-from gradsight._adapters.tensorflow.ops.roles import role_of
 from gradsight._core import ops as neutral
 from gradsight._core.source import users_frames
+
+from ...graph import compat
+from ...graph.wiring import CARRIERS, Op, enclosed, has_value, is_call, origin
+from ..roles import role_of
+from .dumps import EVERYTHING, Dumped, Dumps, node_key
+from .listing import Attributes, Listing, name_of, spec_of
 
 _OWNER = re.compile(r"[^/]+/(.+?)_grad(?:_\d+)?/")
 _REGROUPED = frozenset({"Add", "AddV2", "Sub", "Mul", "Div", "RealDiv"})

@@ -3,23 +3,18 @@
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.backward import backward_passes, gradient_override
-from gradsight._adapters.tensorflow.graph.variables import Variable
-from gradsight._adapters.tensorflow.graph.wiring import (
-    CARRIERS,
-    VARIABLES,
-    Edge,
-    Op,
-    called_functions,
-)
-from gradsight._adapters.tensorflow.ops import probe
-from gradsight._adapters.tensorflow.ops.roles import role_of
-from gradsight._adapters.tensorflow.shapes import static_shape
 from gradsight._core import ops as neutral
 from gradsight._core.roles import Role
 from gradsight._core.source import users_frames
 from gradsight._core.walk import reachable
+
+from ...graph import compat
+from ...graph.backward import backward_passes, gradient_override
+from ...graph.variables import Variable
+from ...graph.wiring import CARRIERS, VARIABLES, Edge, Op, called_functions
+from ...shapes import static_shape
+from .. import probe
+from ..roles import role_of
 
 _COPIES = CARRIERS | {"NextIteration", "RefNextIteration", "RefExit"}
 

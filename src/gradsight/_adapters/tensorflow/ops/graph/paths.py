@@ -5,20 +5,17 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.framework import SESSION
-from gradsight._adapters.tensorflow.graph.backward import backward_passes
-from gradsight._adapters.tensorflow.graph.variables import (
-    objects_for,
-    trainable_variables,
-    variable_behind,
-)
-from gradsight._adapters.tensorflow.graph.wiring import IDENTITIES, Edge, Op
-from gradsight._adapters.tensorflow.ops.graph.listing import Listing, name_of
-from gradsight._adapters.tensorflow.ops.roles import is_write, role_of
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
 from gradsight._core.ops import OpGraph, Weight
 from gradsight._core.walk import reachable
+
+from ...framework import SESSION
+from ...graph.backward import backward_passes
+from ...graph.variables import objects_for, trainable_variables, variable_behind
+from ...graph.wiring import IDENTITIES, Edge, Op
+from ..roles import is_write, role_of
+from .listing import Listing, name_of
 
 _SLICES = frozenset({"StridedSlice", "Slice", "Unpack", "Split", "SplitV"})
 

@@ -9,18 +9,13 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.tensorflow.graph import compat
-from gradsight._adapters.tensorflow.graph.variables import Variable, variables_of
-from gradsight._adapters.tensorflow.graph.wiring import (
-    Edge,
-    Op,
-    enclosed,
-    is_fetched_as_array,
-    origin,
-)
-from gradsight._adapters.tensorflow.ops.roles import role_of
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.tensors import Array
+
+from ...graph import compat
+from ...graph.variables import Variable, variables_of
+from ...graph.wiring import Edge, Op, enclosed, is_fetched_as_array, origin
+from ..roles import role_of
 
 _UNINITIALISED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
 
