@@ -1,7 +1,9 @@
 """Connects an observer to the adapters."""
 
+import atexit
+from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 from gradsight._adapters import registry
 from gradsight._core.adapter import Adapter, Attachment
@@ -11,11 +13,38 @@ from gradsight._core.observer import Observer
 WHATEVER_TRAINS = object()  # as a target: every model and session that the program goes on to train
 
 
+class Observing(ABC):
+    """An observer's lifetime: until `close`, the end of its block, or the program's exit."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._attachments = Attachments(observer)
+        atexit.register(self.close)
+
+    @abstractmethod
+    def _finish(self, complain: bool) -> None:
+        """Called once, with the hooks gone. `complain` asks for a warning if nothing was seen."""
+
+    def close(self) -> None:
+        """Finish, and undo every hook. It also runs at exit."""
+        self.__exit__(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if not self._attachments.is_closed:
+            atexit.unregister(self.close)
+            try:
+                self._attachments.close()
+            finally:  # a warning may have been raised as an error
+                self._finish(complain=error_type is None)  # an exception explains itself
+
+
 class Attachments:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._attachments: list[Attachment] = []
-        self._closed = False
+        self.is_closed = False
 
     def attach(self, target: Any, optimizer: Any = None) -> None:
         if target is WHATEVER_TRAINS:
@@ -35,7 +64,7 @@ class Attachments:
             self._attachments.append(adapter.attach(self._observer, targets, _listed(optimizer)))
 
     def _attach_to_all(self, adapter: Adapter | None) -> None:
-        if self._closed:
+        if self.is_closed:
             return
         self._report_failures()
         if adapter:
@@ -51,7 +80,7 @@ class Attachments:
             attachment.flush()
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         with ExitStack() as cleanup:  # each is closed even if a warning is raised as an error
             while self._attachments:
                 attachment = self._attachments.pop(0)

@@ -9,7 +9,6 @@ from gradsight._core.adapter import DryRuns
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
-from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._recording.collector import QuietCollector
 from gradsight._rules.evidence.step.case import Case
@@ -33,17 +32,12 @@ class _FirstSteps(QuietCollector):
         super().__init__()
         self.firsts: dict[str, Captured] = {}
         self.made = 0  # the optimizers of the program
-        self._again: Callable[[], StepCall | None] = lambda: None
         self._steps = 0
-
-    def on_ops(self, ops: OpGraph, again: Callable[[], StepCall | None]) -> None:
-        super().on_ops(ops, again)
-        self._again = again
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self._steps += 1
         if snapshot.ops and snapshot.optimizer not in self._done():
-            self.firsts[snapshot.optimizer] = snapshot, self._again()
+            self.firsts[snapshot.optimizer] = snapshot, self.again()
             self.made = sum(each.count_optimizers() for each in registry.offering(DryRuns))
         if len(self._done()) >= max(self.made, 1) or self._steps >= _MOST_STEPS:
             raise _Enough

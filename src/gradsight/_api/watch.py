@@ -1,10 +1,9 @@
 """`gs.watch` and `gs.tap`."""
 
-import atexit
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, SupportsFloat, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 from gradsight._adapters import registry
 from gradsight._core.errors import GradsightError
@@ -14,13 +13,13 @@ from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Every, Schedule
 from gradsight._recording.selection import Selection
 
-from .attachments import WHATEVER_TRAINS, Attachments
+from .attachments import WHATEVER_TRAINS, Observing
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
-class Watcher:
+class Watcher(Observing):
     """A recording in progress. `gs.watch` makes one."""
 
     def __init__(
@@ -31,11 +30,10 @@ class Watcher:
         dir: PathLike | None,
         tensorboard: bool | PathLike,
     ) -> None:
+        super().__init__(recorder)
         self._recorder = recorder
-        self._attachments = Attachments(recorder)
-        self._closed = False
         with ExitStack() as on_failure:
-            on_failure.callback(self._close, complain=False)
+            on_failure.push(self)
             self._attachments.attach(target, optimizer)
             if complaints := recorder.selection.unmatched_elements():
                 raise GradsightError(" ".join(complaints))
@@ -44,7 +42,6 @@ class Watcher:
             run = None if dir is None else _path(dir, "dir")
             recorder.open(run, EventWriter(events) if events else None, registry.launch)
             on_failure.pop_all()
-        atexit.register(self.close)
 
     @property
     def dir(self) -> Path:
@@ -53,7 +50,7 @@ class Watcher:
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """Record a number of your own at the latest step."""
-        if self._closed:
+        if self._attachments.is_closed:
             raise GradsightError("This watch is closed. Log before close(), or inside the block.")
         if not isinstance(name, str) or not name:
             raise GradsightError(f"log() takes a name and then a number, not {name!r} first.")
@@ -69,32 +66,15 @@ class Watcher:
 
     def flush(self) -> None:
         """Return when everything so far is on disk."""
-        if not self._closed:
+        if not self._attachments.is_closed:
             self._attachments.flush()
             self._recorder.flush()
 
-    def close(self) -> None:
-        """Finish the run and undo every hook. It also runs at exit."""
-        self._close(complain=True)
-
-    def _close(self, complain: bool) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        atexit.unregister(self.close)
-        try:
-            self._attachments.close()
-        finally:  # a warning may have been raised as an error
-            self._recorder.close(complain)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._close(complain=error_type is None)  # an exception explains an empty run by itself
+    def _finish(self, complain: bool) -> None:
+        self._recorder.close(complain)
 
     def __repr__(self) -> str:
-        return f"<Watcher '{self.dir}'{', closed' if self._closed else ''}>"
+        return f"<Watcher '{self.dir}'{', closed' if self._attachments.is_closed else ''}>"
 
 
 def watch(

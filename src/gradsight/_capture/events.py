@@ -11,7 +11,7 @@ from itertools import count
 from typing import NamedTuple, SupportsFloat
 
 from gradsight._core.facts import LayerFacts, LossFacts, WeightFacts
-from gradsight._core.observer import Draft, Observer, StepCall
+from gradsight._core.observer import Again, Draft, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import TARGET, Tensor, Values
 
@@ -139,6 +139,6 @@ class Update:
     micro_batches: int = 1
     micro_batch: int = 0
     ops: Callable[[], OpGraph] | None = None
-    again: Callable[[], StepCall | None] = lambda: None  # as `Observer.on_ops` takes it
+    again: Again = lambda: None  # as `Observer.on_ops` takes it
     # Where its numbers are on their way from a device: whether they have arrived.
     is_ready: Callable[[], bool] | None = None

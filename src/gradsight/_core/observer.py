@@ -41,6 +41,9 @@ class StepCall:
         return self.within() if self.within else self.step(*self.args, **self.kwargs)
 
 
+Again = Callable[[], StepCall | None]  # gives a call that takes a step once more, if there is one
+
+
 class Draft(Protocol):
     """Some tensors of a step that is under way, reduced to what the observer keeps of them."""
 
@@ -92,7 +95,7 @@ class Observer(ABC):
         """Whether the ops of a step are wanted with what its loops and branches made."""
         return False
 
-    def on_ops(self, ops: OpGraph, again: Callable[[], StepCall | None]) -> None:  # noqa: B027
+    def on_ops(self, ops: OpGraph, again: Again) -> None:  # noqa: B027
         """Learn the ops of the step that is about to end.
 
         Until it has ended, `again` gives a call that takes it once more, unless it is written

@@ -1,11 +1,11 @@
 """`gs.debug`."""
 
-import atexit
+from contextlib import ExitStack
 from typing import Any, Self
 
 import wrapt
 
-from gradsight._api.attachments import Attachments
+from gradsight._api.attachments import Observing
 from gradsight._core.errors import GradsightError
 from gradsight._recording.allowance import DEFAULT_MEMORY
 
@@ -13,14 +13,16 @@ from .filters import NON_FINITE, Filter
 from .stopper import Stopper
 
 
-class Debugger:
+class Debugger(Observing):
     """Stops training at a prompt until it is closed. `gs.debug` makes one."""
 
     def __init__(self, target: Any, optimizer: Any, memory: float = DEFAULT_MEMORY) -> None:
         self._stopper = Stopper(memory)
-        self._attachments = Attachments(self._stopper)
-        self._attachments.attach(target, optimizer)
-        atexit.register(self.close)
+        super().__init__(self._stopper)
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            self._attachments.attach(target, optimizer)
+            on_failure.pop_all()
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Filter) -> None:
         """Name a test for `run -f` and `lt -f`. It is called with a datum and a NumPy array."""
@@ -29,28 +31,14 @@ class Debugger:
         if filter_name != NON_FINITE:  # tfdbg's users add its own, which ours stands for
             self._stopper.filters[filter_name] = tensor_filter
 
-    def close(self) -> None:
-        """Undo every hook. It also runs at exit."""
-        self._close(complain=True)
-
-    def _close(self, complain: bool) -> None:
-        atexit.unregister(self.close)
-        try:
-            self._attachments.close()
-        finally:
-            self._stopper.close()
+    def _finish(self, complain: bool) -> None:
+        self._stopper.close()
         if complain and not self._stopper.has_stopped:
             self._stopper.warn(
                 "no step",
                 "the debugger saw no training step, so it never stopped. Train while it is open; "
                 "evaluation and prediction are not steps.",
             )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._close(complain=error_type is None)
 
 
 class _DebuggedSession(wrapt.ObjectProxy):

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +10,7 @@ from typing import Any
 from gradsight._api.check_program import check_captured
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
-from gradsight._core.observer import StepCall
-from gradsight._core.ops import OpGraph
+from gradsight._core.observer import Again
 from gradsight._core.snapshot import Snapshot
 from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector
@@ -30,7 +29,6 @@ class Stopper(Collector):
         self._prompt = Prompt()
         self._plan = Resume()
         self._taken = 0  # steps since the last stop
-        self._again: Callable[[], StepCall | None] = lambda: None
         self._interrupt = _Interrupt()
 
     def wants_step(self, step: int) -> bool:
@@ -43,14 +41,10 @@ class Stopper(Collector):
         at_once = max(len(self.optimizers), 1)
         return self._plan.captures and self._plan.times - self._taken <= at_once
 
-    def on_ops(self, ops: OpGraph, again: Callable[[], StepCall | None]) -> None:
-        super().on_ops(ops, again)
-        self._again = again
-
     def on_step(self, optimizer: str, step: int, scalars: Mapping[str, float], draft: Any) -> None:
         super().on_step(optimizer, step, scalars, draft)
         snapshot = self.snapshots.pop() if self.snapshots else None
-        again, self._again = self._again, lambda: None
+        again, self.again = self.again, lambda: None
         self._taken += 1
         snapshot = snapshot if snapshot and snapshot.ops else None
         stop = Stop(optimizer, step, snapshot, self.filters, partial(_check, snapshot, again))
@@ -91,7 +85,7 @@ class Stopper(Collector):
         self._interrupt.release()
 
 
-def _check(snapshot: Snapshot | None, again: Callable[[], StepCall | None]) -> Report:
+def _check(snapshot: Snapshot | None, again: Again) -> Report:
     if snapshot is None:
         raise GradsightError("This step was not captured. Type run to capture the next.")
     if snapshot.unkept or (snapshot.ops and snapshot.ops.summaries):

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.guard import FAILURE
-from gradsight._core.observer import Observer, StepCall
+from gradsight._core.observer import Again, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import STATE_KINDS, Array, Kind, OnDevice, Tensor, joined_batches
@@ -73,6 +73,7 @@ class Collector(Observer):
         self._memory = require_bytes(memory)
         self._allowance = Allowance(memory)
         self.snapshots: list[Snapshot] = []
+        self.again: Again = lambda: None  # for the latest step with ops
         self._wants_ops = ops
         self._ops: OpGraph | None = None
         self._facts: dict[str, dict[str, Any]] = {}
@@ -92,8 +93,8 @@ class Collector(Observer):
     def describe(self, name: str, **facts: Any) -> None:
         self._facts.setdefault(name, {}).update(facts)
 
-    def on_ops(self, ops: OpGraph, again: Callable[[], StepCall | None]) -> None:
-        self._ops = ops
+    def on_ops(self, ops: OpGraph, again: Again) -> None:
+        self._ops, self.again = ops, again
 
     def on_step(
         self, optimizer: str, step: int, scalars: Mapping[str, float], draft: WholeDraft | None

@@ -9,7 +9,8 @@ import pyarrow as pa
 from . import rollups, sizes
 from .layout import Chunk
 from .parquet import Wanted
-from .reader import NO_END, Reader
+from .ranks import NO_END
+from .reader import Reader
 from .rows import STEP
 
 

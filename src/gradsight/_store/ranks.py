@@ -12,8 +12,9 @@ from gradsight._core.tensors import WEIGHT_KINDS, Array
 from . import pooling
 from .description import Description
 from .rows import KEYS, SCALAR, SCHEMA, STEP
+from .shaping import group_starts
 
-_NO_END = 2**62
+NO_END = 2**62
 _IS_LOSS = (pc.field("kind") == SCALAR) & (pc.field("name") == "loss")
 
 
@@ -92,7 +93,7 @@ def in_whole_steps(streams: Sequence[Iterator[pa.Table]]) -> Iterator[pa.Table]:
         # A rank's latest step is not over: a scalar logged late may be in its next file.
         earlier = ends
         ends = {
-            name: min((steps.get(name, 0) for steps in reached.values()), default=_NO_END)
+            name: min((steps.get(name, 0) for steps in reached.values()), default=NO_END)
             for name in ends
         }
         if ends != earlier:
@@ -109,8 +110,7 @@ def _grouped(
 ) -> tuple[pa.Table, Array, Array]:
     """The rows sorted, and the start and the size of each run of equal keys."""
     table = table.sort_by([(key, "ascending") for key in (*keys, then)])
-    changes = [pc.not_equal(table[key][1:], table[key][:-1]).to_numpy() for key in keys]
-    starts = np.flatnonzero(np.append(True, np.any(changes, axis=0)))
+    starts = group_starts(table, keys)
     return table, starts, np.diff(starts, append=table.num_rows)
 
 

@@ -16,11 +16,10 @@ from . import layout, parquet, pooling, rollups, salvage
 from .description import Description
 from .layout import Chunk, Source
 from .parquet import Wanted
-from .ranks import Ranks, in_whole_steps
+from .ranks import NO_END, Ranks, in_whole_steps
 from .rows import KEYS, SCHEMA, is_ours
 
 BATCH_BYTES = 128 * 2**20  # beyond which `batches` reads a file in several passes
-NO_END = 2**62
 _WITHOUT_ROWS = (
     "The rest of the run is read. Restore the file from a copy, or delete it to silence this."
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gradsight._core.tensors import KINDS
+from gradsight._core.tensors import KINDS, Array
 
 
 def in_step_order(table: pa.Table, *then: pa.ChunkedArray) -> pa.Table:
@@ -18,6 +18,12 @@ def in_forward_order(table: pa.Table, names: Sequence[str]) -> pa.Table:
     """By step, and within a step as in `names`."""
     name_order = pc.index_in(table["name"], pa.array(names, pa.string()))
     return in_step_order(table, name_order, pc.index_in(table["kind"], pa.array(KINDS)))
+
+
+def group_starts(table: pa.Table, keys: Sequence[str]) -> Array:
+    """Where each stretch of rows with equal keys starts."""
+    changes = [pc.not_equal(table[key][1:], table[key][:-1]).to_numpy() for key in keys]
+    return np.flatnonzero(np.append(True, np.any(changes, axis=0)))
 
 
 def long(table: pa.Table, keys: Sequence[str], position: str, lists: Mapping[str, str]) -> pa.Table:

@@ -1,7 +1,7 @@
 """The names that the user knows for layers and weights."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gradsight._adapters.vocabulary import weight_purpose
@@ -25,7 +25,7 @@ class Names(NameTree):
 
     def members(self, layer: Any) -> Iterator[Member]:
         """Sublayers come first, since an attribute may hold one of their variables as well."""
-        yield from (Member(label, child) for label, child in self._children(layer))
+        yield from (Member(label, child) for label, child in self.children(layer))
         for label, variable in self._variables(layer):
             if (weight := self._weight(variable)) is not None:
                 yield Member(label, weight, is_weight=True)
@@ -67,9 +67,17 @@ class Names(NameTree):
         new = list({id(model): model for model in models if self.of(model) is None}.values())
         if new and weights and not self.roots:
             new += [model for model in self._sighted if not any(model is other for other in new)]
-        inside = {id(part) for model in new for part in descendants(model, self._children)}
+        inside = {id(part) for model in new for part in self.descendants(model)}
         self._adopt([model for model in new if id(model) not in inside])
         self._adopt([weight for weight in weights if self.of(weight) is None])
+
+    def descendants(self, module: Any) -> list[Any]:
+        found, waiting = {id(module): module}, [module]
+        while waiting:
+            new = {id(x): x for _, x in self.children(waiting.pop()) if id(x) not in found}
+            found |= new
+            waiting += new.values()
+        return list(found.values())[1:]
 
     def _adopt(self, targets: Sequence[Any]) -> None:
         models = [t for t in targets if not self._is_variable(t)]
@@ -84,7 +92,7 @@ class Names(NameTree):
 
     def _has_weights(self, model: Any) -> bool:
         is_unbuilt = layers.is_model(model) and not model.built
-        return is_unbuilt or any(map(self._variables, [model, *descendants(model, self._children)]))
+        return is_unbuilt or any(map(self._variables, [model, *self.descendants(model)]))
 
     # A backend with modules and variables of its own overrides the rest.
 
@@ -95,29 +103,11 @@ class Names(NameTree):
         """The object by which a variable is asked for."""
         return variable
 
-    def _children(self, module: Any) -> list[tuple[str, Any]]:
-        return named_sublayers(module)
+    def children(self, module: Any) -> list[tuple[str, Any]]:
+        return [(child.name, child) for child in sublayers(module)]
 
     def _variables(self, module: Any) -> list[tuple[str, Any]]:
-        return named_weights(module)
-
-
-def named_sublayers(layer: Any) -> list[tuple[str, Any]]:
-    return [(child.name, child) for child in sublayers(layer)]
-
-
-def named_weights(layer: Any) -> list[tuple[str, Any]]:
-    return [(short_name(weight), weight) for weight in weights_of(layer)]
-
-
-def descendants(module: Any, children: Callable[[Any], list[tuple[str, Any]]]) -> list[Any]:
-    found, waiting = {id(module): module}, [module]
-    while waiting:
-        for _, child in children(waiting.pop()):
-            if id(child) not in found:
-                found[id(child)] = child
-                waiting.append(child)
-    return list(found.values())[1:]
+        return [(short_name(weight), weight) for weight in weights_of(module)]
 
 
 def short_name(variable: Any) -> str:

@@ -32,6 +32,12 @@ def runner(
     return run
 
 
+def stop_optimizing(config: Any) -> Any:
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config
+
+
 def is_tracing_for_xla() -> bool:
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     return graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)

@@ -174,25 +174,20 @@ def _in_layers(history: History, wiring: Wiring) -> Verdicts:
         ]
         for second in (*following, history.layer(name).then):
             if (function, second) in _TWICE:
-                yield (
-                    name,
-                    Verdict(
-                        f"The {function} of {name!r} goes through a {second} again. Scores from 0 "
-                        "to 1 can never give a confident answer.",
-                        f"Remove the first {function}. A loss on logits applies its own.",
-                    ),
+                message = (
+                    f"The {function} of {name!r} goes through a {second} again. Scores from 0 to 1 "
+                    "can never give a confident answer."
                 )
+                fix = f"Remove the first {function}. A loss on logits applies its own."
+                yield name, Verdict(message, fix)
         rows, units = shape if len(shape := history.shape(name)) == 2 else (1, 1)
         is_last = end_of(name) == OUTPUT and function == "softmax"
         if is_last and 1 < rows != units and abs(values.mean[0] * rows - 1) < CLOSE:
-            yield (
-                name,
-                Verdict(
-                    f"The softmax adds up to 1 over the {rows} examples of a batch, and not over "
-                    f"the {units} classes.",
-                    "Take it along the last axis.",
-                ),
+            message = (
+                f"The softmax adds up to 1 over the {rows} examples of a batch, and not over the "
+                f"{units} classes."
             )
+            yield name, Verdict(message, "Take it along the last axis.")
 
 
 def _is_lone_logit(history: History, name: str) -> bool:

@@ -81,9 +81,8 @@ def _is_suited(given: Spread, output: Spread, function: str | None = None) -> bo
     if given.rms <= 1:
         return function in (None, "linear", "relu") and size > _SUITED[0]
     if function in _SLOPE:
-        return (1 - size**2 if function == "tanh" else 4 * (output.mean - size**2)) > _SLOPE[
-            function
-        ]
+        slope = 1 - size**2 if function == "tanh" else 4 * (output.mean - size**2)
+        return slope > _SLOPE[function]
     if function == "softmax":
         return size**2 < 0.8 * output.mean  # equal where every answer is certain
     return size < _SUITED[1] / (math.sqrt(2) if function == "relu" else 1)

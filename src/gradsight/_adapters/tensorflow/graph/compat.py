@@ -1,12 +1,11 @@
 """Every private TensorFlow name that this adapter uses."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.variable_pb2 import VariableDef
-from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.client.session import BaseSession, _FetchMapper
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
@@ -58,12 +57,6 @@ def options_buffer(options: Any) -> Iterator[Any]:
 
 def session_config(session: Any) -> Any:
     return getattr(session, "_config", None)
-
-
-def run_with_any_feed(session: Any, ops: Sequence[Any], feeds: Mapping[Any, Any]) -> None:
-    """`run` refuses to feed a constant whose value Python has looked at."""
-    options = CallableOptions(feed=[edge.name for edge in feeds], target=[op.name for op in ops])
-    session._make_callable_from_options(options)(*feeds.values())
 
 
 def variable_object(handle: Any, reader: Any, initializer: Any) -> Any:

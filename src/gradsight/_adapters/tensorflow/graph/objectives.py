@@ -65,11 +65,13 @@ class GraphObjective:
         return list(dict.fromkeys(edge for backward in self.passes for edge in backward.forward))
 
     @property
+    def differentiated(self) -> list[Edge]:
+        return [candidates[0] for backward in self.passes for candidates in backward.losses]
+
+    @property
     def losses(self) -> list[Edge]:
         """The tensors whose elements add up to what is minimised; nearly always just one."""
-        if self.scaling:
-            return [self.scaling[0]]
-        return [candidates[0] for backward in self.passes for candidates in backward.losses]
+        return [self.scaling[0]] if self.scaling else self.differentiated
 
     @property
     def alternatives(self) -> list[Edge]:
@@ -95,7 +97,7 @@ class GraphObjective:
     @cached_property
     def scaling(self) -> tuple[Edge, Edge] | None:
         """The loss and its scale, if it is multiplied by one that the gradients are divided by."""
-        found = [candidates[0] for backward in self.passes for candidates in backward.losses]
+        found = self.differentiated
         if len(found) != 1 or found[0].op.type != "Mul":
             return None
         gradient = self.weight_gradient(self.variables[0]) or ()

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ..ops.roles import RULE, is_write
 from . import compat
-from .wiring import VARIABLES, Edge, Op, called_functions, is_call, origin
+from .wiring import VARIABLES, Edge, Op, called_functions, is_call, origin, skipped_inputs
 
 _KEYS = tf.compat.v1.GraphKeys
 # What `restrict` adds is known by name, which survives export and import.
@@ -118,7 +118,7 @@ def writes(ops: Iterable[Op]) -> Iterator[Write]:
 
 def _written_arguments(graph: tf.Graph, call: Any) -> Iterator[tuple[int, str]]:
     """The inputs of a functional op that its functions write, and the types of the writers."""
-    skipped = int(call.op.endswith(("If", "Case")))  # the condition is not passed on
+    skipped = skipped_inputs(call.op)
     for name in called_functions(call):
         function = compat.function_definition(graph, name)
         positions = {arg.name: i + skipped for i, arg in enumerate(function.signature.input_arg)}

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradsight._core.source import Stack, users_frames
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
 
@@ -78,6 +79,20 @@ def called_functions(node: Any) -> Iterator[str]:
     """The bodies and branches of a functional op, given its NodeDef."""
     for value in node.attr.values():
         yield from (function.name for function in (value.func, *value.list.func) if function.name)
+
+
+def skipped_inputs(op_type: str) -> int:
+    """A branching op does not pass its condition on to its functions."""
+    return int(op_type.endswith(("If", "Case")))
+
+
+def is_seeded(node: Any) -> bool:
+    """Whether a NodeDef is of a random op whose every copy draws the same numbers."""
+    return any(node.attr[seed].i for seed in ("seed", "seed2") if seed in node.attr)
+
+
+def stack_of(op: Op) -> Stack:
+    return users_frames((frame.filename, frame.lineno, frame.name) for frame in op.traceback or ())
 
 
 def is_call(op: Op) -> bool:

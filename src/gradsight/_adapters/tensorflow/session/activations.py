@@ -1,7 +1,7 @@
 """Which of a graph's tensors are activations, and what they are called."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,7 +30,7 @@ _LOSSES = {
     "SparseSoftmaxCrossEntropyWithLogits": "sparse_categorical_crossentropy",
     "SoftmaxCrossEntropyWithLogits": "categorical_crossentropy",
 }
-_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike", "OnesLike"})
+_WITH_KERNEL = ("product", "convolution", "lookup")
 _KEEP_LAYOUT = frozenset(
     {*_FUNCTIONS, "Identity", "Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Maximum", "Minimum"}
     | {"Cast", "ConcatV2", "Pad", "SelectV2", "Square", "Neg", "Erf"}
@@ -46,7 +46,9 @@ class Activations:
         for edge in objective.forward:
             for source in edge.op.inputs:
                 self._onward[source].append(edge)
-        between = self._downstream([variable.handle for variable in objective.variables])
+        self._handles = handles = {variable.handle for variable in objective.variables}
+        self._layers = {e for e in objective.forward if handles & set(map(origin, e.op.inputs))}
+        between = self._downstream(handles)
         if objective.scaling:
             between -= set(self._onward[objective.scaling[0]])
         graph = objective.variables[0].op.graph
@@ -82,10 +84,8 @@ class Activations:
 
         for edge, name in recorded.items():
             function, axis = _FUNCTIONS.get(origin(edge).op.type), self.feature_axis(edge)
-            yield (
-                name,
-                LayerFacts(edge.op.type, role_named(edge.op.type, edge.name), True, function),
-            )
+            role = role_named(edge.op.type, edge.name)
+            yield name, LayerFacts(edge.op.type, role, True, function)
             sources = reachable(edge.op.inputs, unnamed_inputs)
             inputs = tuple(recorded[source] for source in sources if source in recorded)
             yield name, TensorFacts(inputs, axis, 0 if axis == 1 or edge.shape.rank == 2 else None)
@@ -99,11 +99,7 @@ class Activations:
         for variable in self._objective.variables:
             near = reachable([variable.handle], lambda e: () if e in recorded else self._onward[e])
             user = min(filter(order.__contains__, near), key=order.__getitem__, default=None)
-            is_kernel = user is not None and role_of(user.op.type) in (
-                "product",
-                "convolution",
-                "lookup",
-            )
+            is_kernel = user is not None and role_of(user.op.type) in _WITH_KERNEL
             purpose = weight_purpose(variable.name)
             yield variable.name, WeightFacts(recorded.get(user), purpose, -1 if is_kernel else None)
 
@@ -117,15 +113,13 @@ class Activations:
     def _left_out(self) -> Iterator[tuple[str, WeightFacts]]:
         """The weights that are restricted, and those behind the loss that nothing trains."""
         objective = self._objective
-        yield from (
-            (variable.name, WeightFacts(restricted=True)) for variable in objective.restricted
-        )
-        graph, handles = objective.variables[0].op.graph, {v.handle for v in objective.variables}
+        for variable in objective.restricted:
+            yield variable.name, WeightFacts(restricted=True)
+        graph, handles = objective.variables[0].op.graph, self._handles
         used = (v for v in trainable_variables(graph) if v.handle in self._onward)
         if not (unheld := [v for v in used if v.handle not in handles]):
             return
         elsewhere = {v for each in find_objectives(graph.get_operations()) for v in each.variables}
-        layers = {e for e in objective.forward if any(origin(i) in handles for i in e.op.inputs)}
 
         def carried(edge: Edge) -> list[Edge]:
             is_open = role_of(edge.op.type) not in ("stop", "step", "shape")
@@ -135,25 +129,21 @@ class Activations:
         for variable in (v for v in unheld if v not in elsewhere):
             if variable.handle in reached:
                 yield variable.name, WeightFacts(held=False)
-            elif not layers.isdisjoint(self._downstream([variable.handle])):  # no target network
+            elif not self._layers.isdisjoint(self._downstream([variable.handle])):
+                # Trained layers build on it, so it is no target network.
                 yield variable.name, WeightFacts(held=False, cut_off=True)
 
-    def _downstream(self, edges: list[Edge]) -> set[Edge]:
+    def _downstream(self, edges: Iterable[Edge]) -> set[Edge]:
         """The tensors that depend on the values of these, and not only on their shapes."""
-        return set(
-            reachable(edges, lambda e: (o for o in self._onward[e] if o.op.type not in _SHAPES))
-        )
+        return set(reachable(edges, lambda edge: filter(_has_values, self._onward[edge])))
 
     def _ends(self, fed: Container[Edge]) -> dict[Edge, str]:
         """The one fed batch that goes on to meet weights, and the one that does not."""
-        handles = {variable.handle for variable in self._objective.variables}
-        forward = self._objective.forward
-        layers = {e for e in forward if any(origin(i) in handles for i in e.op.inputs)}
         roles = defaultdict(list)
-        for edge in forward:
+        for edge in self._objective.forward:
             numeric = edge.dtype.is_floating or edge.dtype.is_integer
             if edge in fed and "Placeholder" in edge.op.type and numeric and edge.shape.rank:
-                meets_weights = not layers.isdisjoint(self._downstream([edge]))
+                meets_weights = not self._layers.isdisjoint(self._downstream([edge]))
                 roles[INPUT if meets_weights else TARGET].append(edge)
         if INPUT not in roles:
             return {}
@@ -167,6 +157,10 @@ class Activations:
             return any(source in self._channels_first for source in op.inputs)
         users = [e.op for e in self._onward[edge] if e.op.inputs[0] is edge]
         return any(_is_channels_first_layer(layer) for layer in (op, *users))
+
+
+def _has_values(edge: Edge) -> bool:
+    return role_of(edge.op.type) != "shape"
 
 
 def _is_channels_first_layer(op: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import tensorflow as tf
 
@@ -17,6 +18,7 @@ from ..graph.wiring import (
     called_functions,
     enclosed,
     is_call,
+    is_seeded,
     origin,
     prerequisites,
 )
@@ -76,7 +78,11 @@ class RunAnatomy:
             or (edge.op not in hidden and self._is_quiet(edge.op, self._harmless))
         }
 
-    def leaves_idle_loop(self, edge: Edge) -> bool:
+    def usable(self, edges: Iterable[Edge]) -> set[Edge]:
+        """The same for tensors of a backward pass."""
+        return {edge for edge in self.fetchable(edges) if not self._leaves_idle_loop(edge)}
+
+    def _leaves_idle_loop(self, edge: Edge) -> bool:
         """Whether the tensor comes out of a v1 loop by an exit that the run does not use.
 
         In a backward loop such an exit may never get a value, and fetching it fails the whole run.
@@ -120,21 +126,17 @@ class RunAnatomy:
 
         Each set of fetches gets its own copy of such an op, which starts the sequence again.
         """
-        for op in filter(is_call, self._executed):
+        graph = self.roots[0].graph
 
-            def nodes(name: str, op: Op = op) -> Sequence[Op]:
-                return list(compat.function_definition(op.graph, name).node_def)
+        def nodes(function: str) -> Sequence[Any]:
+            return compat.function_definition(graph, function).node_def
 
-            functions = reachable(
-                called_functions(op.node_def),
-                lambda name: [inner for node in nodes(name) for inner in called_functions(node)],
-            )
-            seeds = (
-                n.attr.get(key) for f in functions for n in nodes(f) for key in ("seed", "seed2")
-            )
-            if any(seed and seed.i for seed in seeds):
-                return True
-        return False
+        def callees(callers: Iterable[Any]) -> list[str]:
+            return [name for node in callers for name in called_functions(node)]
+
+        outermost = callees(op.node_def for op in self._executed if is_call(op))
+        functions = reachable(outermost, lambda name: callees(nodes(name)))
+        return any(is_seeded(node) for name in functions for node in nodes(name))
 
     def _is_quiet(self, op: Op, known: dict[Op, bool]) -> bool:
         """Whether the op and its ancestors, back to the `known` ones, are free of effects."""

@@ -163,8 +163,7 @@ class StepPlan:
         ]
 
     def _usable(self, gradients: Mapping[str, Gradient]) -> dict[str, tuple[Term, ...]]:
-        fetchable = self.run.fetchable(e for g in gradients.values() for e in edges_of(g or ()))
-        fetchable = {edge for edge in fetchable if not self.run.leaves_idle_loop(edge)}
+        fetchable = self.run.usable(edges_of(*filter(None, gradients.values())))
         usable = {}
         for name, gradient in gradients.items():
             if gradient is not None and fetchable.issuperset(edges_of(gradient)):

@@ -38,7 +38,8 @@ class TapeAdapter(Adapter, Taps, DryRuns, Restricts):
             observer.announce(listener.names.shapes())
         attachment = HOOKS.attach(listener, install.install)
         models = filter(names.is_module, targets)
-        install.follow_modules(type(each) for model in models for each in names.modules_of(model))
+        modules = (each for x in models for each in (x, *listener.names.descendants(x)))
+        install.follow_modules(map(type, modules))
         if not targets:
             for keras in ("keras", "tf_keras"):  # either may finish loading after TensorFlow does
                 wrapt.register_post_import_hook(

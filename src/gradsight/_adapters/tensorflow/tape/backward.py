@@ -46,7 +46,7 @@ def _gradient(
     if log is None or this_thread.unseen:
         return original(tape, target, sources, output_gradients, unconnected_gradients)
 
-    note, extras = None, []
+    note, extras, found = None, [], []
     with HOOKS.guard("preparing a backward pass"):
         note = _note_for(tape, log, target, sources)
         full = note is not None and functions.needs_tensors(note)
@@ -61,10 +61,7 @@ def _gradient(
         if extras:
             given, found = original(tape, target, [sources, extras], output_gradients)
         else:
-            given, found = (
-                original(tape, target, sources, output_gradients, unconnected_gradients),
-                [],
-            )
+            given = original(tape, target, sources, output_gradients, unconnected_gradients)
     if compat.is_fresh(tape):
         del forward.logs[tape]
 
@@ -74,13 +71,8 @@ def _gradient(
             step_output = StepOutput(note, _scalars(log, target, output_gradients))
             gradients = _of_weights(note, sources, given)
             if full:
-                _fill(
-                    step_output,
-                    note,
-                    log,
-                    gradients,
-                    dict(zip(map(id, extras), found, strict=True)),
-                )
+                by_id = dict(zip(map(id, extras), found, strict=True))
+                _fill(step_output, note, log, gradients, by_id)
             functions.send(step_output)
     if extras and tf.UnconnectedGradients(unconnected_gradients) is tf.UnconnectedGradients.ZERO:
         # Asked of the tape, zeros would also stand in for the gradients that it cannot reach.
@@ -168,13 +160,9 @@ def _fill(
             return Output(part, put(call.inputs[part]))
         output = Output(part, put(value := call.outputs[part]), gradient_of(value))
         # Logits belong to the head, and only where the loss has read them in place of its output.
-        logits, is_layer = keras_compat.logits_of(value), not layers.is_model(call.subject)
-        if (
-            output.gradient is None
-            and id(logits) in found
-            and is_layer
-            and call.subject is not TARGET
-        ):
+        logits = keras_compat.logits_of(value)
+        is_layer = not (call.subject is TARGET or layers.is_model(call.subject))
+        if output.gradient is None and id(logits) in found and is_layer:
             gradient = gradient_of(logits)
             output.logits = None if gradient is None else Output(part, put(logits), gradient)
         return output

@@ -16,6 +16,7 @@ import tensorflow as tf
 from gradsight._capture.patches import Original, Patches
 
 from ..distribute import replicas
+from ..graph.wiring import is_seeded
 from . import compat, hook_set
 from .hook_set import HOOKS
 from .step_outputs import Note, StepOutput
@@ -92,12 +93,7 @@ def send(step_output: StepOutput) -> None:
 
 def draws_from_seeded_kernels(concrete: Any) -> bool:
     """Whether a second copy of the function would replay its random numbers from the start."""
-    return any(
-        node.attr[seed].i
-        for node in compat.nodes(concrete)
-        for seed in ("seed", "seed2")
-        if seed in node.attr
-    )
+    return any(map(is_seeded, compat.nodes(concrete)))
 
 
 def run_as_python(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:

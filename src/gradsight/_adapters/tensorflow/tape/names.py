@@ -12,6 +12,8 @@ from gradsight._adapters.keras.names import short_name
 
 from . import compat
 
+_UNNAMED = re.compile(r"[Vv]ariable(_\d+)?")
+
 
 class Names(names.Names):
     """Knows tf.Modules too, and each weight by its tf.Variable."""
@@ -28,11 +30,19 @@ class Names(names.Names):
     def _weight(self, variable: Any) -> Any | None:
         return backend_variable(variable) if is_variable(variable) else None
 
-    def _children(self, module: Any) -> list[tuple[str, Any]]:
-        return _children(module)
+    def children(self, module: Any) -> list[tuple[str, Any]]:
+        if layers.is_a(module, "Layer"):
+            return super().children(module)
+        held = (pair for pair in _attributes(vars(module), "") if is_module(pair[1]))
+        return [(path if _is_default_name(child) else child.name, child) for path, child in held]
 
     def _variables(self, module: Any) -> list[tuple[str, Any]]:
-        return _variables(module)
+        if layers.is_a(module, "Layer"):
+            return super()._variables(module)
+        held = (pair for pair in _attributes(vars(module), "") if is_variable(pair[1]))
+        return [
+            (path if _UNNAMED.fullmatch(short_name(x)) else short_name(x), x) for path, x in held
+        ]
 
 
 def is_variable(thing: Any) -> bool:
@@ -41,30 +51,6 @@ def is_variable(thing: Any) -> bool:
 
 def is_module(thing: Any) -> bool:
     return isinstance(thing, tf.Module) or layers.is_a(thing, "Layer")
-
-
-def modules_of(model: Any) -> list[Any]:
-    return [model, *names.descendants(model, _children)]
-
-
-def _children(module: Any) -> list[tuple[str, Any]]:
-    if layers.is_a(module, "Layer"):
-        return names.named_sublayers(module)
-    return [
-        (path if _is_default_name(child) else child.name, child)
-        for path, child in _attributes(vars(module), "")
-        if is_module(child)
-    ]
-
-
-def _variables(module: Any) -> list[tuple[str, Any]]:
-    if layers.is_a(module, "Layer"):
-        return names.named_weights(module)
-    return [
-        (path if re.fullmatch(r"[Vv]ariable(_\d+)?", name := short_name(value)) else name, value)
-        for path, value in _attributes(vars(module), "")
-        if is_variable(value)
-    ]
 
 
 def _attributes(holder: Any, path: str) -> Iterator[tuple[str, Any]]:

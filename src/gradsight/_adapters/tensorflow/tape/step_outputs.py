@@ -82,9 +82,7 @@ class StepOutput:
     note: Note
     scalars: dict[str, Any] = field(default_factory=dict)
     tensors: list[Any] = field(default_factory=list)  # empty on a step that nobody records
-    others: list["StepOutput"] = field(
-        default_factory=list
-    )  # the same from the other local replicas
+    others: list["StepOutput"] = field(default_factory=list)  # from the other local replicas
     _places: dict[int, int] = field(default_factory=dict)
 
     def put(self, value: Any) -> Place:

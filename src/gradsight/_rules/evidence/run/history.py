@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gradsight._core.facts import Facts, LayerFacts, WeightFacts
 from gradsight._core.tensors import KINDS, WEIGHT_KINDS, Array
@@ -16,6 +15,7 @@ from gradsight._store import rollups
 from gradsight._store.description import Description
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STATISTICS, STEP
+from gradsight._store.shaping import group_starts
 
 # A long run is read at its start, at its end, and in short stretches between. Stretches and not
 # single steps, so that most small files are left unopened. Of a large one its rollup is read.
@@ -158,7 +158,4 @@ def _by_name(table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
 
 def _runs(table: pa.Table, *keys: str) -> Iterator[tuple[int, int]]:
     """Where each stretch of rows with equal keys starts and ends."""
-    if table.num_rows:
-        changes = [pc.not_equal(table[key][1:], table[key][:-1]).to_numpy() for key in keys]
-        bounds = [0, *(np.flatnonzero(np.any(changes, axis=0)) + 1).tolist(), table.num_rows]
-        yield from pairwise(bounds)
+    return pairwise([*group_starts(table, keys).tolist(), len(table)] if len(table) else [])

@@ -9,12 +9,13 @@ from gradsight._core.ops import Float64Step, OpGraph
 from gradsight._core.snapshot import Snapshot
 
 
-class Case:
+class Case(ExitStack):
     """One optimizer's step, with its ops. Use it in a `with` block."""
 
     def __init__(
         self, first: Snapshot, frozen: Set[str], take_next: Callable[[], Snapshot | None]
     ) -> None:
+        super().__init__()
         assert first.ops
         self.first = first
         self.ops: OpGraph = first.ops.outline or first.ops
@@ -22,7 +23,6 @@ class Case:
         self.frozen = frozen  # weights that the user means not to train
         self.unchecked: list[str] = []
         self._steps, self._take_next = [first], take_next
-        self._cleanup = ExitStack()
 
     def step(self, later: int) -> Snapshot | None:
         """The step that many after the first, on the same arguments, with its ops too.
@@ -36,14 +36,8 @@ class Case:
     @cached_property
     def float64(self) -> Float64Step:
         """Of the first step. If this raises a GradsightError, the rule is listed as unchecked."""
-        return self._cleanup.enter_context(self.ops.in_float64(self.ops))
+        return self.enter_context(self.ops.in_float64(self.ops))
 
     def skip(self, code: str, reason: str) -> None:
         """Say what a rule could not check, and why."""
         self.unchecked.append(f"{code}: {reason}")
-
-    def __enter__(self) -> "Case":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()

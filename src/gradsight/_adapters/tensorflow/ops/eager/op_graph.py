@@ -14,7 +14,7 @@ from gradsight._core.roles import Role
 
 from ...framework import TAPE
 from ...shapes import full_shape
-from ...tape.names import Names, modules_of
+from ...tape.names import Names
 from .. import probe
 from ..float64.step import of_ops
 from .logged import Gradient
@@ -120,7 +120,12 @@ class TapeGraphBuilder(OpGraphBuilder):
         called = list({id(model): model for model in outermost}.values())
         self._names.discover(called)
         roots = list(self._names.roots)
-        inner = (part for root in roots for part in modules_of(root)[1:] if layers.is_model(part))
+        inner = (
+            part
+            for root in roots
+            for part in self._names.descendants(root)
+            if layers.is_model(part)
+        )
         for model in (*called, *inner, *roots):
             is_lone = layers.is_a(model, "Layer") and not layers.is_model(model)
             yield model, None if is_lone else self._names.of(model) or model.name

@@ -96,7 +96,8 @@ class Engine:
             self._setters = {n: self._setter(n) for n in blueprint.variables if n in inside}
         self._held: dict[str, Array] = {}  # the variables that are known to be as they began
         self._runners: dict[tuple[tuple[str, ...], ...], Callable[..., list[Any]]] = {}
-        self._session = tf.compat.v1.Session(graph=self._graph, config=_unoptimized())
+        config = compat.stop_optimizing(tf.compat.v1.ConfigProto(device_count={"GPU": 0}))
+        self._session = tf.compat.v1.Session(graph=self._graph, config=config)
 
     def evaluate(self, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
         variables = self._blueprint.variables
@@ -180,10 +181,3 @@ def _stops(types: set[str]) -> bool:
 def _wide(value: Any) -> Array:
     array = np.asarray(value)
     return array.astype(np.float64, copy=False) if "float" in array.dtype.name else array
-
-
-def _unoptimized() -> Any:
-    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-    return config

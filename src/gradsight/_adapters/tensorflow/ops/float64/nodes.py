@@ -1,6 +1,6 @@
 """Reads and edits the nodes of a GraphDef, or of one of its functions."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +8,7 @@ import tensorflow as tf
 from gradsight._core.walk import reachable
 
 from ... import compat
+from ...graph.wiring import called_functions
 
 Node = Any  # a NodeDef
 Recipe = Callable[..., Sequence[Any]]  # from a node's inputs to its outputs, in ordinary ops
@@ -38,18 +39,12 @@ def dtypes(node: Node, formals: Iterable[Any]) -> list[int]:
     return found
 
 
-def functions_of(node: Node) -> Iterator[str]:
-    """The names that may be those of functions that it calls. An op's type can be one."""
-    yield node.op
-    for value in node.attr.values():
-        yield from filter(None, (each.name for each in (value.func, *value.list.func)))
-
-
 def called(nodes: Iterable[Node], library: dict[str, Any]) -> list[Any]:
     """The functions that these nodes call, at any depth."""
 
     def callees(callers: Iterable[Node]) -> list[str]:
-        return [name for node in callers for name in functions_of(node) if name in library]
+        named = (name for node in callers for name in (node.op, *called_functions(node)))
+        return [name for name in named if name in library]  # an op's type can be a function
 
     names = reachable(callees(nodes), lambda name: callees(library[name].node_def))
     return [library[name] for name in names]

@@ -31,11 +31,11 @@ def widen(graph: Any) -> tuple[Body, list[str]]:
     """Rewrite in place. Gives the graph's body, and its nodes that still round to float32."""
     library = {function.signature.name: function for function in graph.library.function}
     coarse_functions = {name for name, function in library.items() if _widen_function(function)}
-    callers = [
-        node.name
-        for node in (graph.node if coarse_functions else ())
-        if any(each.signature.name in coarse_functions for each in called([node], library))
-    ]
+
+    def is_coarse(node: Node) -> bool:
+        return any(each.signature.name in coarse_functions for each in called([node], library))
+
+    callers = [node.name for node in graph.node if coarse_functions and is_coarse(node)]
     body = Body(graph.node, is_function=False)
     return body, _widen_nodes(graph.node, body) + callers
 

@@ -12,10 +12,10 @@ from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
 
 from ... import compat
+from ...graph.wiring import VARIABLES
 from .engine import Blueprint, Engine, explained, needed
 from .nodes import Node, new_node, plain
 
-_VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
@@ -30,7 +30,7 @@ def of_graph(graph: tf.Graph, variables: Mapping[str, Array], ops: OpGraph) -> E
         )
         trained = ops.downstream(ops.weights)
         for op in ops.ops.values():
-            if _comes_from_outside(op, trained):
+            if _is_outside(op) or (op.type in _CALLBACKS and trained.isdisjoint(op.inputs)):
                 _pin_in_graph(blueprint, op, ops)
         for node in definition.node:
             node.input[:] = [blueprint.tensors.get(plain(each), each) for each in node.input]
@@ -43,9 +43,7 @@ def of_ops(ops: OpGraph) -> Engine:
         return Engine(_Transcript(ops).blueprint, ops)
 
 
-def _comes_from_outside(op: Op, trained: set[str]) -> bool:
-    if op.type in _CALLBACKS:
-        return trained.isdisjoint(op.inputs)
+def _is_outside(op: Op) -> bool:
     return op.role in ("input", "random") or op.type.startswith("LookupTable")
 
 
@@ -53,7 +51,7 @@ def _pin_in_graph(blueprint: Blueprint, op: Op, ops: OpGraph) -> None:
     known = [tensor for tensor in op.outputs if tensor in ops.values]
     for tensor in known:
         blueprint.pin(tensor, ops.values[tensor], ops.specs[tensor].dtype)
-    if known and len(known) == len(op.outputs) and op.type not in _VARIABLES:
+    if known and len(known) == len(op.outputs) and op.type not in VARIABLES:
         blueprint.nodes[op.name] = new_node(op.name, "NoOp")  # for those that wait for it
 
 
@@ -79,8 +77,7 @@ class _Transcript:
             return False
         if self._ops.specs[tensor].dtype in ("resource", "variant"):
             return False
-        is_outside = op.role in ("input", "random") or op.type.startswith("LookupTable")
-        return is_outside or tensor not in self._varying
+        return _is_outside(op) or tensor not in self._varying
 
     def _sources(self, tensor: str) -> Sequence[str]:
         return () if self._is_constant(tensor) else self._ops.producers[tensor].inputs

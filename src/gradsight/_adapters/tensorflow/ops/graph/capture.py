@@ -32,7 +32,7 @@ class OpCapture:
         everyone = find_objectives(graph.get_operations())
         others = (other for other in everyone if other.identity.isdisjoint(objective.identity))
         self._held_elsewhere = {variable for other in others for variable in other.variables}
-        losses = [found[0] for backward in objective.passes for found in backward.losses]
+        losses = objective.differentiated
         # With grad_ys, no tensors add up to what was differentiated.
         self._losses = [] if any(backward.is_weighted for backward in objective.passes) else losses
         self._gradients = self._find_gradients()
@@ -81,14 +81,12 @@ class OpCapture:
         return StepCall(list(self._run.roots), kwargs={"feed_dict": feeds, "session": start})
 
     def _find_gradients(self) -> dict[Edge, Terms]:
-        objective, run = self._objective, self._run
+        objective = self._objective
         found = {edge: objective.gradient(edge) for edge in objective.forward}
         if objective.passes:
             found |= {v.handle: objective.weight_gradient(v) for v in objective.variables}
         known = {edge: terms for edge, terms in found.items() if terms}
-        usable = {
-            e for e in run.fetchable(edges_of(*known.values())) if not run.leaves_idle_loop(e)
-        }
+        usable = self._run.usable(edges_of(*known.values()))
         return {edge: terms for edge, terms in known.items() if usable.issuperset(edges_of(terms))}
 
     def _trustworthy(self, edges: list[Edge]) -> list[Edge]:

@@ -13,6 +13,7 @@ from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.observer import Observer, StepCall
 
+from ...compat import stop_optimizing
 from ...graph import compat
 from ...graph.objectives import find_objectives
 from ...graph.train_ops import ops_named_by
@@ -146,8 +147,7 @@ def _private_session(graph: tf.Graph, like: Any, as_written: bool = False) -> cl
         config.CopyFrom(like)
     config.allow_soft_placement = True  # the graph may name devices of a cluster
     if as_written:  # nothing in a loop is fetched, so nothing there is safe from being fused
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+        stop_optimizing(config)
     session = v1.Session(graph=graph, config=config)
     PRIVATE_SESSIONS.add(session)
     return closing(session)

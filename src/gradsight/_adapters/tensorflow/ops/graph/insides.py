@@ -5,10 +5,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gradsight._core import ops as neutral
-from gradsight._core.source import users_frames
 
 from ...graph import compat
-from ...graph.wiring import CARRIERS, Op, enclosed, has_value, is_call, origin
+from ...graph.wiring import (
+    CARRIERS,
+    Op,
+    enclosed,
+    has_value,
+    is_call,
+    origin,
+    skipped_inputs,
+    stack_of,
+)
 from ..roles import role_of
 from .dumps import EVERYTHING, Dumped, Dumps, node_key
 from .listing import Attributes, Listing, name_of, spec_of
@@ -88,7 +96,7 @@ class Insides:
     def _open(self, call: Op, node: str, outer: neutral.Op) -> None:
         """List the ops of a call's functions."""
         is_loop = call.type.endswith("While")
-        given = outer.inputs[int(call.type.endswith(("If", "Case"))) :]
+        given = outer.inputs[skipped_inputs(call.type) :]
         for part, function, nodes in compat.functions_of(call, self._graph):
             names = {op.name: self._name(outer, part, op) for op in function.get_operations()}
             tensors = {
@@ -106,14 +114,13 @@ class Insides:
                 if op.name not in nodes and op.name not in carried:
                     continue
                 owner = found[1] if (found := _OWNER.match(op.name)) else ""
-                frames = users_frames((f.filename, f.lineno, f.name) for f in op.traceback or ())
                 inner = neutral.Op(
                     names[op.name],
                     op.type,
                     "copy" if op.name in carried else role_of(op.type),
                     inputs=carried.get(op.name) or [tensors[edge.name] for edge in op.inputs],
                     outputs=[tensors[edge.name] for edge in op.outputs],
-                    stack=frames or outer.stack,
+                    stack=stack_of(op) or outer.stack,
                     is_backward=outer.is_backward,
                     differentiates=self._names.get((outer.differentiates, part, owner)),
                     attributes=Attributes(op),

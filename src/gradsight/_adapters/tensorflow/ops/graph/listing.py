@@ -5,13 +5,20 @@ from typing import Any
 
 from gradsight._core import ops as neutral
 from gradsight._core.roles import Role
-from gradsight._core.source import users_frames
 from gradsight._core.walk import reachable
 
 from ...graph import compat
 from ...graph.backward import backward_passes, gradient_override
 from ...graph.variables import Variable
-from ...graph.wiring import CARRIERS, VARIABLES, Edge, Op, called_functions
+from ...graph.wiring import (
+    CARRIERS,
+    VARIABLES,
+    Edge,
+    Op,
+    called_functions,
+    skipped_inputs,
+    stack_of,
+)
 from ...shapes import static_shape
 from .. import probe
 from ..roles import role_of
@@ -91,7 +98,7 @@ class Listing:
             self._role(op),
             inputs=[name_of(edge) for edge in op.inputs if runs],
             outputs=[name_of(edge) for edge in op.outputs],
-            stack=users_frames((f.filename, f.lineno, f.name) for f in op.traceback or ()),
+            stack=stack_of(op),
             # The gradients within a penalty are part of what the loss is computed from.
             is_backward=differentiating and op not in self._forward,
             differentiates=owner.name if owner and owner in self._computed else None,
@@ -113,7 +120,7 @@ def _inputs_behind(call: Op, outputs: Iterable[int]) -> set[int]:
     """The inputs of a functional op to which its functions carry the gradient of these outputs."""
     is_loop = call.type.endswith("While")
     names = [call.get_attr("body").name] if is_loop else called_functions(call.node_def)
-    skipped = int(call.type.endswith(("If", "Case")))  # the condition is not passed on
+    skipped = skipped_inputs(call.type)
     functions = [compat.function_graph(call.graph, name) for name in names]
     listings = [(f, Listing(f.get_operations(), f.outputs, (), ())) for f in functions]
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.tensors import Array
 
+from ...compat import runner
 from ...graph import compat
 from ...graph.variables import Variable, variables_of
 from ...graph.wiring import Edge, Op, enclosed, is_fetched_as_array, origin
@@ -22,7 +23,7 @@ _UNINITIALISED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
 
 @dataclass(frozen=True)
 class Saved:
-    """Stands in for a session as the start of a rehearsal, and outlives it."""
+    """Stands in for a session as the start of a dry run, and outlives it."""
 
     graph: tf.Graph
     config: Any
@@ -57,8 +58,9 @@ class Saved:
             sharers[initializer.inputs[1]].append((initializer, self.variables[variable.name]))
         # Variables that start from one tensor have to take turns.
         while turn := {start: waiting.pop() for start, waiting in sharers.items() if waiting}:
-            feeds = {start: np.array(value) for start, (_, value) in turn.items()}
-            compat.run_with_any_feed(session, [op for op, _ in turn.values()], feeds)
+            # `Session.run` refuses to feed a constant whose value Python has looked at.
+            run = runner(session, [x.name for x in turn], [], [op.name for op, _ in turn.values()])
+            run(*(np.array(value) for _, value in turn.values()))
 
 
 def pulled_tensors(ops: Iterable[Op], fed: Container[Edge]) -> list[Edge]:
