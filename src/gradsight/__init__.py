@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 from gradsight._core.errors import GradsightError, GradsightWarning
 
 if TYPE_CHECKING:
-    from gradsight._api.diagnose import diagnose
     from gradsight._api.gradients import gradients, why_none
-    from gradsight._api.load import load
     from gradsight._api.restrict import restrict
+    from gradsight._api.runs import diagnose, load
     from gradsight._api.steps import check, objective, objectives, snapshot
     from gradsight._api.watch import Watcher, tap, watch
     from gradsight._core.findings import Finding, Report
@@ -42,9 +41,8 @@ __all__ = [
 
 # Each name is imported on first use: numba and pandas take a second that `--help` should not.
 _HOMES = {
-    "_api.diagnose": ["diagnose"],
     "_api.gradients": ["gradients", "why_none"],
-    "_api.load": ["load"],
+    "_api.runs": ["diagnose", "load"],
     "_api.restrict": ["restrict"],
     "_api.steps": ["check", "objective", "objectives", "snapshot"],
     "_api.watch": ["Watcher", "tap", "watch"],

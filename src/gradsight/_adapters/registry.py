@@ -11,7 +11,6 @@ import wrapt
 from gradsight._core.adapter import Adapter, Ranks, Taps
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
-
 from . import launchers
 
 P = TypeVar("P")

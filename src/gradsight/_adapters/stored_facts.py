@@ -5,7 +5,6 @@ from typing import Any
 
 from gradsight._core.facts import Facts
 from gradsight._core.framework import Framework
-
 from . import vocabulary
 from .keras.framework import KERAS
 from .tensorflow.framework import SESSION, TAPE

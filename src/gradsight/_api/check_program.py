@@ -13,7 +13,6 @@ from gradsight._core.snapshot import Snapshot
 from gradsight._recording.collector import QuietCollector
 from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.judge_step import judge_all
-
 from .attachments import WHATEVER_TRAINS, Attachments
 from .steps import Steps, note_other_optimizers
 

@@ -12,7 +12,6 @@ from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Every, Schedule
 from gradsight._recording.selection import Selection
-
 from .attachments import WHATEVER_TRAINS, Observing
 
 T = TypeVar("T")

@@ -12,7 +12,6 @@ from gradsight._core.facts import AnyFacts, TensorFacts, stored_form
 from gradsight._core.framework import Framework
 from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import OUTPUT, Change, Kind, Tensor, Values, divided, split, total
-
 from .events import BackwardPass, LayerCall, NamedWeight, Update, WeightUpdate, numbered
 from .step_counter import StepCounter
 

@@ -11,7 +11,6 @@ from gradsight._core.framework import Framework
 from gradsight._core.guard import Guard, as_users_code
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import Array
-
 from .assembler import StepAssembler
 from .patches import Patches
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.patterns import unique
-
 from .events import NamedWeight
 
 

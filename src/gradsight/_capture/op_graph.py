@@ -13,7 +13,6 @@ from gradsight._core.ops import Float64Step, Op, OpGraph, Term
 from gradsight._core.roles import Role
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
-
 from .names import NameTree
 from .op_log import Node, Value, producers
 

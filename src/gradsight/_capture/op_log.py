@@ -8,7 +8,6 @@ from gradsight._core.ops import Spec
 from gradsight._core.roles import Role
 from gradsight._core.source import Frame, Stack, call_site, stack_now
 from gradsight._core.tensors import Array
-
 from .events import next_turn
 
 

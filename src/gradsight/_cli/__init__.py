@@ -7,7 +7,6 @@ import click
 
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._export.text import printable
-
 from .check import check
 from .debug import debug
 from .diagnose import diagnose

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from gradsight._core.errors import GradsightError
-
 from .script import run_script, script_command
 from .verdict import conclude, ignore_option, json_option
 

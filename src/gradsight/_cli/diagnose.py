@@ -16,6 +16,6 @@ def diagnose(dir: Path, as_json: bool, ignore: tuple[str, ...]) -> None:
 
     Exits 0 if no finding is an error, 1 if one is, and 2 if the run cannot be read.
     """
-    from gradsight._api import diagnose
+    from gradsight._api import runs
 
-    conclude(diagnose.diagnose(dir, ignore=ignore), as_json)
+    conclude(runs.diagnose(dir, ignore=ignore), as_json)

@@ -8,7 +8,6 @@ import wrapt
 from gradsight._api.attachments import Observing
 from gradsight._core.errors import GradsightError
 from gradsight._recording.allowance import DEFAULT_MEMORY
-
 from .filters import NON_FINITE, Filter
 from .stopper import Stopper
 

@@ -16,7 +16,6 @@ from gradsight._core.findings import Finding, Report
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._export.text import finding_lines, printable
-
 from .stop import Stop
 
 _NEVER_WRAPS = 100_000  # columns

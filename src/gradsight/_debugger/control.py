@@ -5,7 +5,6 @@ import math
 import click
 
 from gradsight._core.errors import GradsightError, listing
-
 from .commands import View, command
 from .filters import Filter
 from .stop import Resume

@@ -13,7 +13,6 @@ from gradsight._rules.codes.no_gradient import where_it_vanishes
 from gradsight._rules.evidence.step.breaks import why_no_gradient
 from gradsight._rules.evidence.step.routes import mention
 from gradsight._stats.neurons import Neurons
-
 from .commands import View, coloured, columns, command
 from .tensors import figure, printing_options, show_tensor
 from .values import Found, own_gradient, split_index, value_of

@@ -5,7 +5,6 @@ import linecache
 from rich.text import Text
 
 from gradsight._core.errors import listing
-
 from .commands import View, coloured
 from .listing import entries, filtered, table
 from .tensors import figure

@@ -9,7 +9,6 @@ import numpy as np
 from rich.text import Text
 
 from gradsight._core.errors import GradsightError
-
 from .commands import View, columns, command, regex
 from .control import named_filter
 from .filters import NON_FINITE, Datum

@@ -14,7 +14,6 @@ from prompt_toolkit.document import Document
 from rich.text import Text
 
 from gradsight._core.errors import GradsightError, nearest
-
 from . import control, gradients, listing, sources, structure, tensors  # noqa: F401
 from .commands import View, command, commands
 from .heading import show_heading

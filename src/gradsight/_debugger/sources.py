@@ -11,7 +11,6 @@ from rich.text import Text
 from gradsight._core.errors import GradsightError, listing, nearest
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.source import Frame
-
 from .commands import View, command, regex
 
 

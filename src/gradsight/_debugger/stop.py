@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from gradsight._core.findings import Finding, Report
 from gradsight._core.snapshot import Snapshot
-
 from .filters import Filter
 
 

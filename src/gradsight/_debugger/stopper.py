@@ -15,7 +15,6 @@ from gradsight._core.snapshot import Snapshot
 from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector
 from gradsight._rules.codes.non_finite import first_non_finite
-
 from .filters import NON_FINITE, Filter, has_inf_or_nan, passing
 from .prompt import Prompt
 from .stop import Resume, Stop

@@ -7,7 +7,6 @@ import click
 from rich.text import Text
 
 from gradsight._core.ops import Op, OpGraph
-
 from .commands import View, command
 from .sources import quoted
 

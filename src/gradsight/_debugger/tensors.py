@@ -12,7 +12,6 @@ from rich.text import Text
 
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.tensors import KINDS, Kind
-
 from .commands import View, columns, command
 from .values import Found, split_index, value_of
 

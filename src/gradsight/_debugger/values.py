@@ -10,7 +10,6 @@ from gradsight._core.patterns import ElementPattern
 from gradsight._core.tensors import KINDS, Array, Kind, widened
 from gradsight._stats.moments import Moments
 from gradsight._stats.summary import Summary
-
 from .commands import View
 
 GRADIENT_OF: dict[Kind, Kind] = {

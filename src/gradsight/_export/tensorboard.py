@@ -20,7 +20,6 @@ from gradsight._stats.histogram import Histogram
 from gradsight._stats.profile import Profile
 from gradsight._store.reader import Reader
 from gradsight._store.rows import HISTOGRAM, KEYS, PROFILE, SCALAR, STATISTICS, STEP
-
 from .time_plot import plot
 
 try:

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.text import Text
 
 from gradsight._stats.profile import Profile
-
 from . import time_plot
 from .layer_table import TREND_STEPS, Layer, LayerTable, Recurrent, Section
 from .text import printable

@@ -12,7 +12,6 @@ from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import STATE_KINDS, Array, Kind, OnDevice, Tensor, joined_batches
 from gradsight._stats.summary import Summary, summarize
 from gradsight._stats.tallies import summarize_later
-
 from .allowance import Allowance, require_bytes
 
 Key = tuple[str, str]  # a name and a kind

@@ -22,7 +22,6 @@ from gradsight._stats.cosines import PARTNERS, cosine
 from gradsight._stats.summary import Summary, summarize
 from gradsight._stats.tallies import summarize_later
 from gradsight._store.rows import Record
-
 from .selection import Selection
 
 

@@ -14,7 +14,6 @@ from gradsight._core.tensors import WEIGHT_KINDS
 from gradsight._export.tensorboard import EventWriter
 from gradsight._store.description import Description
 from gradsight._store.rows import Entry, Record
-
 from .draft import RecordDraft
 from .folder import default_folder, remove_if_unused
 from .schedule import Schedule, is_whole

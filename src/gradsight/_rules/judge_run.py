@@ -7,7 +7,6 @@ from typing import Any
 from gradsight._core.facts import Facts
 from gradsight._core.findings import SEVERITIES, Finding, Report
 from gradsight._store.reader import Reader
-
 from .evidence.run.history import History
 from .evidence.run.progress import FEWEST_STEPS
 from .registry import RULES, in_order

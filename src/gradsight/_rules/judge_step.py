@@ -4,7 +4,6 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 
 from gradsight._core.findings import Finding, Report
-
 from .evidence.step.case import Case
 from .registry import RULES, Form, in_order
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from gradsight._core.errors import GradsightError, nearest
 from gradsight._core.findings import Finding, Severity
-
 from .evidence.run.history import History
 from .evidence.step.case import Case
 

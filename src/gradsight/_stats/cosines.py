@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from gradsight._core.tensors import Array
-
 from .compiling import compiled
 from .summary import Summary
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array
-
 from .compiling import compiled
 from .moments import Moments
 

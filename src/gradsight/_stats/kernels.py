@@ -13,7 +13,6 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from gradsight._core.tensors import Array
-
 from .compiling import compiled
 
 kernel = compiled(fastmath={"reassoc", "contract", "nsz"})

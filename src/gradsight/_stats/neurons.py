@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array, Sparse
-
 from .moments import power_of_two
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array
-
 from . import kernels
 
 

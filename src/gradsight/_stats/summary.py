@@ -15,7 +15,6 @@ from gradsight._core.tensors import (
     dense,
     widened,
 )
-
 from . import kernels
 from .histogram import SAMPLE, Histogram, sample_of
 from .moments import Moments

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS, Array, OnDevice, Tallies, Tensor
-
 from .histogram import SAMPLE, Histogram
 from .moments import NAN, Moments, power_of_two
 from .neurons import Neurons

@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsight._core.launch import Launch
-
 from . import layout
 from .description import Description
 from .layout import Source

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS
-
 from .description import Description
 
 

@@ -12,7 +12,6 @@ from gradsight._core.tensors import Array
 from gradsight._stats.histogram import Histogram
 from gradsight._stats.neurons import Neurons
 from gradsight._stats.profile import Profile
-
 from .rows import HISTOGRAM, NEURONS, PROFILE, SCHEMA, STATISTICS
 
 

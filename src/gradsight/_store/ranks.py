@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradsight._core.tensors import WEIGHT_KINDS, Array
-
 from . import pooling
 from .description import Description
 from .rows import KEYS, SCALAR, SCHEMA, STEP

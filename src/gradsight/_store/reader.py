@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.errors import GradsightError, GradsightWarning, listing
-
 from . import layout, parquet, pooling, rollups, salvage
 from .description import Description
 from .layout import Chunk, Source

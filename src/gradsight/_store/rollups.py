@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.tensors import KINDS
-
 from . import layout, parquet, sizes
 from .layout import Chunk
 from .parquet import Wanted

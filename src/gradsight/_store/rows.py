@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 
 from gradsight._core.tensors import Array
 from gradsight._stats.summary import Summary
-
 from . import parquet
 from .layout import Chunk
 

@@ -21,7 +21,6 @@ from gradsight._core.tensors import (
     require_kind,
 )
 from gradsight._stats.histogram import Histogram
-
 from . import layout
 from .reader import Reader
 from .rows import HISTOGRAM, NEURON_VALUES, PROFILE, PROFILE_VALUES, SCALAR, STATISTICS, STEP

@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsight._core.tensors import KINDS
-
 from . import layout, parquet
 from .description import Description
 from .layout import Source

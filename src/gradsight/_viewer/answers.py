@@ -14,7 +14,6 @@ from gradsight._store import layout
 from gradsight._store.layers import layers, whole
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STEP
-
 from .layer import Layers
 from .overview import METRICS, overview
 from .points import Answer, Detail

@@ -7,7 +7,6 @@ from typing import Any
 from gradsight._store.layers import Members, layers
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STEP
-
 from .answers import Answers
 from .points import EVERY_STEP, Answer, Detail, as_json
 

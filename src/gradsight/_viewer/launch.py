@@ -13,7 +13,6 @@ import uvicorn
 from gradsight._core.errors import GradsightError
 from gradsight._store.layout import MARKER
 from gradsight._store.reader import Reader
-
 from .answers import Answers
 from .points import EVERY_STEP, Detail
 from .server import application

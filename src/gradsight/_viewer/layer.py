@@ -14,7 +14,6 @@ from gradsight._stats.histogram import Histogram
 from gradsight._store.layers import Members
 from gradsight._store.reader import Reader
 from gradsight._store.rows import HISTOGRAM, NEURON_VALUES, PROFILE, STATISTICS
-
 from .points import Answer, Detail, curve, evenly, listed, outline, sample
 
 DEAD_STEPS = 8  # a neuron is dead if it was silent at this many last recorded steps

@@ -8,7 +8,6 @@ from gradsight._store.layers import Members, fact, layers
 from gradsight._store.overview import extremes
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR
-
 from .points import Answer, Detail, curve, listed
 
 METRICS = ["activation_grad", "weight_grad", "update_ratio"]

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from gradsight._store.reader import Reader
-
 from . import STATIC
 from .embedded import embedded
 from .points import as_json

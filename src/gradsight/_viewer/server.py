@@ -16,7 +16,6 @@ from starlette.routing import Route
 
 from gradsight._core.errors import GradsightError
 from gradsight._export.text import printable
-
 from . import STATIC
 from .answers import Answers, NotFound
 from .points import EVERY_STEP, Detail, as_json

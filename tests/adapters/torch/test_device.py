@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import gradsight as gs
 from gradsight._adapters.torch.tensors import device, reduction, transfer
 from gradsight._adapters.torch.tensors.device import Dense, Scattered
-from gradsight._core import backlog
+from gradsight._core import observer
 from gradsight._core.tensors import Change, Tensor, dense
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Schedule
@@ -233,7 +233,7 @@ def stream(monkeypatch):
 def loop(monkeypatch, tmp_path):
     """A watched model with a sparse gradient, whose steps 0 and 5 are recorded."""
     monkeypatch.setattr(device, "CPU_IS_HOST", False)
-    monkeypatch.setattr(backlog, "PATIENCE", math.inf)
+    monkeypatch.setattr(observer, "PATIENCE", math.inf)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 2))
     optimizer, losses, reported = torch.optim.SGD(model.parameters(), 0.1), [], []
@@ -281,8 +281,8 @@ def test_without_streams_losses_wait_on_the_device_until_one_is_overdue(
     monkeypatch, transfers, loop
 ):
     now = [0.0]
-    monkeypatch.setattr(backlog, "PATIENCE", 1.0)
-    monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(observer, "PATIENCE", 1.0)
+    monkeypatch.setattr(observer, "time", SimpleNamespace(monotonic=lambda: now[0]))
     for now[0] in (0, 0.1, 0.5, 0.9):
         loop.step()
     assert (loop.reported, len(transfers)) == ([0], 1)

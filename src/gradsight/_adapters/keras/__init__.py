@@ -1,7 +1,7 @@
 """Keras 3 and tf_keras, on any backend.
 
 These modules serve every backend. Read `calls`, which turns layers' calls into events, and
-`listener`, which does so for an optimizer's updates. `names`, `layers` and `recurrent` say what a
+`listener`, which does so for an optimizer's updates. `names` and `layers` say what a
 layer or a weight is, and `compat` and `optimizers` have the private names.
 
 `backends` is the adapter for `fit` on JAX and on torch. On TensorFlow, `fit` is one more tape loop.

@@ -20,7 +20,6 @@ from gradsight._capture.names import parts_of
 from gradsight._core.facts import LossFacts
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Values
-
 from . import compat, layers
 from .names import Names
 

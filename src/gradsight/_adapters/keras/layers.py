@@ -1,11 +1,11 @@
 """What can be told of a layer or a loss by looking at it."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradsight._adapters import vocabulary
 from gradsight._capture.events import Axes
 from gradsight._core.facts import LayerFacts, LossFacts
-
 from . import compat
 
 _ACTIVATIONS = {
@@ -71,3 +71,35 @@ def unit_axis(layer: Any) -> int | None:
 def loss_facts(loss: Any) -> LossFacts:
     name = getattr(getattr(loss, "fn", None), "__name__", type(loss).__name__)
     return vocabulary.loss_facts(name, compat.takes_logits(loss))
+
+
+_LSTM_GATES = ("input", "forget", "cell", "output")
+_GATES = {
+    "LSTMCell": _LSTM_GATES,
+    "ConvLSTMCell": _LSTM_GATES,
+    "GRUCell": ("update", "reset", "candidate"),
+}
+
+
+def gates(cell: Any, weight: str) -> tuple[str, ...]:
+    """The gates that lie side by side on the last axis of one of a cell's weights."""
+    return _gates(cell) if weight in ("kernel", "recurrent_kernel", "bias") else ()
+
+
+def state_names(
+    cell: Any, name: str, count: Callable[[Any], int], name_of: Callable[[Any], str | None]
+) -> Iterator[str]:
+    """A name for each flattened state: `lstm` and `lstm:c`, or those of each stacked cell."""
+    if is_a(cell, "StackedRNNCells"):
+        for inner in cell.cells:
+            yield from state_names(inner, name_of(inner) or name, count, name_of)
+    elif _gates(cell) == _LSTM_GATES:
+        yield from (name, f"{name}:c")
+    else:
+        yield from (name, *(f"{name}:{place}" for place in range(1, count(cell.state_size))))
+
+
+def _gates(cell: Any) -> tuple[str, ...]:
+    # A user's own class may bear one of these names, and have its gates in another order.
+    own = (c for c in type(cell).__mro__ if c.__module__.startswith(("keras.", "tf_keras.")))
+    return next((_GATES[c.__name__] for c in own if c.__name__ in _GATES), ())

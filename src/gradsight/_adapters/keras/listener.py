@@ -8,7 +8,6 @@ import numpy as np
 from gradsight._capture.events import NamedWeight, Update
 from gradsight._capture.hook_set import Listener
 from gradsight._core.framework import Framework
-
 from .compat import inner_optimizer, optimizer_name
 from .names import Names
 

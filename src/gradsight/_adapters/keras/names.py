@@ -11,8 +11,7 @@ from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import INPUT, OUTPUT
-
-from . import layers, recurrent
+from . import layers
 from .compat import sublayers, weights_of
 
 
@@ -32,7 +31,7 @@ class Names(NameTree):
 
     def describe_weight(self, layer: Any, label: str, name: str, owner: str) -> NamedWeight:
         facts = WeightFacts(owner, weight_purpose(label), layers.unit_axis(layer))
-        return NamedWeight(name, facts, recurrent.gates(layer, label))
+        return NamedWeight(name, facts, layers.gates(layer, label))
 
     def is_opaque(self, layer: Any) -> bool:
         return layers.is_opaque(layer)

@@ -7,7 +7,6 @@ import torch
 
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Ranks, Restricts, Taps
 from gradsight._core.observer import Observer
-
 from .ops import dry_run
 from .record import forward, names
 from .record.install import install

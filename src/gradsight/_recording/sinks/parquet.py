@@ -19,7 +19,6 @@ from gradsight._store import attempts, layout, merging, rows
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.rows import Entry
-
 from .sink import Sink
 
 

@@ -4,7 +4,6 @@ from gradsight._export.tensorboard import EventWriter
 from gradsight._store import rows
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.rows import Entry
-
 from .sink import Sink
 
 

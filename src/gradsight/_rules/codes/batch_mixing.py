@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradsight._core.ops import Op
-
 from ..evidence.step.dataflow import Dataflow
 from ..evidence.step.halves import Trial
 from ..evidence.step.pairings import pairings

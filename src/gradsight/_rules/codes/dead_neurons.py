@@ -3,7 +3,6 @@
 import numpy as np
 
 from gradsight._core.tensors import Array
-
 from ..evidence.run import neurons
 from ..evidence.run.history import Series
 from ..evidence.run.wiring import Wiring, by_neuron

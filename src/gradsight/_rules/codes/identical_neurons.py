@@ -5,11 +5,9 @@ import numpy as np
 from gradsight._core.errors import listing
 from gradsight._core.facts import WeightFacts
 from gradsight._core.snapshot import Snapshot
-
 from ..evidence.run.progress import progress
-from ..evidence.run.weights import series_of
-from ..evidence.run.wiring import Wiring, by_neuron, is_kernel
-from ..evidence.step.persistence import lasting, span, trained
+from ..evidence.run.wiring import Wiring, by_neuron
+from ..evidence.step.case import span
 from ..evidence.step.routes import users
 from ..registry import CannotJudge, Case, Findings, History, Rule
 
@@ -33,7 +31,7 @@ _LONG = 48
 def in_step(case: Case) -> Findings:
     kernels = [
         name
-        for name in trained(case)
+        for name in case.trained()
         if case.first[name, "weight"].ndim > 1
         and not case.ops.weights[name].is_restricted
         and any(op.role in _MIXING for op in users(case.ops, name, ("copy", "move")))
@@ -45,7 +43,7 @@ def in_step(case: Case) -> Findings:
             _all_have_twins(step, name, each) for each in ((0, -1) if axis is None else [axis])
         )
 
-    names, steps = lasting(case, kernels, is_symmetric)
+    names, steps = case.lasting(kernels, is_symmetric)
     if names:
         yield RULE.finding(
             "error",
@@ -72,7 +70,7 @@ def _all_have_twins(step: Snapshot, name: str, axis: int) -> bool:
 
 @RULE.on_run(50)
 def in_run(history: History) -> Findings:
-    kernels = [name for name in history.names("weight") if is_kernel(history, name)]
+    kernels = [name for name in history.names("weight") if history.is_kernel(name)]
     constant = [name for name in kernels if _starts_constant(history, name)]
     if not constant:
         return
@@ -102,7 +100,7 @@ def in_run(history: History) -> Findings:
         evidence = "Every other kernel is constant too, so all neurons of a layer learn the same."
     else:
         return
-    weight, went = series_of(history, first, "weight"), progress(history)
+    weight, went = history[first, "weight"], progress(history)
     yield RULE.finding(
         "warning" if went.trains_well else "error",
         first,

@@ -11,7 +11,6 @@ from gradsight._core.errors import listing
 from gradsight._core.framework import Wording
 from gradsight._core.tensors import INPUT, OUTPUT
 from gradsight._core.walk import reachable
-
 from ..evidence.run.progress import progress
 from ..evidence.run.wiring import Wiring, end_of
 from ..evidence.step.dataflow import Dataflow, is_batch_norm, place

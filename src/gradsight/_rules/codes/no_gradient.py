@@ -10,22 +10,20 @@ from gradsight._core.errors import listing
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
-
+from ..evidence.run.history import STEPS_TO_WAKE
 from ..evidence.run.neurons import starts_dead
-from ..evidence.run.weights import FEWEST_STEPS, is_fed, is_steady, series_of, trained_in_full
-from ..evidence.run.wiring import Wiring, is_kernel
+from ..evidence.run.wiring import Wiring
 from ..evidence.step.breaks import Break, find_break
-from ..evidence.step.expected import (
-    IF_MEANT,
-    custom_gradient_after,
-    expected_to_train,
-    mirror_the_trained,
-    not_excused,
-    shapes_of,
-)
+from ..evidence.step.case import IF_MEANT, is_zero, span
 from ..evidence.step.loss_terms import split_loss
-from ..evidence.step.persistence import is_zero, lasting, span, trained
-from ..evidence.step.routes import in_order, mention, original, receivers, users
+from ..evidence.step.routes import (
+    custom_gradient_after,
+    in_order,
+    mention,
+    original,
+    receivers,
+    users,
+)
 from ..registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
@@ -60,7 +58,7 @@ def missing_gradients(case: Case) -> Findings:
     losses = terms.data if terms.data and terms.penalties else ops.losses
     by_any, by_data = receivers(ops, ops.losses), receivers(ops, losses)
     behind: dict[Break, list[str]] = defaultdict(list)
-    for name in expected_to_train(case):
+    for name in case.expected_to_train():
         has_one = (name, "weight_grad") in case.first
         if name in by_data or not ops.losses:
             if ops.weights[name].is_held and not (has_one or ops.weights[name].applied):
@@ -82,9 +80,9 @@ def missing_gradients(case: Case) -> Findings:
 def idle_models(case: Case) -> Findings:
     """A model that runs, and that nothing trains. Most are a GAN's other half, or a teacher."""
     ops = case.ops
-    reached, expected = receivers(ops, ops.losses), set(expected_to_train(case))
+    reached, expected = receivers(ops, ops.losses), set(case.expected_to_train())
     idle: dict[str | None, list[str]] = defaultdict(list)
-    for name in not_excused(case):
+    for name in case.not_excused():
         if ops.losses and name not in expected and name not in reached:
             idle[ops.weights[name].model].append(name)
     for names in idle.values():
@@ -108,8 +106,8 @@ def _is_target(case: Case, found: Break, names: Sequence[str], cut_off: Sequence
     """Whether the weights compute what the trained ones are compared with."""
     ops, is_held = case.ops, any(case.ops.weights[name].is_held for name in names)
     if found.stop is None:
-        return not is_held and mirror_the_trained(case, cut_off)
-    learning = receivers(ops, ops.losses).intersection(trained(case))
+        return not is_held and case.mirror_the_trained(cut_off)
+    learning = receivers(ops, ops.losses).intersection(case.trained())
     after = ops.downstream(found.stop.outputs).intersection(ops.forward)
     later = in_order(ops, (ops.producers[name] for name in after))
     layers = (op for op in later if op.role in _LAYER_ROLES)
@@ -119,14 +117,14 @@ def _is_target(case: Case, found: Break, names: Sequence[str], cut_off: Sequence
     meeting = next((op for op in later if not beside.isdisjoint(op.inputs)), None)
     if meeting is None or meeting.role in ("add", "move"):
         return False  # one branch of the network
-    return not is_held or not shapes_of(ops, names) - shapes_of(ops, list(learning))
+    return not is_held or not case.shapes_of(names) - case.shapes_of(learning)
 
 
 @RULE.on_step(81, caused_by=["identical-neurons", "output-loss-mismatch"])
 def zero_gradients(case: Case) -> Findings:
     ops = case.ops
     reached = receivers(ops, ops.losses) if ops.losses else ops.weights.keys()
-    suspects = [n for n in trained(case) if n in reached and not ops.weights[n].is_restricted]
+    suspects = [n for n in case.trained() if n in reached and not ops.weights[n].is_restricted]
     terms = split_loss(ops)
     penalised = set(ops.upstream(terms.penalties)) if terms.data else set()
     fed = cache(lambda step: receivers(step.ops, split_loss(step.ops).data))
@@ -136,7 +134,7 @@ def zero_gradients(case: Case) -> Findings:
             return _data_gives_zeros(step, name, fed(step))
         return is_zero(step, name, "weight_grad") and not _cancels(step, name)
 
-    names, steps = lasting(case, suspects, is_starved)
+    names, steps = case.lasting(suspects, is_starved)
     if waiting := [name for name in names if _awaits_a_zero_weight(steps[-1], name)]:
         reason = "wait for a zero-initialised weight to move, which it did not in the steps seen"
         case.skip(RULE.code, f"the zero gradients of {listing(waiting)} {reason}")
@@ -210,11 +208,11 @@ def _awaits_a_zero_weight(step: Snapshot, name: str) -> bool:
 def in_run(history: History) -> Findings:
     if not history.names("weight_grad"):
         raise CannotJudge("no weight's gradient is recorded")
-    if len(history.steps) < FEWEST_STEPS:
-        history.skip(RULE.code, f"needs {FEWEST_STEPS} recorded steps")
+    if len(history.steps) < STEPS_TO_WAKE:
+        history.skip(RULE.code, f"needs {STEPS_TO_WAKE} recorded steps")
     wiring = Wiring(history)
     lacks = {name: "no gradient" for name in history.facts.stored if history.weight(name).cut_off}
-    lacks |= {name: lack for name in trained_in_full(history) if (lack := _lack(history, name))}
+    lacks |= {name: lack for name in history.trained_in_full() if (lack := _lack(history, name))}
     if "only zeros" in lacks.values():
         is_dead = starts_dead(history)
         lacks = {
@@ -250,20 +248,20 @@ def _where_to_look(history: History, first: str, lacking: Collection[str]) -> st
         return f" No output of {layer!r} was recorded, so check that it is called."
     names = history.names("weight")
     names = names[names.index(first) :] if first in names else names
-    later = [name for name in names if name not in lacking and is_fed(history, name)]
+    later = [name for name in names if name not in lacking and history.is_fed(name)]
     return f" The next weight that gets one is {later[0]!r}." if later else ""
 
 
 def _lack(history: History, name: str) -> str | None:
     """What the weight gets in place of a gradient from the data."""
-    weight, gradient = series_of(history, name, "weight"), history.series(name, "weight_grad")
-    if len(weight.steps) < FEWEST_STEPS or not weight.count[0]:
+    weight, gradient = history[name, "weight"], history.series(name, "weight_grad")
+    if len(weight.steps) < STEPS_TO_WAKE or not weight.count[0]:
         return None
     if len(history.description.first_steps) > 1 and _moves_between_steps(history, name):
         return None  # another optimizer's loss trains it
     if gradient is None:
         return None if "weight_grad" in history.description.kinds[name] else "no gradient"
-    if len(gradient.steps) < FEWEST_STEPS or not gradient.is_finite.all():
+    if len(gradient.steps) < STEPS_TO_WAKE or not gradient.is_finite.all():
         return None
     if not gradient.norm.any():
         return "only zeros"
@@ -278,14 +276,14 @@ def _lack(history: History, name: str) -> str | None:
 def _moves_between_steps(history: History, name: str) -> bool:
     update = history.series(name, "update")
     is_left = update is None or not update.norm.any()
-    return is_left and not is_steady(series_of(history, name, "weight"))
+    return is_left and not history[name, "weight"].is_steady
 
 
 def _is_harmless_shift(history: History, wiring: Wiring, name: str) -> bool:
     """Whether it is a shift that makes no difference, as before batch norm or a softmax."""
-    if is_kernel(history, name) and history.weight(name).purpose != "bias":
+    if history.is_kernel(name) and history.weight(name).purpose != "bias":
         return False
     layer = history.weight(name).layer or ""
     arriving = history.series(layer, "activation_grad")
-    has_fed_siblings = bool(layer) and any(is_fed(history, w) for w in wiring.weights[layer])
+    has_fed_siblings = bool(layer) and any(history.is_fed(w) for w in wiring.weights[layer])
     return has_fed_siblings or bool(arriving and arriving.norm.any())

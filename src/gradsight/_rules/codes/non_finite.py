@@ -14,7 +14,6 @@ from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import INPUT, KINDS, TARGET
 from gradsight._core.walk import reachable
 from gradsight._stats.moments import Moments
-
 from ..evidence.step.inside import Moment, first_inside
 from ..evidence.step.routes import in_order, mention, users
 from ..registry import Case, Finding, Findings, History, Rule

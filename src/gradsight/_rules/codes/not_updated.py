@@ -7,18 +7,9 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.snapshot import Snapshot
-
-from ..evidence.run.weights import FEWEST_STEPS, is_fed, is_steady, series_of, trained_in_full
-from ..evidence.run.wiring import is_kernel
-from ..evidence.step.expected import (
-    IF_MEANT,
-    custom_gradient_after,
-    expected_to_train,
-    mirror_the_trained,
-    not_excused,
-)
-from ..evidence.step.persistence import ONE_STEP, is_zero, lasting, span, trained
-from ..evidence.step.routes import mention, receivers
+from ..evidence.run.history import STEPS_TO_WAKE
+from ..evidence.step.case import IF_MEANT, ONE_STEP, is_zero, span
+from ..evidence.step.routes import custom_gradient_after, mention, receivers
 from ..registry import CannotJudge, Case, Findings, History, Rule, Severity
 
 RULE = Rule(
@@ -41,9 +32,9 @@ _PARTS = ("", ":logits", ":0")  # where a layer's gradient may be recorded
 def left_out(case: Case) -> Findings:
     """The loss has a gradient for the weight, but the optimizer does not hold it."""
     ops = case.ops
-    reached, expected = receivers(ops, ops.losses), set(expected_to_train(case))
+    reached, expected = receivers(ops, ops.losses), set(case.expected_to_train())
     groups: dict[Severity, list[str]] = defaultdict(list)
-    for name in not_excused(case):
+    for name in case.not_excused():
         if name in reached and not ops.weights[name].is_held:
             groups["error" if name in expected else "note"].append(name)
     for severity, names in groups.items():
@@ -51,7 +42,7 @@ def left_out(case: Case) -> Findings:
         custom = custom_gradient_after(ops, names[0])
         doubt = f" Or the custom gradient of {mention(custom)} returns None." if custom else ""
         yield RULE.finding(
-            "note" if mirror_the_trained(case, names) else severity,
+            "note" if case.mirror_the_trained(names) else severity,
             names[0],
             f"The loss has a gradient for {listing(names)}, which the optimizer does not hold."
             + doubt,
@@ -66,18 +57,18 @@ def never_moving(case: Case) -> Findings:
     first, weights = case.first, case.ops.weights
     suspects = [
         name
-        for name in trained(case)
+        for name in case.trained()
         if is_zero(first, name, "update")
         and not weights[name].is_restricted
         and not _is_lost_to_rounding(first, name)
     ]
-    names, steps = lasting(case, suspects, lambda step, name: is_zero(step, name, "update"))
+    names, steps = case.lasting(suspects, lambda step, name: is_zero(step, name, "update"))
     if not names:
         return
     rate, last_rate = (step.scalars.get("learning_rate") for step in (first, steps[-1]))
     if rate is not None and last_rate is not None and last_rate > rate:
         raise CannotJudge(f"{listing(names)} did not move yet, while the rate warms up")
-    if len(steps) == 1 and all(is_zero(first, name, "update") for name in trained(case)):
+    if len(steps) == 1 and all(is_zero(first, name, "update") for name in case.trained()):
         raise CannotJudge(f"nothing moved, as at the start of a warm-up, and {ONE_STEP}")
     message = f"{listing(names)} had a gradient, yet stayed the same {span(steps)}."
     fix = "Look for a mask, a clip, a constraint or a rate of 0 between the gradient and the update"
@@ -97,8 +88,8 @@ def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
 
 @RULE.on_run(60)
 def in_run(history: History) -> Findings:
-    if len(history.steps) < FEWEST_STEPS:
-        raise CannotJudge(f"needs {FEWEST_STEPS} recorded steps")
+    if len(history.steps) < STEPS_TO_WAKE:
+        raise CannotJudge(f"needs {STEPS_TO_WAKE} recorded steps")
     if unheld := _unheld(history):
         message = (
             f"No optimizer holds {listing(unheld)}, so they never move, though they are trainable."
@@ -111,10 +102,12 @@ def in_run(history: History) -> Findings:
         yield RULE.finding("note", unheld[0], message, fix, step)
     rates = history.scalar("learning_rate").values
     rate = float(rates.max()) if len(rates) else _USUAL_RATE
-    still = [n for n in trained_in_full(history) if n not in unheld and _is_still(history, n, rate)]
+    still = [
+        n for n in history.trained_in_full() if n not in unheld and _is_still(history, n, rate)
+    ]
     if not still:
         return
-    gradient, update = (series_of(history, still[0], kind) for kind in ("weight_grad", "update"))
+    gradient, update = (history[still[0], kind] for kind in ("weight_grad", "update"))
     if update.norm.any():
         cause = "Each update is undone before the next step."
         fix = "Move whatever initialises, loads or assigns the weights out of the training loop."
@@ -145,7 +138,7 @@ def _unheld(history: History) -> list[str]:
         if known.held is not False or known.restricted or known.cut_off:
             continue
         if (weight := history.series(name, "weight")) is not None:
-            is_idle = is_fed(history, name) and is_steady(weight)
+            is_idle = history.is_fed(name) and weight.is_steady
         elif name in history.description.kinds:
             is_idle = False  # another optimizer's steps have it
         else:
@@ -162,20 +155,20 @@ def _is_backbone(history: History, unheld: list[str]) -> bool:
     names = history.names("weight")
     if set(names[: len(unheld)]) != set(unheld):
         return False
-    firsts = {name: series_of(history, name, "weight").where(slice(1)) for name in unheld}
+    firsts = {name: history[name, "weight"].where(slice(1)) for name in unheld}
     # Biases start equal, except that PyTorch draws them and kernels within 1 / sqrt(inputs).
-    has_biases = any(w.std[0] > 0 for name, w in firsts.items() if not is_kernel(history, name))
+    has_biases = any(w.std[0] > 0 for name, w in firsts.items() if not history.is_kernel(name))
     return has_biases and any(
         weight.max[0] ** 2 * math.prod(history.shape(name)[1:]) > 1.01
         for name, weight in firsts.items()
-        if is_kernel(history, name)
+        if history.is_kernel(name)
     )
 
 
 def _is_still(history: History, name: str, rate: float) -> bool:
-    weight = series_of(history, name, "weight")
+    weight = history[name, "weight"]
     gradient, update = history.series(name, "weight_grad"), history.series(name, "update")
-    if not (gradient and update) or len(gradient.steps) < FEWEST_STEPS or not is_steady(weight):
+    if not (gradient and update) or len(gradient.steps) < STEPS_TO_WAKE or not weight.is_steady:
         return False
     if not gradient.is_finite.all():
         return False

@@ -11,7 +11,6 @@ from gradsight._core.facts import Loss, LossFacts, TensorFacts
 from gradsight._core.ops import Op
 from gradsight._core.tensors import OUTPUT, TARGET, Array
 from gradsight._core.walk import reachable
-
 from ..evidence.head import RANGES, Head, Verdict, judge_head
 from ..evidence.run.history import Series
 from ..evidence.run.wiring import Wiring, end_of

@@ -4,7 +4,6 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.tensors import Array
-
 from ..evidence.run.motion import ALONG_WEIGHT, OPENING, grid, layers, matrices, over, typical
 from ..evidence.run.progress import FEWEST_STEPS, progress
 from ..evidence.step.loss_terms import split_loss

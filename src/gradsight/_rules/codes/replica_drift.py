@@ -4,7 +4,6 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.facts import ShardFacts
-
 from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("replica-drift")

@@ -3,7 +3,6 @@
 import numpy as np
 
 from gradsight._core.tensors import OUTPUT, TARGET, Array
-
 from ..evidence.run import neurons
 from ..evidence.run.progress import progress
 from ..evidence.run.wiring import Wiring, by_neuron, end_of

@@ -7,7 +7,6 @@ import numpy as np
 
 from gradsight._core.facts import LossFacts
 from gradsight._core.tensors import OUTPUT, TARGET
-
 from ..evidence.run.progress import levels, progress
 from ..evidence.run.wiring import Wiring
 from ..evidence.step.dataflow import Dataflow

@@ -7,10 +7,9 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.tensors import Array
-
 from ..evidence.run.motion import ALONG_WEIGHT, FEWEST, grid, layers, typical
 from ..evidence.run.progress import progress
-from ..evidence.step.persistence import ONE_STEP, l2_norm, trained
+from ..evidence.step.case import ONE_STEP, l2_norm
 from ..registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("stale-gradients", explains=["runaway"])
@@ -26,7 +25,7 @@ _STEEPEST = 2.0
 def in_step(case: Case) -> Findings:
     if case.step(1) is None:
         raise CannotJudge(f"it takes consecutive steps, and {ONE_STEP}")
-    names = [name for name in trained(case) if _piles_up(case, name)]
+    names = [name for name in case.trained() if _piles_up(case, name)]
     if names:
         yield RULE.finding(
             "error",

@@ -2,9 +2,8 @@
 
 import math
 
-from ..evidence.run.curves import LITTLE, is_cut_short, last_fall
 from ..evidence.run.motion import is_warming_up
-from ..evidence.run.progress import FEWEST_STEPS, noise, progress
+from ..evidence.run.progress import FEWEST_STEPS, LITTLE, is_cut_short, last_fall, noise, progress
 from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stalled", symptom="any", misleads=True)

@@ -1,7 +1,6 @@
 """stopped-early: a run that ended while it was still learning."""
 
-from ..evidence.run.curves import is_cut_short, last_fall
-from ..evidence.run.progress import progress
+from ..evidence.run.progress import is_cut_short, last_fall, progress
 from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stopped-early", symptom="fading")

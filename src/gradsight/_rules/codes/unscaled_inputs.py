@@ -10,9 +10,7 @@ import numpy as np
 from gradsight._core.framework import Wording
 from gradsight._core.tensors import INPUT, Array
 from gradsight._core.walk import reachable
-
 from ..evidence.run.progress import progress
-from ..evidence.run.weights import series_of
 from ..evidence.run.wiring import Wiring, by_neuron, end_of
 from ..evidence.spread import Spread, spread_of
 from ..evidence.step.dataflow import Dataflow, WeightedOp, is_batch_norm, place
@@ -172,9 +170,7 @@ def _judge(history: History, wiring: Wiring, name: str, layer: str, operand: str
         if product is None or _is_suited(given, product):
             return None
     # A random bias would hide a tiny signal.
-    elif given.rms > 1 or not any(
-        series_of(history, x, "weight").norm[0] for x in wiring.biases(layer)
-    ):
+    elif given.rms > 1 or not any(history[x, "weight"].norm[0] for x in wiring.biases(layer)):
         output = spread_of(wiring.values(layer).where(slice(1)))
         if output and _is_suited(given, output, wiring.function(layer)):
             return None
@@ -197,6 +193,6 @@ def _product_from_kernel(
         shape, unit_axis = history.shape(kernel), history.weight(kernel).unit_axis
         input_axes = {None: (0, -1), 0: (-1,)}.get(unit_axis, (0,))
         if width in [shape[axis] for axis in input_axes]:
-            size = wiring.values(operand).rms[0] * series_of(history, kernel, "weight").rms[0]
+            size = wiring.values(operand).rms[0] * history[kernel, "weight"].rms[0]
             return Spread(math.nan, math.nan, rms=size * math.sqrt(width))
     return None

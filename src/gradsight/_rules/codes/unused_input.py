@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from gradsight._core.ops import Op
 from gradsight._core.walk import reachable
-
 from ..evidence.step.dataflow import Dataflow
 from ..registry import Case, Findings, Rule, Severity
 

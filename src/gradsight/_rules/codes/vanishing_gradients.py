@@ -3,7 +3,6 @@
 import numpy as np
 
 from gradsight._stats.reach import FALL
-
 from ..evidence.run.progress import progress
 from ..evidence.run.propagation import (
     FADED,

@@ -5,10 +5,9 @@ import numpy as np
 from gradsight._core.errors import listing
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import TARGET, Array
-
 from ..evidence.run.motion import FEWEST, OPENING, grid, typical
 from ..evidence.run.progress import progress
-from ..evidence.step.persistence import ONE_STEP, is_zero, l2_norm, lasting, span, trained
+from ..evidence.step.case import ONE_STEP, is_zero, l2_norm, span
 from ..registry import CannotJudge, Case, Findings, History, Rule
 
 RULE = Rule("wrong-direction", explains=["runaway"])
@@ -30,9 +29,9 @@ _SUNK, _BOTTOMLESS = 5.0, 1e3
 @RULE.on_step(50, caused_by=["wrong-gradient"])
 def in_step(case: Case) -> Findings:
     # A step that moves nothing, as the first of a warm-up, tells nothing either way.
-    suspects = [n for n in trained(case) if not is_zero(case.first, n, "weight_grad")]
-    names, steps = lasting(
-        case, suspects, lambda step, name: is_zero(step, name, "update") or _climbs(step, name)
+    suspects = [n for n in case.trained() if not is_zero(case.first, n, "weight_grad")]
+    names, steps = case.lasting(
+        suspects, lambda step, name: is_zero(step, name, "update") or _climbs(step, name)
     )
     speeds = {name: [_speed(s, name) for s in steps if _climbs(s, name)] for name in names}
     names = [name for name in names if len(speeds[name]) * 2 > len(steps)]

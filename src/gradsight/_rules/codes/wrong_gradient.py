@@ -7,7 +7,6 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.ops import Op, OpGraph, tensors_of
-
 from ..evidence.step.differences import DOUBLE, SINGLE, Point, Precision, Verdict, scale_of
 from ..evidence.step.narrowing import Culprit, Paths, narrow
 from ..registry import CannotJudge, Case, Finding, Findings, Rule

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gradsight._core.facts import Loss
 from gradsight._core.findings import Severity
 from gradsight._core.framework import Wording
-
 from .spread import Spread
 
 # Noise, or scaling by another split's range, puts a few targets just out of reach. That does no

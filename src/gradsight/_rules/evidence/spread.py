@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsight._core.tensors import Array
-
 from .run.history import Series
 
 CLOSE = 1e-3  # a label to a whole number, or a sum of probabilities to 1

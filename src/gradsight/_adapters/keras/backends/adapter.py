@@ -5,7 +5,6 @@ from typing import Any
 
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
 from gradsight._core.observer import Observer
-
 from ..framework import KERAS
 from ..names import Names
 from . import capture, compat, fit, refusals

@@ -7,12 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from gradsight._capture.patches import Original, Patches, temporarily
-
 from .. import compat as keras_compat
 from . import compat
 from .forward import Forward
-from .listener import ModelListeners
-from .notes import Box, PassNote, UpdateNote, WeightNote
+from .listener import Box, ModelListeners, PassNote, UpdateNote, WeightNote
 
 
 class _Thread(threading.local):

@@ -6,7 +6,6 @@ from importlib import import_module
 from typing import Any
 
 from gradsight._core.walk import reachable
-
 from ..compat import flavours
 
 

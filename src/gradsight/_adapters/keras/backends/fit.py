@@ -8,7 +8,6 @@ from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.adapter import Attachment
 from gradsight._core.identity import IdentityMap
-
 from . import compat
 from .listener import FitListener, ModelListeners
 from .refusals import refusal

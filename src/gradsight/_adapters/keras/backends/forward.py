@@ -7,12 +7,10 @@ from typing import Any, Protocol
 from gradsight._capture.names import parts_of
 from gradsight._capture.patches import Original, temporarily
 from gradsight._core.tensors import TARGET
-
 from .. import layers
 from ..calls import Call, Output, WiredCall, wire
 from . import compat
-from .listener import ModelListeners
-from .notes import Box
+from .listener import Box, ModelListeners
 
 
 class Backend(Protocol):

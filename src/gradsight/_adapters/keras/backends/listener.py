@@ -1,19 +1,60 @@
 """Turns the notes of `train_step` into events, for each observer."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from gradsight._capture.events import BackwardPass, WeightUpdate
 from gradsight._capture.hook_set import Listeners
 from gradsight._core.identity import IdentityMap
-from gradsight._core.tensors import TARGET, Change
-
+from gradsight._core.tensors import TARGET, Array, Change
 from .. import layers
 from ..calls import WiredCall, add_calls
 from ..compat import inner_optimizer
 from ..listener import KerasListener
 from . import compat
-from .notes import PassNote, UpdateNote, read
+
+
+@dataclass(eq=False)
+class Box:
+    """A slot for a tensor. A traced step fills its boxes anew each time that it runs."""
+
+    tensor: Any = None
+
+    def array(self) -> Array:
+        return compat.keras().ops.convert_to_numpy(self.tensor)
+
+
+def read(box: Box | None) -> Array | None:
+    return None if box is None or box.tensor is None else box.array()
+
+
+@dataclass(eq=False)
+class PassNote:
+    """A forward and a backward pass. Gradients are keyed by the `id` of the weight's tensor."""
+
+    loss: Box
+    calls: list[WiredCall] | None  # None if layers were not followed
+    gradients: dict[int, Box]
+    is_scaled: bool
+
+
+@dataclass(eq=False)
+class WeightNote:
+    variable: Any
+    before: Box
+    after: Box
+    gradient: Box
+    is_scaled: bool
+
+
+@dataclass(eq=False)
+class UpdateNote:
+    optimizer: Any
+    variables: list[Any]
+    scalars: dict[str, Box]
+    passes: list[PassNote]
+    weights: list[WeightNote]  # none on a step that is not recorded
 
 
 class FitListener(KerasListener):

@@ -10,12 +10,10 @@ from jax.extend.core import get_opaque_trace_state
 
 from gradsight._capture.patches import temporarily
 from gradsight._core.errors import GradsightError, GradsightWarning
-
 from ..compat import built_on
 from . import compat
 from .capture import Capture
-from .listener import ModelListeners
-from .notes import Box
+from .listener import Box, ModelListeners
 
 
 def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:

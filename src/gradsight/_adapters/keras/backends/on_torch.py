@@ -7,12 +7,10 @@ import keras
 import torch
 
 from gradsight._capture.patches import temporarily
-
 from ..compat import built_on
 from . import compat
 from .capture import Capture
-from .listener import ModelListeners
-from .notes import Box
+from .listener import Box, ModelListeners
 
 
 def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:

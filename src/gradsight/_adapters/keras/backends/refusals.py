@@ -8,7 +8,6 @@ from gradsight._capture.patches import Patches
 from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
-
 from . import compat
 
 _ONE_STEP = "snapshot, objective or check"

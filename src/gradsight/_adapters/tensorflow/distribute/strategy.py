@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.errors import GradsightError
-
 from ..tape import compat, functions, hook_set
 from ..tape.hook_set import HOOKS
 from ..tape.step_outputs import BackwardNote, Place, SparsePlace, StepOutput, UpdateNote

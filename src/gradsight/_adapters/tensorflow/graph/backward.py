@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from gradsight._core.walk import reachable
-
 from . import compat
 from .wiring import IDENTITIES, Edge, Op, carries_gradient, sources
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from gradsight._core.walk import reachable
-
 from .backward import BackwardPass, gradient_override
 from .variables import Variable, variable_behind
 from .wiring import Edge, Op, carries_gradient, is_call, origin

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from gradsight._core.observer import MANUAL
 from gradsight._core.walk import reachable
-
 from ..ops.roles import is_write
 from .backward import BackwardPass, backward_passes, is_sum
 from .gradients import Gradient, GradientMap, Term, summed

@@ -10,7 +10,6 @@ import tensorflow as tf
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import unique
 from gradsight._core.snapshot import Objective
-
 from . import compat
 from .objectives import GraphObjective, find_objectives
 from .variables import objects_for

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from gradsight._core.ops import Op, Spec
-
 from .. import compat
 
 _CONTAINERS = ("resource", "variant")

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._core.parts import Late, Part, Pick
-
 from .. import compat
 from ..shapes import static_shape
 

@@ -16,7 +16,6 @@ from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import GradsightError
 from gradsight._core.identity import IdentityMap
 from gradsight._core.parts import Part, untrained
-
 from ..shapes import full_shape
 from ..tape import hook_set, names
 from ..tape.hook_set import HOOKS

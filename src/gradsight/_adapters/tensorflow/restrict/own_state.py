@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.walk import reachable
-
 from ..graph.variables import Variable, Write, objects_for, writes
 from ..graph.wiring import Edge, ancestors, is_call
 

@@ -15,7 +15,6 @@ import tensorflow as tf
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import GradsightError
 from gradsight._core.parts import Part, untrained
-
 from ..graph import compat
 from ..graph.variables import RESTRICTING, SCRATCH
 from ..graph.wiring import Op

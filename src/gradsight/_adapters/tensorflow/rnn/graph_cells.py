@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradsight._core.walk import reachable
-
 from ..graph.variables import Variable
 from ..graph.wiring import CARRIERS, Edge, Op
 

@@ -12,7 +12,6 @@ import numpy as np
 from gradsight._capture.assembler import StepAssembler
 from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
-
 from ..graph import compat
 from ..graph.objectives import GraphObjective
 from ..graph.variables import variable_behind

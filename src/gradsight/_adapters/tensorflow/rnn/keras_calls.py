@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._capture.patches import Original, Patches, temporarily
-
 from ..tape import compat, forward, functions, hook_set
 from ..tape.hook_set import HOOKS
 from ..tape.step_outputs import Loop

@@ -16,7 +16,6 @@ import tensorflow as tf
 from gradsight._adapters.keras import layers
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.tensors import Array
-
 from ..tape import compat, forward, functions, hook_set
 from ..tape.hook_set import HOOKS
 from ..tape.step_outputs import Loop, Through

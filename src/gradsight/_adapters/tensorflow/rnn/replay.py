@@ -15,7 +15,6 @@ from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import Array
-
 from ..shapes import full_shape
 from ..tape import compat, forward
 from ..tape.step_outputs import Through

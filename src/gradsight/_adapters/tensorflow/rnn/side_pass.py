@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
-
 from . import keras_calls
 
 

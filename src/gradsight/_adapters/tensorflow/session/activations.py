@@ -11,7 +11,6 @@ from gradsight._adapters.vocabulary import loss_facts, role_named, weight_purpos
 from gradsight._core.facts import AnyFacts, LayerFacts, TensorFacts, WeightFacts
 from gradsight._core.tensors import INPUT, TARGET
 from gradsight._core.walk import reachable
-
 from ..graph.backward import gradient_override, seed_scope
 from ..graph.objectives import GraphObjective, find_objectives
 from ..graph.variables import trainable_variables

@@ -9,7 +9,6 @@ import tensorflow as tf
 from gradsight._capture.events import numbered
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, ReadsGraphs, Restricts, Taps
 from gradsight._core.observer import Observer
-
 from ..graph import compat, train_ops
 from ..graph.objectives import find_objectives
 from ..ops.graph import dry_run, paths

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.walk import reachable
-
 from ..graph import compat
 from ..graph.variables import writes
 from ..graph.wiring import (

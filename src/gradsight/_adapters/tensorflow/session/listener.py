@@ -14,7 +14,6 @@ from gradsight._capture.hook_set import Listener
 from gradsight._core.errors import listing
 from gradsight._core.observer import Observer
 from gradsight._core.ops import OpGraph
-
 from ..framework import SESSION
 from ..graph import compat
 from ..graph.objectives import GraphObjective, find_objectives

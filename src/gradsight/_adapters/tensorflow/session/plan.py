@@ -10,7 +10,6 @@ from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import NamedWeight, WeightUpdate
 from gradsight._core.errors import listing
 from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, total
-
 from ..graph.gradients import Gradient, Term, edges_of
 from ..graph.objectives import GraphObjective
 from ..graph.wiring import Edge, Results, constant, enclosed

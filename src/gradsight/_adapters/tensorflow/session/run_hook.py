@@ -11,7 +11,6 @@ from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Patches
 from gradsight._core.adapter import Attachment
 from gradsight._core.observer import Observer
-
 from ..graph import compat
 from ..graph.wiring import Edge, Results
 from .listener import Request, SessionListener, Step

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsight._adapters.keras import layers, recurrent
+from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.calls import WiredCall, add_calls
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import BackwardPass
 from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
-
 from ..rnn import keras_loop
 from ..rnn.replay import through_time
 from .names import Names
@@ -58,7 +57,7 @@ def _states(
         )
         return
     repeat = name.removeprefix(names.of(layer) or "")
-    states = recurrent.state_names(
+    states = layers.state_names(
         layer.cell,
         name,
         count=lambda sizes: len(tf.nest.flatten(sizes)),

@@ -10,7 +10,6 @@ from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.compat import inner_optimizer
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
 from gradsight._core.observer import Observer
-
 from ..ops.eager import dry_run
 from ..restrict import keras_optimizer
 from . import forward, install, names, updates

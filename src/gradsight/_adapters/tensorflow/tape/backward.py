@@ -13,7 +13,6 @@ from gradsight._capture.patches import Original, Patches
 from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
-
 from ..distribute import replicas
 from ..rnn import keras_loop
 from . import compat, forward, functions, hook_set

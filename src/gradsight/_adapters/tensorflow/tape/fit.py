@@ -7,7 +7,6 @@ from typing import Any
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.identity import IdentityMap
-
 from ..distribute import strategy
 from ..framework import FIT
 from . import compat, functions, hook_set

@@ -18,7 +18,6 @@ from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
-
 from . import compat, functions, hook_set
 from .hook_set import HOOKS
 from .step_outputs import Loop

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._capture.patches import Original, Patches
-
 from ..distribute import replicas
 from ..graph.wiring import is_seeded
 from . import compat, hook_set

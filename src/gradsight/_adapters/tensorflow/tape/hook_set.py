@@ -9,7 +9,6 @@ import tensorflow as tf
 from gradsight._adapters.keras.listener import KerasListener
 from gradsight._capture.hook_set import HookSet
 from gradsight._capture.patches import Patches
-
 from . import compat
 from .names import Names
 from .step_outputs import Note, StepOutput

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from gradsight._adapters.keras.compat import flavours
 from gradsight._capture.patches import Patches
-
 from ..distribute import strategy
 from ..rnn import keras_calls, keras_loop
 from . import backward, fit, forward, functions, losses, updates

@@ -7,7 +7,6 @@ from gradsight._adapters.keras.compat import backend_variable
 from gradsight._capture.assembler import StepAssembler
 from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
-
 from ..restrict.keras_optimizer import EVER_RESTRICTED
 from .names import Names
 

@@ -10,7 +10,6 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import Change
-
 from ..framework import TAPE
 from ..ops.eager import step_calls
 from ..ops.eager.op_graph import TapeGraphBuilder

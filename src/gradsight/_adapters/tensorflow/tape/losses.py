@@ -12,7 +12,6 @@ from gradsight._adapters.keras import layers
 from gradsight._adapters.vocabulary import loss_facts
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
-
 from . import forward, hook_set
 from .hook_set import HOOKS
 

@@ -9,7 +9,6 @@ import tensorflow as tf
 from gradsight._adapters.keras import layers, names
 from gradsight._adapters.keras.compat import backend_variable
 from gradsight._adapters.keras.names import short_name
-
 from . import compat
 
 _UNNAMED = re.compile(r"[Vv]ariable(_\d+)?")

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from gradsight._adapters.keras.calls import WiredCall
 from gradsight._core.tensors import Array, Sparse, Values, dense, total
-
 from . import compat
 
 

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._capture.patches import Original, Patches, temporarily
-
 from ..distribute import replicas
 from . import backward, compat, forward, functions, hook_set
 from .hook_set import HOOKS

@@ -9,7 +9,6 @@ import torch
 
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.ops import Spec
-
 from .. import compat
 from . import roles
 from .versions import Layout, read_back

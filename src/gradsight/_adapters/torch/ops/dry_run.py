@@ -11,7 +11,6 @@ from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
-
 from ..record import names
 from ..record.install import install
 from ..record.listener import HOOKS, TorchListener

@@ -9,7 +9,6 @@ from typing import Any
 
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.walk import reachable
-
 from .. import compat
 
 

@@ -12,7 +12,6 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.ops import Float64Step, Op, OpGraph, Weight
 from gradsight._core.roles import Role
 from gradsight._core.walk import reachable
-
 from .. import compat
 from ..framework import TORCH
 from ..record import layers

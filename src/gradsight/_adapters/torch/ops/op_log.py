@@ -15,7 +15,6 @@ from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 from gradsight._core.walk import reachable
-
 from .. import compat
 from ..record.running import this_thread
 from . import aten

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from gradsight._core.identity import IdentityMap
-
 from .. import compat
 from ..record.running import this_thread
 from . import aten

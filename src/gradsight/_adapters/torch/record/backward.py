@@ -9,7 +9,6 @@ import torch
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
-
 from .. import compat
 from . import running
 from .listener import HOOKS

@@ -16,7 +16,6 @@ from gradsight._capture.events import LayerCall, next_turn
 from gradsight._core.facts import LayerFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import INPUT, OUTPUT
-
 from .. import compat
 from ..rnn import side_pass
 from ..tensors.values import values_of

@@ -8,7 +8,6 @@ import torch
 
 from gradsight._capture.patches import Patches
 from gradsight._core.guard import is_own_code
-
 from .. import compat
 from .listener import HOOKS
 from .running import this_thread

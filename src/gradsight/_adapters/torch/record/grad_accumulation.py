@@ -20,7 +20,6 @@ from gradsight._capture.events import (
 from gradsight._core.facts import LayerFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft, Observer
-
 from .. import compat
 from ..rnn.side_pass import Loop
 from ..tensors import sharding

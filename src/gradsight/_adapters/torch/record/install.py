@@ -1,7 +1,6 @@
 """Puts all the hooks in place."""
 
 from gradsight._capture.patches import Patches
-
 from . import backward, forward, updates
 
 

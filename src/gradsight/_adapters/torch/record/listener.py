@@ -12,7 +12,6 @@ from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Draft, Observer
 from gradsight._core.source import live_frames
-
 from .. import compat
 from ..framework import TORCH
 from ..ops.op_graph import TorchGraphBuilder

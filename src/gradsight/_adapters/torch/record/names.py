@@ -16,7 +16,6 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.patterns import unique
 from gradsight._core.source import is_users, live_frames
 from gradsight._core.walk import reachable
-
 from .. import compat
 from ..rnn import side_pass
 from . import layers

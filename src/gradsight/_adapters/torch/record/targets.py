@@ -9,7 +9,6 @@ from gradsight._adapters.vocabulary import loss_facts
 from gradsight._capture.events import ForwardPass, LayerCall, target_name
 from gradsight._core.observer import Observer
 from gradsight._core.walk import reachable
-
 from .. import compat
 from ..tensors.values import values_of
 from . import layers

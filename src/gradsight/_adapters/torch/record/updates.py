@@ -10,7 +10,6 @@ from torch.optim.optimizer import (
 
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
-
 from .. import compat
 from .listener import HOOKS, is_stepping
 from .running import this_thread

@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.parts import untrained
-
 from . import strategies
 from .block import ChosenElements, part_of
 

@@ -15,7 +15,6 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from gradsight._capture.assembler import StepAssembler
 from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Tensor
-
 from .. import compat
 from ..tensors.values import values_of
 from . import cells

@@ -9,7 +9,6 @@ import torch
 
 from gradsight._core.tensors import Array, Change, OnDevice, Sparse, Tallies, dense
 from gradsight._stats.histogram import SAMPLE, sample_places
-
 from . import reduction
 from .transfer import Result, stream_of, to_device
 

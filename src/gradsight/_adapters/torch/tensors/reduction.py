@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from gradsight._core.tensors import Tallies
-
 from .transfer import Result
 
 PIECE = 1 << 22  # elements at a time, which bounds the scratch memory

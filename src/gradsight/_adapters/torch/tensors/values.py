@@ -6,7 +6,6 @@ from typing import Any, SupportsFloat
 import torch
 
 from gradsight._core.tensors import Array, Change, Sparse, Values
-
 from .. import compat
 from . import device, sharding, transfer
 

@@ -22,6 +22,9 @@ from gradsight._store.shaping import group_starts
 _FIRST, _LAST, _STRETCHES, _STRETCH = 160, 64, 24, 8
 _COLUMNS = [*STATISTICS, "cosine"]
 
+# What lies before a zero-initialised layer waits a step for each, and a warm-up may start at 0.
+STEPS_TO_WAKE = 8
+
 
 class Curve(NamedTuple):
     steps: Array
@@ -51,6 +54,10 @@ class Series:
     @property
     def is_finite(self) -> Array:
         return self.nans + self.infs == 0
+
+    @property
+    def is_steady(self) -> bool:
+        return not np.ptp([self.mean, self.norm, self.min, self.max], axis=1).any()
 
     def where(self, chosen: Array | slice) -> "Series":
         return Series(*(column[chosen] for column in vars(self).values()))
@@ -93,6 +100,21 @@ class History:
 
     def series(self, name: str, kind: str) -> Series | None:
         return self._series.get((name, kind))
+
+    def __getitem__(self, name_and_kind: tuple[str, str]) -> Series:
+        """A series that is known to be there."""
+        return self._series[name_and_kind]
+
+    def trained_in_full(self) -> list[str]:
+        return [name for name in self.names("weight") if not self.weight(name).restricted]
+
+    def is_kernel(self, weight: str) -> bool:
+        return len(self.shape(weight)) > 1
+
+    def is_fed(self, weight: str) -> bool:
+        """Whether it ever got a gradient other than zeros."""
+        gradient = self.series(weight, "weight_grad")
+        return gradient is not None and bool(gradient.norm.any())
 
     def rows(
         self, kind: str, columns: Sequence[str], steps: Array, names: Sequence[str] | None = None

@@ -7,7 +7,6 @@ import numpy as np
 
 from gradsight._core.observer import MANUAL
 from gradsight._core.tensors import Array
-
 from .history import Curve, History
 
 # Smaller weights are measured against this, the smallest usual initialisation.

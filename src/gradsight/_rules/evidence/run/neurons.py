@@ -7,7 +7,6 @@ import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.tensors import TARGET, Array
-
 from ...registry import CannotJudge, Finding, History, Rule, Severity
 from .progress import progress
 from .wiring import Wiring

@@ -7,7 +7,6 @@ import numpy as np
 from gradsight._core.tensors import Array
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
-
 from ...registry import CannotJudge, History
 from .motion import grid, layers, over
 

@@ -9,7 +9,6 @@ import numpy as np
 from gradsight._core.facts import TensorFacts
 from gradsight._core.roles import LayerRole
 from gradsight._core.tensors import Array
-
 from .history import History, Series
 
 _END = re.compile(r":(input|output|target)(?=$|[:#])")
@@ -51,15 +50,13 @@ class Wiring:
         return self.function(name) not in (None, "linear") or bool(self._history.layer(name).then)
 
     def biases(self, layer: str) -> list[str]:
-        return [name for name in self.weights[layer] if not is_kernel(self._history, name)]
+        return [name for name in self.weights[layer] if not self._history.is_kernel(name)]
 
     def kernels(self, layer: str) -> list[str]:
-        return [name for name in self.weights[layer] if is_kernel(self._history, name)]
+        return [name for name in self.weights[layer] if self._history.is_kernel(name)]
 
     def values(self, name: str) -> Series:
-        series = self._history.series(name, "activation")
-        assert series is not None
-        return series
+        return self._history[name, "activation"]
 
     def behind_reshapes(self, name: str) -> str:
         for _ in self.names:
@@ -73,10 +70,6 @@ def end_of(name: str) -> str | None:
     """INPUT, OUTPUT or TARGET, if the name is one of those."""
     found = _END.search(name)
     return found[0] if found else None
-
-
-def is_kernel(history: History, weight: str) -> bool:
-    return len(history.shape(weight)) > 1
 
 
 def by_neuron(

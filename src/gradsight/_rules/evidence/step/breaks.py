@@ -7,7 +7,6 @@ from gradsight._core.errors import listing
 from gradsight._core.findings import Finding
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.walk import reachable
-
 from .routes import in_order, mention, onward, original, receivers, users
 
 _STRAIGHT_THROUGH = (

@@ -9,7 +9,6 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
-
 from . import routes
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from gradsight._core.ops import Op
 from gradsight._core.tensors import Array
-
 from .case import Case
 from .dataflow import Dataflow, is_batch_norm
 

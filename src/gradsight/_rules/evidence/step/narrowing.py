@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.walk import reachable
-
 from .differences import Point, Verdict
 
 

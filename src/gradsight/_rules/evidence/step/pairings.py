@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from gradsight._core.facts import Loss
 from gradsight._core.ops import Op
-
 from .dataflow import Dataflow
 
 # A constant up to this size that is added before a logarithm is there to keep it finite.

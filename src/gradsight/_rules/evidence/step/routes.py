@@ -52,5 +52,10 @@ def in_order(ops: OpGraph, chosen: Iterable[Op]) -> list[Op]:
     return [op for op in ops.ops.values() if op in wanted]
 
 
+def custom_gradient_after(ops: OpGraph, name: str) -> Op | None:
+    made = (ops.producers[each] for each in ops.downstream([name]).intersection(ops.forward))
+    return next(iter(in_order(ops, (op for op in made if op.role == "custom"))), None)
+
+
 def mention(op: Op) -> str:
     return f"{op.name!r} ({op.type})" + (f" at {op.source}" if op.source else "")

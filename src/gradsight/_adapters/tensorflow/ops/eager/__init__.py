@@ -1,5 +1,5 @@
 """An eager step op by op.
 
 `dry_run` takes the step (`step_calls`) and has `undo` put everything back. Meanwhile `op_log` notes
-each op (`logged`), and `op_graph` names them.
+each op, and `op_graph` names them.
 """

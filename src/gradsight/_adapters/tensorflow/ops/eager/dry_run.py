@@ -14,7 +14,6 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer, StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.walk import reachable
-
 from ...distribute import strategy
 from ...framework import FIT, TAPE
 from ...tape import compat, install, names

@@ -11,14 +11,12 @@ from gradsight._capture.op_graph import OpGraphBuilder
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.ops import Float64Step, Op, OpGraph, Spec, Weight
 from gradsight._core.roles import Role
-
 from ...framework import TAPE
 from ...shapes import full_shape
 from ...tape.names import Names
 from .. import probe
 from ..float64.step import of_ops
-from .logged import Gradient
-from .op_log import OpLog
+from .op_log import Gradient, OpLog
 
 
 class TapeGraphBuilder(OpGraphBuilder):

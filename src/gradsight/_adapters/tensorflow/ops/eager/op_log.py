@@ -6,6 +6,7 @@ A `tf.function` hides its ops, so for that long it is run as the Python function
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -21,13 +22,43 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import StepCall
 from gradsight._core.ops import Spec
 from gradsight._core.roles import Role
-
+from gradsight._core.tensors import Array
 from ...shapes import full_shape
 from ...tape import compat, forward, functions, hook_set
 from ...tape.hook_set import HOOKS
 from ..roles import role_of
 from . import step_calls
-from .logged import CALL, CUSTOM, Gradient, TapePass, came_from_numpy, on_arrays
+
+CUSTOM, CALL = "CustomGradient", "Call"
+
+
+Gradient = tuple[Value, Value | None]  # its values, and their rows if it is sparse
+
+
+@dataclass(eq=False)
+class TapePass:
+    losses: list[Value]
+    sources: list[Any]
+    scale: Any
+    gradients: dict[Value, Gradient] = field(default_factory=dict)
+
+
+def came_from_numpy(value: Value, first_id: int) -> bool:
+    """NumPy can read a tensor unseen. What it hands back is then a new constant."""
+    while value.node and value.node.type in ("Identity", "Cast"):
+        value = value.node.inputs[0]
+    return value.node is None and value.origin > first_id
+
+
+def on_arrays(f: Any, args: Any, kwargs: Any) -> Callable[..., list[Array]]:
+    def run(*arrays: Array) -> list[Array]:
+        pairs = zip(tf.nest.flatten(args), arrays, strict=False)
+        flat = [tf.constant(new, old.dtype) if tf.is_tensor(old) else old for old, new in pairs]
+        result, _ = f(*tf.nest.pack_sequence_as(args, flat), **kwargs)
+        return [np.asarray(each) for each in tf.nest.flatten(result)]
+
+    return run
+
 
 _SEEDS = ("seed", "seed2")
 _OWN_ROLES: dict[str, Role] = {CUSTOM: "custom", CALL: "call"}

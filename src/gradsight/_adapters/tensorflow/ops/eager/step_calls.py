@@ -12,7 +12,6 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.observer import StepCall
 from gradsight._core.source import live_frames
 from gradsight._core.walk import leaves
-
 from ...tape import functions
 
 

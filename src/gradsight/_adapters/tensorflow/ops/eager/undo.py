@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._capture.patches import Original, Patches
-
 from ...tape import compat, functions, hook_set, updates
 from ...tape.hook_set import HOOKS
 

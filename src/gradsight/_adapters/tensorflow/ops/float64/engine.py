@@ -12,7 +12,6 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.ops import OpGraph, tensors_of
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
-
 from ... import compat
 from ..roles import is_write, role_of
 from . import rewrite

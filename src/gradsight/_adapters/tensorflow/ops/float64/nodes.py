@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.walk import reachable
-
 from ... import compat
 from ...graph.wiring import called_functions
 

@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._core.errors import GradsightError
-
 from ... import compat
 from . import recipes
 from .nodes import Body, Node, called, dtypes

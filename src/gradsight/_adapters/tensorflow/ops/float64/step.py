@@ -10,7 +10,6 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
-
 from ... import compat
 from ...graph.wiring import VARIABLES
 from .engine import Blueprint, Engine, explained, needed

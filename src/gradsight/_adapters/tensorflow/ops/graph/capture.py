@@ -8,7 +8,6 @@ import numpy as np
 from gradsight._core import ops as neutral
 from gradsight._core.observer import StepCall
 from gradsight._core.tensors import Array
-
 from ...graph.gradients import Term, edges_of
 from ...graph.objectives import GraphObjective, find_objectives
 from ...graph.variables import RESTRICTING, objects_for, trainable_variables

@@ -12,7 +12,6 @@ from gradsight._capture.patches import Patches
 from gradsight._core.adapter import DryRun
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.observer import Observer, StepCall
-
 from ...compat import stop_optimizing
 from ...graph import compat
 from ...graph.objectives import find_objectives

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gradsight._core import ops as neutral
-
 from ...graph import compat
 from ...graph.wiring import (
     CARRIERS,

@@ -6,7 +6,6 @@ from typing import Any
 from gradsight._core import ops as neutral
 from gradsight._core.roles import Role
 from gradsight._core.walk import reachable
-
 from ...graph import compat
 from ...graph.backward import backward_passes, gradient_override
 from ...graph.variables import Variable

@@ -9,7 +9,6 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
 from gradsight._core.ops import OpGraph, Weight
 from gradsight._core.walk import reachable
-
 from ...framework import SESSION
 from ...graph.backward import backward_passes
 from ...graph.variables import objects_for, trainable_variables, variable_behind

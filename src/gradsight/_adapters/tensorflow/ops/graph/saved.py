@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.tensors import Array
-
 from ...compat import runner
 from ...graph import compat
 from ...graph.variables import Variable, variables_of
