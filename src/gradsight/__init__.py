@@ -1,4 +1,23 @@
-"""See, check and steer every gradient in a training run."""
+"""See, check and steer every gradient in a training run.
+
+The examples in other docstrings go on from this one.
+
+>>> import gradsight as gs
+>>> import torch
+>>> from torch import nn
+>>> _ = torch.manual_seed(0)
+>>> model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+>>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+>>> x = torch.randn(16, 2)
+>>> y = x[:, :1] - x[:, 1:]
+>>> def train_step(x, y):
+...     optimizer.zero_grad()
+...     nn.functional.mse_loss(model(x), y).backward()
+...     optimizer.step()
+>>> with gs.watch(model, dir="runs/a"):
+...     for _ in range(30):
+...         train_step(x, y)
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -15,6 +15,7 @@ from benchmarks.diagnosis.registry import faulty
 
 
 def _rank(rank, store, errors, watch, faulty):
+    torch.set_num_threads(1)  # a forked child would hang in its parent's pool of threads
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", f"file://{store}", timedelta(seconds=30), 2, rank)
     data, model = seeded(sets.digits()), DistributedDataParallel(mlp(64, 32, 10))

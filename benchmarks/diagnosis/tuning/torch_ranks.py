@@ -21,6 +21,7 @@ def forward_bypasses_the_wrapper(watch, faulty):
     result = fork.Value("d")
 
     def train(rank, folder):
+        torch.set_num_threads(1)  # a forked child would hang in its parent's pool of threads
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.manual_seed(0)
         distributed.init_process_group(

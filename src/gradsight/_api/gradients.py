@@ -16,6 +16,9 @@ def why_none(loss: Any, x: Any) -> Finding | None:
     Args:
         loss: A graph's tensor, or a function that computes the loss and takes no arguments.
         x: A variable or a tensor.
+
+    >>> print(gs.why_none(lambda: model(x).round().sum(), model[0].weight).message)
+    '0.weight' gets no gradient: the way to the loss leads through 'round' ...
     """
     for adapter in registry.offering(DryRuns):
         if traced := adapter.trace(Collector(ops=True), loss, x):
@@ -31,6 +34,14 @@ def gradients(loss: Any, tensors: Any) -> list[Any]:
     """As `tf.gradients`, but a gather or slice of a variable gets its part of that gradient.
 
     A tensor with no path to the loss raises, with the cause.
+
+    >>> import tensorflow as tf
+    >>> with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    ...     table = tf.Variable([[1.0], [2.0], [3.0]])
+    ...     [gradient] = gs.gradients(tf.reduce_sum(table**2), [table[1:]])
+    ...     session.run(table.initializer)
+    ...     session.run(gradient).tolist()
+    [[4.0], [6.0]]
     """
     tensors = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
     if not (adapters := registry.offering(ReadsGraphs)):

@@ -18,6 +18,12 @@ def restrict(optimizer: Any, *parts: tuple[Any, Any]) -> AbstractContextManager[
         optimizer: The optimizer, which keeps its own state. For `fit`, the compiled model.
         parts: Pairs of a variable and an index: anything that NumPy takes, a tensor or a
             placeholder, or "touched" for the rows that the step's gradient reaches.
+
+    >>> before = model[0].weight.clone()
+    >>> with gs.restrict(optimizer, (model[0].weight, [1, 3])):
+    ...     train_step(x, y)
+    >>> (model[0].weight != before).any(dim=1).nonzero().flatten().tolist()
+    [1, 3]
     """
     if not parts or not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
         raise GradsightError(

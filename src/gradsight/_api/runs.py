@@ -27,6 +27,9 @@ def load(
         optimizer: Keep to the steps of the optimizer with this name.
         rank: Keep to one process's records.
         attempt: Read one attempt whole, counted from 0, with the rows that later ones hide.
+
+    >>> len(gs.load("runs/a").steps())
+    30
     """
     return Run(Reader(Path(dir).expanduser().absolute(), optimizer, rank, attempt), _as_html)
 
@@ -45,6 +48,9 @@ def diagnose(
     Args:
         run_or_dir: A run or its folder. It may still be being written.
         ignore: Codes of findings to leave out.
+
+    >>> gs.diagnose("runs/a").ok
+    True
     """
     if not isinstance(run_or_dir, Run | str | os.PathLike):
         raise GradsightError(

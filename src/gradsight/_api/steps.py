@@ -44,6 +44,12 @@ def snapshot(
         ops: Also keep every op's output and gradient.
         optimizer: The optimizer or its name, where the step has several.
         memory: The bytes that values may take. Of those that do not fit, statistics are kept.
+
+    >>> before = model[0].weight.clone()
+    >>> gs.snapshot(train_step, x, y)["1", "activation_grad"].shape
+    (16, 8)
+    >>> torch.equal(model[0].weight, before)
+    True
     """
     with Steps.of(StepCall(step, args, kwargs), optimizer, Collector(ops, memory)) as steps:
         firsts = steps.firsts()
@@ -56,6 +62,9 @@ def objective(step: Any, /, *args: Any, optimizer: Any = None, **kwargs: Any) ->
     """The loss that a training step minimises, and the variables that it trains.
 
     A train op needs no feed and no session. Other steps are taken and undone, as by `snapshot`.
+
+    >>> len(gs.objective(train_step, x, y).variables)
+    4
     """
     found = _objectives(StepCall(step, args, kwargs), optimizer)
     if not found:
@@ -70,7 +79,11 @@ def objective(step: Any, /, *args: Any, optimizer: Any = None, **kwargs: Any) ->
 
 
 def objectives(graph_or_step: Any, /, *args: Any, **kwargs: Any) -> list[Objective]:
-    """Every objective of a graph, or of a training step."""
+    """Every objective of a graph, or of a training step.
+
+    >>> [each.optimizer for each in gs.objectives(train_step, x, y)]
+    ['SGD']
+    """
     return _objectives(StepCall(graph_or_step, args, kwargs), None)
 
 
@@ -90,6 +103,8 @@ def check(
         frozen: Variables that are meant not to train, or patterns of their names.
         ignore: Codes of findings to leave out.
         optimizer: The optimizer or its name. By default each of the step's is checked.
+
+    >>> gs.check(train_step, x, y).assert_ok()
     """
     codes = as_codes(ignore)
     with Steps.of(StepCall(step, args, kwargs), optimizer, QuietCollector()) as steps:

@@ -19,7 +19,14 @@ PathLike = str | os.PathLike[str]
 
 
 class Watcher(Observing):
-    """A recording in progress. `gs.watch` makes one."""
+    """A recording in progress. `gs.watch` makes one.
+
+    >>> with gs.watch(model) as watcher:
+    ...     train_step(x, y)
+    ...     watcher.log("val_loss", 0.25)
+    >>> gs.load(watcher.dir).scalars("val_loss").value.tolist()
+    [0.25]
+    """
 
     def __init__(
         self,
@@ -104,6 +111,11 @@ def watch(
         tensors: Patterns of tensors to store whole.
         tensorboard: True also writes event files under `dir`. A path writes them there.
         start_step: The first step's number, by default the optimizer's own count.
+
+    >>> with gs.watch(model, dir="runs/b", elements="2.weight[0, :2]"):
+    ...     train_step(x, y)
+    >>> gs.load("runs/b").elements("2.weight").element.tolist()
+    ['[0, 0]', '[0, 1]']
     """
     recorder = Recorder(Schedule(every), Selection(include, exclude, elements, tensors), start_step)
     return Watcher(target, optimizer, recorder, dir, tensorboard)
@@ -119,7 +131,15 @@ def watch_program(**options: Any) -> Watcher:
 
 
 def tap(x: T, name: str) -> T:
-    """Return `x`, and record it and its gradient under `name` if something is watching."""
+    """Return `x`, and record it and its gradient under `name` if something is watching.
+
+    >>> def step_with_tap(x, y):
+    ...     optimizer.zero_grad()
+    ...     gs.tap(model(x) - y, "error").sum().backward()
+    ...     optimizer.step()
+    >>> gs.snapshot(step_with_tap, x, y)["error", "activation_grad"].sum().item()
+    16.0
+    """
     if not isinstance(name, str) or not name:
         raise GradsightError(f"tap() takes a tensor and then a name, not {name!r} second.")
     registry.tap(x, name)

@@ -1,4 +1,7 @@
-"""The command line. Each command imports its work only when it runs, so that `--help` is quick."""
+"""The command line, one module a command. `script` runs a user's script, and `verdict` ends one.
+
+Each command imports its work only when it runs, so that `--help` is quick.
+"""
 
 import warnings
 from typing import Any

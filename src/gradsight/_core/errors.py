@@ -5,11 +5,23 @@ from collections.abc import Iterable
 
 
 class GradsightError(ValueError):
-    """A request that cannot be met. The message names the cause and the cure."""
+    """A request that cannot be met. The message names the cause and the cure.
+
+    >>> gs.watch(model, every=0)
+    Traceback (most recent call last):
+    GradsightError: every= takes 'auto' or a number of steps from 1 up, not 0.
+    """
 
 
 class GradsightWarning(UserWarning):
-    """Something was not recorded or not read. The message names the cause and the cure."""
+    """Something was not recorded or not read. The message names the cause and the cure.
+
+    >>> import warnings
+    >>> warnings.simplefilter("error", gs.GradsightWarning)  # so that a test fails on any gap
+    >>> gs.watch(model).close()
+    Traceback (most recent call last):
+    GradsightWarning: gradsight: the watch saw no training step, ...
+    """
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:

@@ -14,7 +14,12 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong, or worth knowing."""
+    """One thing that is wrong, or worth knowing.
+
+    >>> finding = gs.check(train_step, 1000 * x, y).findings[0]
+    >>> finding.code, finding.severity, finding.name
+    ('unscaled-inputs', 'warning', 'x')
+    """
 
     code: str
     severity: Severity
@@ -34,7 +39,12 @@ class Finding:
 
 
 class Report:
-    """Findings, the most serious first, and the rules that could not run."""
+    """Findings, the most serious first, and the rules that could not run.
+
+    >>> report = gs.check(train_step, x, y.squeeze())
+    >>> report.ok, report.findings[0].code
+    (False, 'shape-broadcast')
+    """
 
     def __init__(self, findings: Iterable[Finding], unchecked: Iterable[str] = ()) -> None:
         self.findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

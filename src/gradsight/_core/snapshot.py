@@ -16,7 +16,12 @@ _NOTEBOOK_ROWS = 300
 
 @dataclass(repr=False, eq=False)
 class Snapshot:
-    """Every tensor of one training step. `snap[name, kind]` is a NumPy array."""
+    """Every tensor of one training step. `snap[name, kind]` is a NumPy array.
+
+    >>> snap = gs.snapshot(train_step, x, y)
+    >>> bool(abs(snap["0.bias", "update"] + 0.1 * snap["0.bias", "weight_grad"]).max() < 1e-6)
+    True
+    """
 
     optimizer: str
     step: int
@@ -137,7 +142,11 @@ class Snapshot:
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """What one optimizer minimises, and by changing which variables."""
+    """What one optimizer minimises, and by changing which variables.
+
+    >>> gs.objective(train_step, x, y).variables[0] is model[0].weight
+    True
+    """
 
     loss: Any
     """The graph's tensor for a train op, else the value."""

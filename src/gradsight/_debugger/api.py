@@ -72,6 +72,13 @@ def debug(target: Any, optimizer: Any = None, *, memory: float = DEFAULT_MEMORY)
     Returns:
         For a session, a session to use in its place. Else a context manager with `close`. Either
         has `add_tensor_filter(name, test)`.
+
+    >>> import io, sys
+    >>> sys.stdin = io.StringIO("pt 2.bias\\ncontinue\\n")  # as if typed at the prompt
+    >>> with gs.debug(model):
+    ...     train_step(x, y)
+    Stopped after step 0 of SGD, ...
+    gradsight> pt 2.bias ...
     """
     debugger = Debugger(target, optimizer, memory)
     is_session = hasattr(target, "run") and hasattr(target, "graph")

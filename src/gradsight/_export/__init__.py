@@ -1,1 +1,5 @@
-"""A run in other formats."""
+"""A run in other formats.
+
+`layer_table` is what `show` prints, by way of `terminal`, `time_plot` and `text`. `tensorboard` and
+`csv` each write one format.
+"""

@@ -31,6 +31,12 @@ class Run:
     """What `gs.load` returns. Every call reads what is on disk at that moment.
 
     Tables are pandas DataFrames in step order, with an `optimizer` column.
+
+    >>> run = gs.load("runs/a")
+    >>> run.names("activation_grad")
+    ['0', '1', '2', ':output']
+    >>> run.neurons("1").query("step == 29").shape
+    (8, 6)
     """
 
     def __init__(self, reader: Reader, as_html: Callable[[Reader], str]) -> None:
