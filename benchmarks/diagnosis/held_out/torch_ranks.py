@@ -5,6 +5,7 @@ import os
 import tempfile
 from datetime import timedelta
 
+import torch
 from torch import distributed
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
