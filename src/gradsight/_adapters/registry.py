@@ -59,6 +59,13 @@ def when_in_play(callback: Callable[[Adapter | None], None]) -> None:
     """
     for entry in ENTRIES:
         wrapt.register_post_import_hook(lambda _, e=entry: callback(_load(e)), entry.framework)
+    for keras in ("keras", "tf_keras"):  # each imports TensorFlow halfway through its own import
+        wrapt.register_post_import_hook(_follow_keras, keras)
+
+
+def _follow_keras(_: object) -> None:
+    if install := sys.modules.get("gradsight._adapters.tensorflow.tape.install"):
+        install.follow_keras(install.HOOKS.patches)
 
 
 def for_target(target: object) -> Adapter | None:

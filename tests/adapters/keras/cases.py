@@ -51,7 +51,10 @@ def test_a_classifier_has_logits_facts_metrics_and_a_scheduled_rate(tmp_path):
         assert list(run.scalars(metric).value) == pytest.approx(model.history.history[metric])
     assert list(run.scalars("learning_rate").value) == pytest.approx([0.1, 0.05])
     facts = run._reader.description().facts
-    assert facts["out"] == {"type": "Dense", "activation": "softmax", "inputs": ["hidden"]}
+    assert facts["out"] == {
+        **{"type": "Dense", "role": "product", "is_library": True, "activation": "softmax"},
+        **{"inputs": ["hidden"], "feature_axis": -1, "batch_axis": 0},
+    }
     assert facts[":target"]["loss"] == "sparse_categorical_crossentropy"
     assert facts[":target"]["from_logits"] is False
     assert (facts["out/bias"]["layer"], facts[""]["framework"]) == ("out", "keras")

@@ -4,8 +4,6 @@ import gc
 from collections.abc import Sequence
 from typing import Any
 
-import wrapt
-
 from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.compat import inner_optimizer
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
@@ -39,11 +37,6 @@ class TapeAdapter(Adapter, Taps, DryRuns, Restricts):
         models = filter(names.is_module, targets)
         modules = (each for x in models for each in (x, *listener.names.descendants(x)))
         install.follow_modules(map(type, modules))
-        if not targets:
-            for keras in ("keras", "tf_keras"):  # either may finish loading after TensorFlow does
-                wrapt.register_post_import_hook(
-                    lambda _: install.follow_keras(HOOKS.patches), keras
-                )
         return attachment
 
     def count_optimizers(self) -> int:
