@@ -9,12 +9,13 @@ from gradsight._core.adapter import DryRuns
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
+from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._recording.collector import QuietCollector
 from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.judge_step import judge_all
 from .attachments import WHATEVER_TRAINS, Attachments
-from .steps import Steps, note_other_optimizers
+from .steps import Steps, note_other_optimizers, report_refusal
 
 # How long to wait for a further optimizer, as for a GAN's generator, or for loss scaling to settle.
 _MOST_STEPS = 50
@@ -41,8 +42,18 @@ class _FirstSteps(QuietCollector):
         if len(self._done()) >= max(self.made, 1) or self._steps >= _MOST_STEPS:
             raise _Enough
 
+    def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:
+        super().on_no_gradient(ops, weight)
+        raise _Enough
+
     def _done(self) -> list[str]:
-        return [name for name, (step, _) in self.firsts.items() if not step.scalars.get("skipped")]
+        return [name for name, captured in self.firsts.items() if _can_be_judged(*captured)]
+
+
+def _can_be_judged(step: Snapshot, again: StepCall | None) -> bool:
+    """A warm-up starts at a rate of 0, which matters where no later step can be taken."""
+    is_idle = step.scalars.get("learning_rate") == 0 and again is None
+    return not (is_idle or step.scalars.get("skipped"))
 
 
 def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
@@ -50,6 +61,8 @@ def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
     with suppress(_Enough), closing(Attachments(observer)) as attachments:
         attachments.attach(WHATEVER_TRAINS)
         program()
+    if observer.refusal:
+        return report_refusal(observer.refusal, ignore)
     if not observer.firsts:
         raise GradsightError("The script ended without a training step, so nothing was checked.")
     report = check_captured(list(observer.firsts.values()), ignore)

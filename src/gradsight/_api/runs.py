@@ -31,6 +31,10 @@ def load(
     >>> len(gs.load("runs/a").steps())
     30
     """
+    if not isinstance(dir, str | os.PathLike):
+        raise GradsightError(
+            f"load takes a run's folder, not a {type(dir).__name__}. For a watch, pass watcher.dir."
+        )
     return Run(Reader(Path(dir).expanduser().absolute(), optimizer, rank, attempt), _as_html)
 
 

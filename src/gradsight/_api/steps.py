@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from gradsight._adapters import registry
 from gradsight._core import patterns
 from gradsight._core.adapter import DryRuns, ReadsGraphs
 from gradsight._core.errors import GradsightError, listing
-from gradsight._core.findings import Report
+from gradsight._core.findings import Finding, Report
 from gradsight._core.observer import StepCall
 from gradsight._core.patterns import Patterns
 from gradsight._core.snapshot import Objective, Snapshot
@@ -108,11 +108,23 @@ def check(
     """
     codes = as_codes(ignore)
     with Steps.of(StepCall(step, args, kwargs), optimizer, QuietCollector()) as steps:
-        firsts = [steps.unskipped(first) for first in steps.firsts()]
+        try:
+            firsts = [steps.unskipped(first) for first in steps.firsts()]
+        except _Refused as refused:
+            return report_refusal(refused.args[0], codes)
         note_other_optimizers([*firsts, *steps.of_others])
         names = _frozen_names(frozen, firsts)
         cases = [Case(first, names, steps.follower(first)) for first in firsts]
         return judge_all(cases, codes)
+
+
+def report_refusal(finding: Finding, ignore: Set[str]) -> Report:
+    findings = [] if finding.code in ignore else [finding]
+    return Report(findings, ["all: the optimizer refused the step, as no weight has a gradient"])
+
+
+class _Refused(GradsightError):
+    """In place of TensorFlow's own ValueError. It holds the finding."""
 
 
 def note_other_optimizers(steps: Sequence[Snapshot]) -> None:
@@ -126,7 +138,8 @@ class Steps:
     """The steps that a call takes, when it is made over and over."""
 
     def __init__(self, take: Callable[[], object], collector: Collector, only: str | None) -> None:
-        self._take, self._waiting, self._only = take, collector.snapshots, only
+        self._take, self._collector, self._only = take, collector, only
+        self._waiting = collector.snapshots
         self.of_others: list[Snapshot] = []  # the first steps of the optimizers not picked
 
     @classmethod
@@ -193,7 +206,12 @@ class Steps:
         for _ in range(_MOST_CALLS):
             if find():
                 break
-            self._take()
+            try:
+                self._take()
+            except ValueError as error:
+                if self._collector.refusal:
+                    raise _Refused(self._collector.refusal) from error
+                raise
         return find()
 
 

@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, NoReturn, SupportsFloat, TypeVar
 
 from gradsight._adapters import registry
 from gradsight._core.errors import GradsightError
@@ -78,6 +78,14 @@ class Watcher(Observing):
 
     def _finish(self, complain: bool) -> None:
         self._recorder.close(complain)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith(("on_", "set_", "_implements_")) or name in ("setup", "state_key"):
+            raise GradsightError(
+                "A watch is no callback, and needs none. Take it out of the callbacks, and train "
+                "inside `with gs.watch(model):`."
+            )
+        raise AttributeError(f"'Watcher' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"<Watcher '{self.dir}'{', closed' if self._attachments.is_closed else ''}>"

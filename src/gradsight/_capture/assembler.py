@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import SupportsFloat
@@ -10,10 +10,25 @@ from typing import SupportsFloat
 from gradsight._core.errors import listing
 from gradsight._core.facts import AnyFacts, TensorFacts, stored_form
 from gradsight._core.framework import Framework
-from gradsight._core.observer import Draft, Observer
-from gradsight._core.tensors import OUTPUT, Change, Kind, Tensor, Values, divided, split, total
+from gradsight._core.guard import FAILURE
+from gradsight._core.observer import Draft, Observer, StepHint
+from gradsight._core.tensors import (
+    OUTPUT,
+    Array,
+    Change,
+    Kind,
+    Tensor,
+    Values,
+    as_real,
+    divided,
+    split,
+    total,
+)
 from .events import BackwardPass, LayerCall, NamedWeight, Update, WeightUpdate, numbered
+from .provenance import choose_probes
 from .step_counter import StepCounter
+
+_SMALL_WEIGHT = 2**16  # elements, in one that may be kept alive after its model has gone
 
 
 class StepAssembler:
@@ -28,6 +43,7 @@ class StepAssembler:
         self._described: set[object] = set()
         self._taps: dict[str, bool] = {}  # whether each was seen in a step
         self._missing: set[str] = set()  # the layers that were warned of
+        self._suspected = ""
         self._logged: set[str] = set()  # the metrics of the latest step
 
     # What an adapter asks, to spare the work for a step that nobody records.
@@ -57,13 +73,51 @@ class StepAssembler:
         with self._lock:
             self._counter.forget(optimizer)
 
-    def count_steps(self, optimizer: object, name: str, own_count: int | None = None) -> None:
+    def count_steps(
+        self, optimizer: object, name: str, own_count: int | StepHint | None = None
+    ) -> None:
         """Call before its first update. `own_count` is how many steps it says that it has taken."""
         with self._lock:
             if not self.is_counting(optimizer):
                 losses = self.framework.micro_batch_losses
                 self.observer.describe("", framework=self.framework.name, micro_batch_losses=losses)
             self._counter.start(optimizer, name, own_count)
+
+    def remember_weights(
+        self,
+        optimizer: object,
+        sizes: Mapping[str, int],
+        reader_of: Callable[[str], Callable[[], Array]],
+    ) -> None:
+        """A job that resumes from the last weights is known by a few small ones of these."""
+        small = [name for name, size in sizes.items() if size <= _SMALL_WEIGHT]
+        chosen = choose_probes(small, [sizes[name] for name in small])
+        readers = {name: reader_of(name) for name in chosen}
+        self.observer.remember_weights(self._counter.name_of(optimizer) or "", readers)
+
+    def is_first_step(self, optimizer: object) -> bool:
+        return self._counter.is_new(optimizer)
+
+    def suspect(self, cause: str) -> None:
+        """The program does what we cannot follow. Say so if a step or a pass is missed."""
+        self._suspected = cause
+
+    def warn_of_unknown_passes(self, optimizer: object) -> None:
+        self.observer.warn(
+            "provenance",
+            f"several backward passes came before a step of {self._counter.name_of(optimizer)!r}, "
+            "and the gradient that it applied is no weighted sum of theirs. So it is not known "
+            "which of them count, and such a step has no loss, activations or weight_grad. Take "
+            "gradients that are only measured after the update.",
+        )
+
+    def warn_of_changed_gradients(self, optimizer: object) -> None:
+        self.observer.warn(
+            "changed gradients",
+            f"a step of {self._counter.name_of(optimizer)!r} has no weight_grad, because the "
+            "gradients of its backward passes were clipped or weighted before they were added up. "
+            "To record it, weight the losses, and clip only the sum.",
+        )
 
     def expect_tap(self, name: str) -> None:
         self._taps.setdefault(name, False)
@@ -115,6 +169,8 @@ class StepAssembler:
             return is_last
 
     def close(self) -> None:
+        if self._suspected and not self._counter.total:
+            self.observer.warn("suspect", f"no training step was recorded. {self._suspected}")
         unused = [x for x, seen in self._taps.items() if not seen and self.observer.wants_name(x)]
         if unused and self._counter.total:
             self.observer.warn(
@@ -149,10 +205,16 @@ class StepAssembler:
                     for each in (ops, ops.outline or ops):
                         each.traits = self.framework
                     self.observer.on_ops(ops, last.again)
+        if self._counter.is_new(last.optimizer):
+            with self.observer.guard("finding the step at which the job resumes"):
+                self._counter.settle(last.optimizer, draft)
+            draft = draft if self.wants_step(last.optimizer) else None
         optimizer, step = self._counter.advance(last.optimizer)
         self.recorded_last, self._logged = draft is not None, set()
 
         def report() -> None:
+            with self.observer.guard("finding a step's backward passes"):
+                last.on_arrival()
             with self.observer.guard("ending a step"):
                 scalars = self._scalars(updates)
                 if not is_deferred:  # after our own wait for the device, theirs take no time
@@ -184,19 +246,24 @@ class StepAssembler:
         self._taps |= dict.fromkeys(called.intersection(self._taps), True)
         averaged = len(updates) if self.framework.micro_batch_losses == "mean" else 1
         trained = []
-        for weight, before, change, gradient, scale, reduced in updates[-1].weights or ():
-            self._add_weight_tensor(draft, weight, "weight", before)
-            if reduced is not None:
-                draft.absorb(reduced)
-            elif gradient is not None:
-                scale = float(scale) * averaged if averaged > 1 else scale
-                self._add_weight_tensor(draft, weight, "weight_grad", gradient, scale)
-            self._add_weight_tensor(draft, weight, "update", change)
-            if reduced is not None or gradient is not None:
-                trained.append(weight.facts.layer)
-            for name in filter(self.observer.wants_name, [weight.name, *_gate_names(weight)]):
-                self.describe(name, weight.facts)
+        for each in updates[-1].weights or ():
+            with self.observer.guard(f"recording {each.weight.name!r}"):
+                self._add_weight(draft, each, averaged)
+            if each.reduced_gradient is not None or each.gradient is not None:
+                trained.append(each.weight.facts.layer)
         self._report_gaps(updates, called, trained)
+
+    def _add_weight(self, draft: Draft, update: WeightUpdate, averaged: int) -> None:
+        weight, before, change, gradient, scale, reduced = update
+        self._add_weight_tensor(draft, weight, "weight", before)
+        if reduced is not None:
+            draft.absorb(reduced)
+        elif gradient is not None:
+            scale = float(scale) * averaged if averaged > 1 else scale
+            self._add_weight_tensor(draft, weight, "weight_grad", gradient, scale)
+        self._add_weight_tensor(draft, weight, "update", change)
+        for name in filter(self.observer.wants_name, [weight.name, *_gate_names(weight)]):
+            self.describe(name, weight.facts)
 
     def _add_passes(self, draft: Draft, passes: Sequence[BackwardPass]) -> set[str]:
         """Add their tensors in forward order. Returns the layers that were called."""
@@ -205,6 +272,8 @@ class StepAssembler:
             for call, gradient in each.gradients.items():
                 gradients[call].append(gradient)
         names = _numbered_calls(passes)
+        if partial_layers := _seen_in_some(passes):
+            names = {call: name for call, name in names.items() if call.layer not in partial_layers}
         for call, name in names.items():
             rename = str if name == call.name else partial(_renamed, call.name, name)
             for part in (call.draft, *gradients[call]):
@@ -234,6 +303,7 @@ class StepAssembler:
         values: Values,
         scale: SupportsFloat = 1,
     ) -> None:
+        values = as_real(values)
         draft.add(Tensor(weight.name, kind, values, scale=scale))
         if weight.gates:
             parts = split(values, len(weight.gates), weight.facts.unit_axis or 0)
@@ -251,9 +321,11 @@ class StepAssembler:
                 "pass",
                 f"the optimizer {optimizer!r} applied gradients from a backward pass that was not "
                 "seen, so that step has no loss and no activations, and its gradients are those "
-                f"that it was handed. {wording.unseen_pass}",
+                f"that it was handed. {self._suspected or wording.unseen_pass}",
             )
         elif not all(each.is_recorded for each in passes):
+            if any(topic.startswith(FAILURE) for topic in self.observer.warned):
+                return  # which is the likelier cause
             self.observer.warn(
                 "pass",
                 f"the optimizer {optimizer!r} began without notice, so that step lacks its "
@@ -264,25 +336,40 @@ class StepAssembler:
             hidden = [name for each in passes for name in each.hidden]
             self._taps |= dict.fromkeys(self._taps.keys() & hidden, True)  # one warning will do
             missing = (x for x in dict.fromkeys(unseen + hidden) if x not in self._missing)
-            if new := list(filter(self.observer.wants_layer, missing)):
-                self._missing.update(new)
+            by_cause, why = defaultdict(list), updates[-1].why_unseen
+            for name in list(filter(self.observer.wants_layer, missing)):
+                self._missing.add(name)
+                by_cause[why(name, called) if why else wording.hidden_layers].append(name)
+            for cause in filter(None, by_cause):
                 self.observer.warn(
-                    f"not captured: {new}",
-                    f"the activations of {listing(new, 20)} are not captured. Weights and their "
-                    f"gradients are still recorded. {wording.hidden_layers}",
+                    f"not captured: {by_cause[cause]}",
+                    f"the activations of {listing(by_cause[cause], 20)} are not captured. Weights "
+                    f"and their gradients are still recorded. {cause}",
                 )
 
 
 def _numbered_calls(passes: Sequence[BackwardPass]) -> dict[LayerCall, str]:
-    """Calls are counted within each pass, so micro-batches share their names."""
+    """Calls are counted within each pass, so micro-batches share their names. So do replicas."""
     names: dict[LayerCall, str] = {}
     for each in passes:
-        counts: Counter[str] = Counter()
-        calls = (call for forward in each.forwards for call in forward.calls)
-        for call in sorted(calls, key=lambda call: call.turn):
-            counts[call.layer] += 1
-            names.setdefault(call, numbered(call.layer, counts[call.layer]))
+        counts: Counter[object] = Counter()
+        calls = ((call, forward) for forward in each.forwards for call in forward.calls)
+        for call, forward in sorted(calls, key=lambda pair: pair[0].turn):
+            counts[key := (call.layer, forward.is_replica and forward)] += 1
+            names.setdefault(call, numbered(call.layer, counts[key]))
     return names
+
+
+def _seen_in_some(passes: Sequence[BackwardPass]) -> set[str]:
+    """Layers that ran out of sight in some micro-batches. The others cannot stand for the step."""
+    if len(passes) < 2 or not any(each.hidden for each in passes):
+        return set()
+    seen = [{call.layer for forward in x.forwards for call in forward.calls} for x in passes]
+    anywhere, found = set[str]().union(*seen), set[str]()
+    for each, own in zip(passes, seen, strict=True):
+        if not (anywhere - own).isdisjoint(each.hidden):
+            found |= anywhere - own
+    return found
 
 
 def _renamed(old: str, new: str, name: str) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple, SupportsFloat
 from gradsight._core.facts import LayerFacts, LossFacts, WeightFacts
 from gradsight._core.observer import Again, Draft, Observer
 from gradsight._core.ops import OpGraph
-from gradsight._core.tensors import TARGET, Tensor, Values
+from gradsight._core.tensors import TARGET, Tensor, Values, as_real, is_complex
 
 next_turn = count(1).__next__  # puts calls in forward order
 
@@ -34,6 +34,10 @@ class Axes(NamedTuple):
     feature: int = -1
     batch: int | None = None
 
+    def of_pairs(self) -> "Axes":
+        """For complex numbers, which are recorded with a last axis for their two parts."""
+        return self._replace(feature=self.feature - 1) if self.feature < 0 else self
+
 
 @dataclass(eq=False)
 class LayerCall:
@@ -49,6 +53,8 @@ class LayerCall:
 
     def add_output(self, values: Values, part: str = "", axes: Axes = Axes()) -> None:  # noqa: B008
         """`part` tells several outputs apart, as in ":0" or ":logits"."""
+        if is_complex(values):
+            values, axes = as_real(values), axes.of_pairs()
         self.axes[part] = axes
         self.draft.add(Tensor(self.name + part, "activation", values, axes.feature))
 
@@ -58,6 +64,7 @@ class ForwardPass:
 
     def __init__(self, observer: Observer) -> None:
         self.calls: list[LayerCall] = []
+        self.is_replica = False  # it ran on a part of the batch, and shares the names of the rest
         self._observer = observer
         self._counts: Counter[str] = Counter()
 
@@ -101,6 +108,7 @@ class BackwardPass:
     ) -> None:
         """The gradient that reached one output of a call. `scale` overrules the pass's own."""
         axis, scale = call.axes[part].feature, self.scale if scale is None else scale
+        values = as_real(values)
         self.draft_of(call).add(Tensor(call.name + part, "activation_grad", values, axis, scale))
 
     def draft_of(self, call: LayerCall) -> Draft:
@@ -142,3 +150,6 @@ class Update:
     again: Again = lambda: None  # as `Observer.on_ops` takes it
     # Where its numbers are on their way from a device: whether they have arrived.
     is_ready: Callable[[], bool] | None = None
+    on_arrival: Callable[[], object] = lambda: None  # may still choose among `passes`
+    # Given a trained layer that gave no output, and those that did: the cause, if there is a fault.
+    why_unseen: Callable[[str, set[str]], str | None] | None = None

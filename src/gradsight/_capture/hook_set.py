@@ -27,6 +27,9 @@ class Listener:
     def flush(self) -> None:
         """End a step that has no call to mark its end, as one by hand has none."""
 
+    def release(self) -> None:
+        """Let go of the program's objects. Called once the hooks have stopped calling."""
+
     def new_op_log(self) -> Any | None:
         """For an eager framework: an object whose `install(patches)` hooks every op."""
 
@@ -74,6 +77,7 @@ class HookSet(Listeners[L]):
                 self.listeners = others
                 self.sync_op_recording()
                 self._listen(others, install)
+            listener.release()
             listener.steps.close()
 
         def flush() -> None:

@@ -17,6 +17,7 @@ class Member(NamedTuple):
     label: str  # "" for the layer inside a wrapper, which shares its wrapper's name
     thing: Any
     is_weight: bool = False
+    is_called: bool = True  # if not, the layer that holds it owns its weights
 
 
 class NameTree(ABC):
@@ -84,7 +85,7 @@ class NameTree(ABC):
     def _walk(self, layer: Any, path: str, owner: str, is_hidden: bool, seen: set[int]) -> None:
         seen.add(id(layer))
         is_hidden = is_hidden or self.is_opaque(layer)
-        for label, thing, is_weight in self.members(layer):
+        for label, thing, is_weight, is_called in self.members(layer):
             name = self._names.get(thing)
             if name is None:
                 below = f"{path}{self.separator}{label}" if path else label
@@ -92,7 +93,7 @@ class NameTree(ABC):
                 if is_weight:
                     self.weights[thing] = self.describe_weight(layer, label, name, owner)
             if not is_weight and id(thing) not in seen:
-                is_called = not (is_hidden or self.is_container(thing))
+                is_called &= not (is_hidden or self.is_container(thing))
                 self._walk(thing, name, name if is_called else owner, is_hidden, seen)
 
 

@@ -77,6 +77,13 @@ class OpGraphBuilder(ABC):
                     self.add_leaf(value, self.claim(label), "Input", "input")
             self.graph.arguments[label] = [self.tensors[value] for value in values]
 
+    def excuse_arguments(self, measured: Iterable[Value]) -> None:
+        """Those that serve only these losses, whose gradients were not applied, are no fault."""
+        names = [self.tensors[loss] for loss in measured if loss in self.tensors]
+        idle = set(self.graph.upstream(names)) - set(self.graph.upstream(self.graph.losses))
+        arguments = self.graph.arguments.items()
+        self.graph.arguments = {x: tensors for x, tensors in arguments if idle.isdisjoint(tensors)}
+
     def add_ops(self, nodes: Iterable[Node]) -> None:
         """Add the weights and the arguments first."""
         repeats = defaultdict(list)  # each turn of a loop makes ops of its own, at the same site

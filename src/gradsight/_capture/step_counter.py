@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Observer
+from gradsight._core.observer import Draft, Observer, StepHint
 from gradsight._core.patterns import unique
 
 IDLE_AFTER = 256  # steps of other optimizers, after which one is not expected to step again
@@ -16,6 +16,8 @@ class _Count:
     last_active: float  # the steps that all optimizers had taken by then
     name: str | None = None  # None before its first step
     step: int = 0  # the number that its next step will have
+    first: int | None = None  # the step at which it began or was restored, once that has ended
+    hint: StepHint | None = None
 
 
 class StepCounter:
@@ -42,24 +44,36 @@ class StepCounter:
         count = self._counts(optimizer).get(optimizer)
         return count.name if count else None
 
-    def start(self, optimizer: object, name: str, own_count: int | None) -> None:
+    def start(self, optimizer: object, name: str, own_count: int | StepHint | None) -> None:
         """Start counting, or catch up with an optimizer whose checkpoint was restored."""
         count = self._counts(optimizer).setdefault(optimizer, _Count(self.total))
         start_step = self._observer.start_step
         if count.name is None:
             count.name, count.step = unique(name, self._observer.optimizers), start_step or 0
             self._observer.optimizers.append(count.name)
-        if start_step is None:
-            count.step = max(count.step, own_count or 0)
+        if isinstance(own_count, StepHint):
+            count.hint = own_count
+        elif start_step is None and own_count and own_count > count.step:
+            count.step, count.first = own_count, None
 
     def wants_step(self, optimizer: object, ahead: int = 0) -> bool:
         """Whether its next step is wanted, or a later one. True while the number is not known."""
         count = self._counts(optimizer).get(optimizer)
-        return not (count and count.name) or self._observer.wants_step(count.step + ahead)
+        return count is None or self._wants(count, ahead)
+
+    def is_new(self, optimizer: object) -> bool:
+        return self._counts(optimizer)[optimizer].first is None
+
+    def settle(self, optimizer: object, draft: Draft | None) -> None:
+        """At its first step: if nothing says otherwise, the observer may know it to resume."""
+        count = self._counts(optimizer)[optimizer]
+        if count.first is None and not count.step and self._observer.start_step is None:
+            count.step = self._observer.first_step(count.name or "", draft, count.hint)
 
     def advance(self, optimizer: object) -> tuple[str, int]:
         """Count a step. Returns the optimizer's name and the step's number."""
         count = self._counts(optimizer)[optimizer]
+        count.first = count.step if count.first is None else count.first
         self.total += 1
         count.step, count.last_active = count.step + 1, self.total
         return count.name or "", count.step - 1
@@ -67,8 +81,11 @@ class StepCounter:
     def look_ahead(self) -> None:
         counts = *self._by_object.values(), *self._by_string.values()
         active = [count for count in counts if self.total - count.last_active < IDLE_AFTER]
-        due = (not count.name or self._observer.wants_step(count.step) for count in active)
-        self.is_due = not active or any(due)
+        self.is_due = not active or any(map(self._wants, active))
+
+    def _wants(self, count: _Count, ahead: int = 0) -> bool:
+        first = count.step if count.first is None else count.first
+        return not count.name or self._observer.wants_step(count.step + ahead, first)
 
     def _counts(self, optimizer: object) -> MutableMapping[Any, _Count]:
         return self._by_string if isinstance(optimizer, str) else self._by_object

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -31,6 +32,12 @@ def _patterns(flag: str, help: str) -> Any:
 @_patterns("--elements", "Record single weights as curves, as in 'out/kernel[2, 0]'.")
 @_patterns("--tensors", "Store these tensors whole.")
 @click.option("--tensorboard", is_flag=True, help="Also write event files, in DIR/tensorboard.")
+@click.option(
+    "--start-step",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The first step's number, for a resumed job whose optimizer has not kept count.",
+)
 def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
     """Record an unmodified script, then print the layer table and the findings.
 
@@ -56,10 +63,13 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
             reader, end = Reader(watcher.dir), time.monotonic() + _WAIT_FOR_RANKS
             while succeeded and reader.awaits_ranks() and time.monotonic() < end:
                 time.sleep(0.1)
-            click.echo()
-            print_table(layer_table(reader), repeat_warnings=False)
-            click.echo()
-            print_report(report_on(reader, read_facts))
+            try:
+                click.echo()
+                print_table(layer_table(reader), repeat_warnings=False)
+                click.echo()
+                print_report(report_on(reader, read_facts))
+            except (BrokenPipeError, SystemExit):  # as after `| head`, where rich would exit
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     with ExitStack() as on_failure:
         on_failure.enter_context(watcher)

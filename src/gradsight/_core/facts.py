@@ -29,6 +29,7 @@ class TensorFacts:
     inputs: tuple[str, ...] | None = None  # the recorded tensors that were given to it as they are
     feature_axis: int | None = None
     batch_axis: int | None = None
+    neuron_shards: bool | None = None  # each tensor-parallel rank has some of its neurons
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from .errors import GradsightError, GradsightWarning
 from .guard import Guard
@@ -73,6 +73,14 @@ class StepCall:
 Again = Callable[[], StepCall | None]  # gives a call that takes a step once more, if there is one
 
 
+class StepHint(NamedTuple):
+    """The number of the first step of an optimizer that has no count of its own."""
+
+    step: int
+    reason: str
+    is_certain: bool = False  # it is a trainer's count, where a scheduler's may be of epochs
+
+
 class Draft(Protocol):
     """Some tensors of a step that is under way, reduced to what the observer keeps of them."""
 
@@ -101,8 +109,21 @@ class Observer(ABC):
     @abstractmethod
     def draft(self) -> Draft: ...
 
-    def wants_step(self, step: int) -> bool:
+    def wants_step(self, step: int, first: int = 0) -> bool:
+        """`first` is the step at which its optimizer was first seen."""
         return True
+
+    def first_step(self, optimizer: str, draft: Any | None, hint: StepHint | None) -> int:
+        """The number of the step in this draft, if its optimizer says that it has taken none."""
+        return hint.step if hint and hint.is_certain else 0
+
+    def remember_weights(  # noqa: B027
+        self, optimizer: str, readers: Mapping[str, Callable[[], Array]]
+    ) -> None:
+        """Learn how to read a few small weights, even after their model is gone."""
+
+    def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:  # noqa: B027
+        """Learn of a step that its framework refuses, since no weight has a gradient."""
 
     def wants_name(self, name: str) -> bool:
         """Whether this tensor is of use. Drafts ask by themselves; adapters ask to save work."""

@@ -54,7 +54,13 @@ def select(patterns: Patterns, names: Sequence[str]) -> list[str]:
     return [name for name in names if name in chosen]
 
 
+def require_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise GradsightError(f"Give one name, such as 'hidden1', not {name!r}. names() lists them.")
+
+
 def select_one(pattern: str, names: Sequence[str]) -> str:
+    require_name(pattern)
     found = select(pattern, names)
     if len(found) > 1:
         raise GradsightError(f"{pattern!r} could mean {listing(found, 20)}. Name one of them.")
@@ -125,5 +131,7 @@ def _axis_index(text: str) -> int | slice | EllipsisType | list[int]:
     if text.startswith("[") and text.endswith("]"):
         return [int(item) for item in text[1:-1].split(",")]
     if ":" in text:
-        return slice(*(int(bound) if bound.strip() else None for bound in text.split(":")))
+        found = slice(*(int(bound) if bound.strip() else None for bound in text.split(":")))
+        found.indices(0)  # refuses a step of 0
+        return found
     return int(text)

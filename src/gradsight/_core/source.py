@@ -1,5 +1,6 @@
 """Places in the user's own code."""
 
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -7,7 +8,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
@@ -44,6 +45,16 @@ def live_frames() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Up to Python 3.12 a frame keeps the dict that it made, and so all that its names held."""
+    made = frame.f_locals
+    found = dict(made)
+    is_unshared = sys.getrefcount(made) <= 3  # by the frame, by us, and as the argument
+    if type(made) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_unshared:
+        made.clear()
+    return found
 
 
 def stack_now() -> Stack:

@@ -42,9 +42,9 @@ class Sparse:
         leading = shape[: positions.shape[1]]
         flat = np.ravel_multi_index(tuple(positions.T), leading)
         distinct, slots = np.unique(flat, return_inverse=True)
-        totals = np.zeros((len(distinct), *values.shape[1:]))
+        totals: Array = np.zeros((len(distinct), *values.shape[1:]), _widest(values))
         with np.errstate(invalid="ignore", over="ignore"):
-            np.add.at(totals, slots, values.astype(np.float64))
+            np.add.at(totals, slots, values.astype(totals.dtype))
         return cls(np.stack(np.unravel_index(distinct, leading), axis=1), totals, shape)
 
 
@@ -115,11 +115,36 @@ class OnDevice(ABC):
 Values = Array | Sparse | Change | OnDevice
 
 
+def _widest(array: Array) -> type:
+    return np.complex128 if array.dtype.kind == "c" else np.float64
+
+
 def widened(array: Array) -> Array:
     """The same numbers as float32 or float64, whichever holds them."""
     if array.dtype in _WIDE:
         return array
     return array.astype(np.float32 if array.dtype.itemsize <= 2 else np.float64)
+
+
+def is_complex(values: Values) -> bool:
+    if isinstance(values, Change | Sparse):
+        values = values.before if isinstance(values, Change) else values.values
+    return isinstance(values, np.ndarray) and values.dtype.kind == "c"
+
+
+def as_real(values: Values) -> Values:
+    """Complex numbers get a last axis for their two parts."""
+    if not is_complex(values):
+        return values
+
+    def paired(array: Any) -> Array:
+        return np.stack([array.real, array.imag], axis=-1)
+
+    if isinstance(values, Change):
+        return Change(paired(values.before), paired(values.after))
+    if isinstance(values, Sparse):
+        return Sparse(values.positions, paired(values.values), (*values.shape, 2))
+    return paired(values)
 
 
 def dense(values: Values) -> Array:

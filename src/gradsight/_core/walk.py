@@ -1,7 +1,11 @@
-"""The one walk over a graph."""
+"""Walks over graphs, nested containers and the program's objects."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
+
+from .source import is_users
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -26,6 +30,29 @@ def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node
                 order.append(node)
                 stack.pop()
     return order
+
+
+def all_objects(start: Any) -> list[Any]:
+    """Those that the garbage collector lists, and what `gc.freeze()` hides behind `start`."""
+    found = {id(each): each for each in gc.get_objects()}
+    seen: set[int] = set()
+    waiting = [start] if gc.get_freeze_count() else []
+    while waiting:
+        thing = waiting.pop()
+        if id(thing) not in seen and _may_be_users(thing):
+            seen.add(id(thing))
+            found[id(thing)] = thing
+            waiting += filter(gc.is_tracked, gc.get_referents(thing))
+    return list(found.values())
+
+
+def _may_be_users(thing: Any) -> bool:
+    """A library's module leads to every other. A function leads to its module's dict."""
+    if issubclass(type(thing), ModuleType):
+        thing = vars(thing)
+    if type(thing) is dict and "__spec__" in thing:
+        return is_users(thing.get("__file__") or "<frozen") or thing.get("__name__") == "__main__"
+    return not issubclass(type(thing), type | FrameType)
 
 
 def leaves(given: Any, path: str = "") -> Iterator[tuple[str, Any]]:

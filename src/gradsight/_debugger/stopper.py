@@ -11,6 +11,7 @@ from gradsight._api.check_program import check_captured
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._core.observer import Again
+from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._recording.allowance import DEFAULT_MEMORY
 from gradsight._recording.collector import Collector
@@ -30,7 +31,7 @@ class Stopper(Collector):
         self._taken = 0  # steps since the last stop
         self._interrupt = _Interrupt()
 
-    def wants_step(self, step: int) -> bool:
+    def wants_step(self, step: int, first: int = 0) -> bool:
         return self.wants_ops()
 
     def wants_ops(self) -> bool:
@@ -52,6 +53,10 @@ class Stopper(Collector):
             self.has_stopped, self._plan = True, Resume(float("inf"))  # in case the prompt exits
             self._plan, self._taken = self._prompt.interact(due), 0
             self._interrupt.catch()
+
+    def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:
+        super().on_no_gradient(ops, weight)
+        print(self.refusal, flush=True)
 
     def _if_due(self, stop: Stop) -> Stop | None:
         plan, snapshot, interrupted = self._plan, stop.snapshot, self._interrupt.is_pending

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.findings import Finding
 from gradsight._core.guard import FAILURE
 from gradsight._core.observer import Again, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import STATE_KINDS, Array, Kind, OnDevice, Tensor, joined_batches
+from gradsight._rules.evidence.step.breaks import why_refused
 from gradsight._stats.summary import Summary, summarize
 from gradsight._stats.tallies import summarize_later
 from .allowance import Allowance, require_bytes
@@ -73,6 +75,7 @@ class Collector(Observer):
         self._allowance = Allowance(memory)
         self.snapshots: list[Snapshot] = []
         self.again: Again = lambda: None  # for the latest step with ops
+        self.refusal: Finding | None = None  # why the framework would not take a step
         self._wants_ops = ops
         self._ops: OpGraph | None = None
         self._facts: dict[str, dict[str, Any]] = {}
@@ -91,6 +94,9 @@ class Collector(Observer):
 
     def describe(self, name: str, **facts: Any) -> None:
         self._facts.setdefault(name, {}).update(facts)
+
+    def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:
+        self.refusal = why_refused(ops, weight)
 
     def on_ops(self, ops: OpGraph, again: Again) -> None:
         self._ops, self.again = ops, again

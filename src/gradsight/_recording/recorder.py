@@ -4,16 +4,20 @@ import math
 import os
 import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
-from gradsight._core.observer import Observer
-from gradsight._core.tensors import WEIGHT_KINDS
+from gradsight._core.observer import Observer, StepHint
+from gradsight._core.ops import OpGraph
+from gradsight._core.tensors import WEIGHT_KINDS, Array
 from gradsight._export.tensorboard import EventWriter
+from gradsight._rules.evidence.step.breaks import why_refused
 from gradsight._store.description import Description
 from gradsight._store.rows import Entry, Record
+from . import resuming
 from .draft import RecordDraft
 from .folder import default_folder, remove_if_unused
 from .schedule import Schedule, is_whole
@@ -43,6 +47,9 @@ class Recorder(Observer):
         self._latest: tuple[str, int] | None = None
         self._early_logs: dict[str, float] = {}
         self._recorded = 0
+        self._is_settled = False
+        self._next_steps: dict[str, int] = {}  # by optimizer, as are the readers of its weights
+        self._readers: dict[str, Mapping[str, Callable[[], Array]]] = {}
         self._process = os.getpid()
         self.launch = Launch()
 
@@ -65,6 +72,14 @@ class Recorder(Observer):
     def dir(self) -> Path:
         assert self._parquet
         return self._parquet.run
+
+    def _settled(self) -> ParquetSink:
+        assert self._parquet
+        if not self._is_settled:
+            self._is_settled = True
+            with self.guard("joining the other ranks"):
+                self._settle(self._parquet)
+        return self._parquet
 
     def _settle(self, parquet: ParquetSink) -> None:
         """Choose the place again at the first step, which no rank takes before all have opened.
@@ -92,11 +107,33 @@ class Recorder(Observer):
                 "attempt",
                 f"'{parquet.run}' already holds a run, so this is attempt {attempt}. From its "
                 "first step on it hides the earlier rows, which gs.load(dir, attempt=...) still "
-                "reads. For a separate run, pass another dir.",
+                "reads. For a separate run, pass another dir. To set its first step, pass "
+                "start_step= or --start-step.",
             )
 
-    def wants_step(self, step: int) -> bool:
-        return step in self._schedule
+    def wants_step(self, step: int, first: int = 0) -> bool:
+        return self._schedule.has(step, first)
+
+    def first_step(self, optimizer: str, draft: RecordDraft | None, hint: StepHint | None) -> int:
+        parquet = self._settled()
+        records = draft.records.values() if draft else ()
+        weights = {each.name: each.summary.moments for each in records if each.kind == "weight"}
+        found = resuming.resumed_at(parquet.run, parquet.source, optimizer, weights, hint)
+        if found and found.step and self.launch.rank == 0:
+            self.warn(
+                f"attempt: {optimizer}",
+                f"{optimizer!r} is taken to resume at step {found.step}, because {found.reason}. "
+                "If that is wrong, give the step with start_step= or --start-step.",
+            )
+        return found.step if found else 0
+
+    def remember_weights(self, optimizer: str, readers: Mapping[str, Callable[[], Array]]) -> None:
+        self._readers[optimizer] = readers
+
+    def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:
+        finding = why_refused(ops, weight)
+        self.describe("", refusal=asdict(finding))
+        self.warn("no gradient", str(finding))
 
     def wants_name(self, name: str) -> bool:
         return self.selection.wants(name)
@@ -124,10 +161,7 @@ class Recorder(Observer):
     def on_step(
         self, optimizer: str, step: int, scalars: Mapping[str, float], draft: RecordDraft | None
     ) -> None:
-        assert self._parquet
-        if not self._latest:
-            with self.guard("joining the other ranks"):
-                self._settle(self._parquet)
+        self._settled()
         if optimizer not in self._description.first_steps:
             self._amend(lambda description: description.first_steps.update({optimizer: step}))
         records = draft.records if draft else {}
@@ -136,7 +170,7 @@ class Recorder(Observer):
             self._series.update(records)  # last, in case Ctrl-C comes between
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
         self._put(Entry(optimizer, step, scalars, draft.finished() if draft else []))
-        self._latest = optimizer, step
+        self._latest, self._next_steps[optimizer] = (optimizer, step), step + 1
         self._recorded += draft is not None
         if draft and self._recorded == _STEPS_TO_SEE_ALL_NAMES:
             self._report_unmatched()
@@ -170,6 +204,8 @@ class Recorder(Observer):
             return
         try:
             self.backlog.clear()
+            with self.guard("noting the last weights"):
+                self._note_last_weights()
             if complain:
                 self._report_silence()
         finally:
@@ -184,6 +220,12 @@ class Recorder(Observer):
                 f"some files in '{self.dir}' could not be merged ({self._parquet.merge_problem}). "
                 "No row is lost, but the run is slower to read. See that the disk has room.",
             )
+
+    def _note_last_weights(self) -> None:
+        readers, self._readers = self._readers, {}
+        stepped = readers.keys() & self._next_steps.keys()
+        if last := {x: resuming.last_weights(self._next_steps[x], readers[x]) for x in stepped}:
+            self.describe("", last_weights=last)
 
     def _amend(self, change: Callable[[Description], object]) -> None:
         if self._parquet:

@@ -14,7 +14,7 @@ _WIDEST_STRIDE = 128
 
 @dataclass(frozen=True)
 class Schedule:
-    """Depends on the step number alone, so that runs and ranks line up."""
+    """Strides are counted from step 0, so that runs, attempts and ranks line up."""
 
     every: Every
 
@@ -24,9 +24,11 @@ class Schedule:
                 f"every= takes 'auto' or a number of steps from 1 up, not {self.every!r}."
             )
 
-    def __contains__(self, step: int) -> bool:
+    def has(self, step: int, first: int = 0) -> bool:
+        """An attempt that began at step `first` starts densely. Each stride divides the next."""
         if self.every == "auto":
-            return step % min(1 << max(step.bit_length() - _DENSE_BITS, 0), _WIDEST_STRIDE) == 0
+            doublings = max((step - first).bit_length() - _DENSE_BITS, 0)
+            return step % min(1 << doublings, _WIDEST_STRIDE) == 0
         return step % self.every == 0
 
 

@@ -20,6 +20,8 @@ def report_on(
     optimizers = [reader.optimizer] if reader.optimizer else list(description.first_steps)
     findings: dict[tuple[str, str | None], Finding] = {}
     unchecked = [] if optimizers else ["all: the run has no training step yet"]
+    if (refusal := description.facts.get("", {}).get("refusal")) and refusal["code"] not in ignore:
+        findings[refusal["code"], refusal["name"]] = Finding(**refusal)
     for optimizer in optimizers:
         history = History(reader.of(optimizer), description, read_facts(description.facts))
         found, reasons = _judge(history, ignore), history.unchecked

@@ -20,10 +20,11 @@ class Description:
     warnings: list[str] = field(default_factory=list)
     gaps: list[list[int]] = field(default_factory=list)  # first and last step of each
     closed: bool = False
+    batches: int = 0  # how many it wrote, once it is closed
 
     @classmethod
     def read(cls, path: Path) -> "Description":
-        stored = {"job": "", "restart": 0} | layout.read_json(path)
+        stored = {"job": "", "restart": 0, "batches": 0} | layout.read_json(path)
         for key in fields(cls):
             if not _is_a(stored[key.name], key.type):
                 raise TypeError(f"{key.name!r} has the wrong type")

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradsight._core.tensors import WEIGHT_KINDS, Array
-from . import pooling
+from . import model_parallel, pooling
 from .description import Description
-from .rows import KEYS, SCALAR, SCHEMA, STEP
+from .rows import KEYS, SCALAR, SCHEMA, STATISTICS, STEP
 from .shaping import group_starts
 
 NO_END = 2**62
@@ -28,9 +28,15 @@ class Ranks:
         self._world_size, self._facts = whole.world_size, whole.facts
         self._sharded = [name for name, facts in whole.facts.items() if facts.get("sharded")]
         self._sums_losses = whole.facts.get("", {}).get("rank_losses") == "sum"
+        self._teams = model_parallel.teams_of(parts, self._world_size)
+
+    def needed_for(self, columns: Sequence[str]) -> list[str]:
+        """These columns, and those that merging them takes."""
+        return pooling.needed_for([*columns, *([] if self._teams is None else STATISTICS)])
 
     def merged(self, table: pa.Table) -> pa.Table:
         """Every rank's rows of a step must be in the same table."""
+        table = model_parallel.without_inner_ends(table, self._parts)
         is_weight = pc.field("kind").isin(WEIGHT_KINDS)
         is_shard = is_weight & pc.field("name").isin(pa.array(self._sharded, pa.string()))
         is_plain = pc.field("kind").isin([SCALAR, STEP])
@@ -38,7 +44,7 @@ class Ranks:
             ((is_weight & ~is_shard) | (is_plain & ~_IS_LOSS), _of_lowest_rank),
             (_IS_LOSS, self._losses),
             (is_shard, self._shards),
-            (~is_weight & ~is_plain, _pooled),
+            (~is_weight & ~is_plain, self._activations),
         ]
         parts = ((table.filter(which), merge) for which, merge in ways)
         return pa.concat_tables([merge(rows) if rows.num_rows else rows for rows, merge in parts])
@@ -51,6 +57,16 @@ class Ranks:
                 total = np.add.reduceat(table["value"].to_numpy(), starts)
             losses = _with(losses, {"value": total if self._sums_losses else total / sizes})
         return self._complete(losses, sizes >= (self._world_size if self._sums_losses else 1))
+
+    def _activations(self, table: pa.Table) -> pa.Table:
+        if (teams := self._teams) is not None:
+            table = table.append_column("team", [teams[table["rank"].to_numpy()]])
+            table, starts, _ = _grouped(table, [*KEYS, "team"])
+            table, shards = model_parallel.joined_in_teams(table, starts, self._facts)
+            is_whole = (shards == 0) | (shards == self._facts[""]["tensor_parallel"][1])
+            table = self._complete(table.drop_columns("team"), is_whole)
+        table, starts, _ = _grouped(table)
+        return _with(table.take(starts), pooling.pooled(table, starts)) if len(table) else table
 
     def _shards(self, table: pa.Table) -> pa.Table:
         names = pc.index_in(table["name"], pa.array(self._sharded)).to_numpy()
@@ -117,11 +133,6 @@ def _of_lowest_rank(table: pa.Table, keys: Sequence[str] = KEYS) -> pa.Table:
     table, starts, sizes = _grouped(table, keys)
     ranks = table["rank"].to_numpy()
     return table.filter(ranks == ranks[starts].repeat(sizes))
-
-
-def _pooled(table: pa.Table) -> pa.Table:
-    table, starts, _ = _grouped(table)
-    return _with(table.take(starts), pooling.pooled(table, starts))
 
 
 def _with(table: pa.Table, columns: Mapping[str, Any]) -> pa.Table:

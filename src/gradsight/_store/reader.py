@@ -1,5 +1,6 @@
 """Finds the rows of a run that are in view, while it may still be written and merged."""
 
+import copy
 import itertools
 import math
 import warnings
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.errors import GradsightError, GradsightWarning, listing
-from . import layout, parquet, pooling, rollups, salvage
+from . import layout, model_parallel, parquet, rollups, salvage
 from .description import Description
 from .layout import Chunk, Source
 from .parquet import Wanted
@@ -19,11 +20,13 @@ from .ranks import NO_END, Ranks, in_whole_steps
 from .rows import KEYS, SCHEMA, is_ours
 
 BATCH_BYTES = 128 * 2**20  # beyond which `batches` reads a file in several passes
-_WITHOUT_ROWS = (
-    "The rest of the run is read. Restore the file from a copy, or delete it to silence this."
-)
+_WITHOUT_ROWS = "The rest of the run is read. Restore the file from a copy."
 _WITHOUT_DESCRIPTION = (
     "Its rows are read without their forward order, facts and gaps. Restore the file from a copy."
+)
+_AMBIGUOUS = (
+    "several pipeline stages have layers named {}, so the merged view leaves those out. "
+    "gs.load(dir, rank=...) reads one stage."
 )
 
 
@@ -47,11 +50,16 @@ class Reader:
         _require_among("attempt", attempt, sorted({source.attempt for source in sources}))
         _require_among("rank", rank, sorted({source.rank for source in sources}))
         _require_among("optimizer", optimizer, list(self.description().first_steps))
+        self._tell_of_missing_files()
+        for text in self.description().warnings:
+            if text.startswith(_AMBIGUOUS.partition("{")[0]):
+                warnings.warn(f"gradsight: {text}", GradsightWarning, stacklevel=2)
 
     def of(self, optimizer: str | None) -> "Reader":
         """The same view, for one optimizer."""
-        reader = Reader(self.run, optimizer, self.rank, self.attempt)
-        reader._footers = dict(self._footers)
+        _require_among("optimizer", optimizer, list(self.description().first_steps))
+        reader = copy.copy(self)
+        reader.optimizer = optimizer
         return reader
 
     def description(self) -> Description:
@@ -71,6 +79,9 @@ class Reader:
             latest = _of_attempt(parts, max(shown).attempt)
             whole.closed = all(part.closed for part in latest.values())
             whole.warnings += _absences(latest, whole.world_size)
+            if ambiguous := model_parallel.ambiguous_names(latest):
+                whole.kinds = {x: kinds for x, kinds in whole.kinds.items() if x not in ambiguous}
+                whole.warnings.append(_AMBIGUOUS.format(listing(ambiguous)))
         return whole
 
     def awaits_ranks(self) -> bool:
@@ -126,7 +137,7 @@ class Reader:
                 yield from self._files(list(its_chunks), parts, columns, wanted, most_bytes)
                 continue
             ranks = Ranks(members, self._tell_of_partial)
-            needed = _with_keys(["rank", *pooling.needed_for(columns)])
+            needed = _with_keys(["rank", *ranks.needed_for(columns)])
             streams = [
                 self._files(list(files), parts, needed, wanted, BATCH_BYTES)
                 for _, files in itertools.groupby(its_chunks, lambda chunk: chunk.source)
@@ -218,6 +229,27 @@ class Reader:
                 GradsightWarning,
                 stacklevel=2,
             )
+
+    def _tell_of_missing_files(self) -> None:
+        parts, chunks = self._descriptions(), self._chunks()  # in this order, for a live run
+        for source, part in parts.items():
+            own = [chunk for chunk in chunks if chunk.source == source]
+            # The first files of a folder that vanished during the run are noted as a gap.
+            first = own[0].first if own and part.gaps else 0
+            ends = zip(
+                [first - 1, *(x.last for x in own)],
+                [*(x.first for x in own), part.batches],
+                strict=True,
+            )
+            missing = [(a + 1, b - 1) for a, b in ends if b - a > 1]
+            if missing and self._chosen(source):
+                warnings.warn(
+                    f"gradsight: '{self.run}' lacks the steps of "
+                    f"{listing(Chunk(source, *span).path(self.run).name for span in missing)}, or "
+                    "of the files that make up that range. The rest is read. Copy the run again.",
+                    GradsightWarning,
+                    stacklevel=2,
+                )
 
     def _tell_of_partial(self, rows: pa.Table) -> None:
         if not self._told_of_partial:

@@ -22,6 +22,7 @@ from gradsight._core.tensors import (
 )
 from gradsight._stats.histogram import Histogram
 from . import layout
+from .model_parallel import NEURON_SHARDS
 from .reader import Reader
 from .rows import HISTOGRAM, NEURON_VALUES, PROFILE, PROFILE_VALUES, SCALAR, STATISTICS, STEP
 from .shaping import in_forward_order, in_step_order, long
@@ -111,6 +112,7 @@ class Run:
 
     def elements(self, name: str, kind: str = "weight") -> pd.DataFrame:
         """`step, element, value` for the weights chosen with `elements=`. An index narrows them."""
+        patterns.require_name(name)
         exact = name in self.names()
         pattern = ElementPattern(name, name, (...,)) if exact else ElementPattern.parse(name)
         table = self._series(pattern.name, kind, ["shape", "element_index", "element_value"])
@@ -155,7 +157,7 @@ class Run:
                 f"{name!r}. Choose one with gs.load(dir, optimizer=...)."
             )
         files = found[0]["tensor_file"].split(" ")  # one for each rank that has a part
-        parts = [_read_array(self.dir / layout.TENSORS / Path(file).name) for file in files]
+        parts = [self._read_shards(each.split(NEURON_SHARDS)) for each in files]
         if kind not in WEIGHT_KINDS or len(parts) == 1:
             return reduce(joined_batches, parts)
         axis = self._reader.description().facts[found[0]["name"]].get("shard_axis", 0)
@@ -166,6 +168,10 @@ class Run:
             )
         return np.concatenate(parts, axis)
 
+    def _read_shards(self, files: Sequence[str]) -> Array:
+        arrays = [_read_array(self.dir / layout.TENSORS / Path(file).name) for file in files]
+        return np.concatenate(arrays, -1) if len(arrays) > 1 else arrays[0]
+
     def _names_for(self, name: Patterns, kind: str | None) -> list[str]:
         """The names to match against, unless the name is right and only its kind is wrong."""
         names, kinds = self.names(kind), self._reader.description().kinds
@@ -174,6 +180,7 @@ class Run:
         return names
 
     def _series(self, name: str, kind: str, columns: Sequence[str]) -> pa.Table:
+        require_kind(kind)
         exact = patterns.select_one(name, self._names_for(name, kind))
         return in_step_order(self._reader.read(columns, name=[exact], kind=[kind]))
 

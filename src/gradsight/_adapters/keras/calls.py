@@ -35,6 +35,7 @@ class Call:
     facts: LossFacts | None = None
     keeps_inputs: bool = False  # it may be a whole model
     is_outermost: bool = False
+    is_repeated: bool = False  # it is one of the time steps of a TimeDistributed
     loop: Any = None  # of a recurrent layer
     calls: list["Call"] = field(default_factory=list)  # that it made
     aliases: dict[int, Any] = field(default_factory=dict)  # by an output's id: what it stands for
@@ -77,6 +78,7 @@ class WiredCall:
     fed_by: list[Output]
     outputs: list[Output] = field(default_factory=list)
     loop: Any = None
+    is_repeated: bool = False
 
 
 def wire(
@@ -94,6 +96,7 @@ def wire(
         given = parts_of([call.inputs, call.arguments], if_made).values()
         feeds = {makers[id(tensor)]: _rank(tensor) for tensor in given}
         wired = WiredCall(call.subject, is_input, call.is_outermost, call.facts, list(feeds))
+        wired.is_repeated = call.is_repeated
         for part, tensor in (call.inputs if is_input else call.outputs).items():
             output, rank = store(call, is_input, part), _rank(tensor)
             maker = makers.get(id(call.aliases.get(id(tensor), tensor)))
@@ -113,8 +116,7 @@ def add_calls(
     read: Callable[[Any], Values | None],
 ) -> dict[WiredCall, LayerCall]:
     """Add the calls that have a name, with their gradients. `read` gives a slot's values."""
-    forward, added = ForwardPass(observer), {}
-    backward.forwards[forward] = None
+    whole, added = ForwardPass(observer), {}
     losses = [call for call in calls if call.subject is TARGET]
     sources: dict[Output, tuple[LayerCall, str]] = {}
     for call in calls:
@@ -122,6 +124,8 @@ def add_calls(
         name = subject if isinstance(subject, str) else names.of(subject)
         if name is None or (call.is_input and not names.is_root(subject)):
             continue
+        forward = ForwardPass(observer) if call.is_repeated else whole
+        forward.is_replica, backward.forwards[forward] = call.is_repeated, None
         inputs = [sources[feed] for feed in call.fed_by if feed in sources]
         if call.is_input:
             event = forward.add_call(name + INPUT)

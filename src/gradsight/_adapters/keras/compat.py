@@ -5,6 +5,8 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 
 def flavours() -> list[ModuleType]:
     """Keras 3 and tf_keras, as far as the user has imported them."""
@@ -29,6 +31,11 @@ def backend_variable(variable: Any) -> Any:
             if (inner := object.__getattribute__(variable, inside)) is not None:
                 return inner
     return variable
+
+
+def read_out(variable: Any) -> Any:
+    """NaN while `fit` on JAX holds the values by itself."""
+    return np.array(np.nan) if getattr(variable, "_value", True) is None else variable.numpy()
 
 
 def inner_optimizer(optimizer: Any) -> Any:

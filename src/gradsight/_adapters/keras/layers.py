@@ -28,7 +28,12 @@ def is_model(thing: object) -> bool:
 
 def is_opaque(layer: object) -> bool:
     """Whether it runs its sublayers in a loop of its own, so that its output speaks for them."""
-    return is_a(layer, "RNN", "TimeDistributed")
+    return is_a(layer, "RNN")
+
+
+def repeats_over_time(layer: object) -> bool:
+    """Whether it calls its sublayers for each time step, which together count as one call."""
+    return is_a(layer, "TimeDistributed")
 
 
 def stock_cells(keras: Any) -> tuple[type, ...]:

@@ -1,6 +1,8 @@
 """What a listener does with Keras's optimizers and metrics, whatever the backend."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from gradsight._capture.events import NamedWeight, Update
 from gradsight._capture.hook_set import Listener
 from gradsight._core.framework import Framework
-from .compat import inner_optimizer, optimizer_name
+from .compat import inner_optimizer, optimizer_name, read_out
 from .names import Names
 
 
@@ -37,6 +39,12 @@ class KerasListener(Listener):
         if "loss_scale" in scalars:
             scalars["skipped"] = float(scalars.pop("next_loss_scale") < scalars["loss_scale"])
         return Update(inner, [], None, scalars, batches, batch)
+
+    def remember_weights(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        if self.steps.is_first_step(optimizer):
+            named = {weight.name: x for x in variables if (weight := self.wanted(x))}
+            sizes = {name: math.prod(x.shape) for name, x in named.items()}
+            self.steps.remember_weights(optimizer, sizes, lambda x: partial(read_out, named[x]))
 
     def log_metrics(self, logs: Any) -> None:
         """Keras's own `loss` is a running mean, and the run has each step's, and the rate."""

@@ -24,7 +24,8 @@ class Names(NameTree):
 
     def members(self, layer: Any) -> Iterator[Member]:
         """Sublayers come first, since an attribute may hold one of their variables as well."""
-        yield from (Member(label, child) for label, child in self.children(layer))
+        is_called = not layers.repeats_over_time(layer)  # which calls its layer's `call` directly
+        yield from (Member(label, x, is_called=is_called) for label, x in self.children(layer))
         for label, variable in self._variables(layer):
             if (weight := self._weight(variable)) is not None:
                 yield Member(label, weight, is_weight=True)

@@ -37,7 +37,8 @@ class TorchAdapter(Adapter, Taps, DryRuns, Restricts, Ranks):
         return HOOKS.attach(listener, install)
 
     def count_optimizers(self) -> int:
-        return len(names.living(torch.optim.Optimizer))
+        own = (vars(each).get("param_groups") for each in names.living(torch.optim.Optimizer))
+        return len({id(groups) for groups in own if groups})  # a wrapper has none, or shares them
 
 
 ADAPTER = TorchAdapter()

@@ -1,14 +1,20 @@
 """Every use of PyTorch's private names."""
 
 import functools
+import sys
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch.utils import _python_dispatch, _pytree
 
-from gradsight._core.source import live_frames
+from gradsight._capture.patches import Patches
+from gradsight._core.identity import OwnReference
+from gradsight._core.source import live_frames, locals_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,6 +81,75 @@ def run_by_compiler(function: F) -> F:
 
 
 compiler_callback = eval_frame.get_eval_frame_callback  # None or False outside compiled code
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has made any graph in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and bool(utils.counters["stats"].get("unique_graphs"))
+
+
+def is_compiled(module: Any) -> bool:
+    own = vars(module)
+    is_decorated = hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
+    return is_decorated or own.get(DETOUR) is not None or "_orig_mod" in own.get("_modules", ())
+
+
+is_in_transform = torch._C._are_functorch_transforms_active
+
+
+def without_modes() -> AbstractContextManager[object]:
+    """Selective checkpointing counts the ops that it sees, and must not see ours."""
+    if torch._C._len_torch_dispatch_stack():
+        return _python_dispatch._disable_current_modes()
+    return nullcontext()
+
+
+def allow_swapping(patches: Patches) -> None:
+    """`swap_tensors` refuses a tensor with a weak reference. Ours stay right through a swap."""
+
+    def of_the_program(thing: Any) -> list[Any]:
+        return [each for each in weakref.getweakrefs(thing) if type(each) is not OwnReference]
+
+    stand_in = SimpleNamespace(**vars(weakref) | {"getweakrefs": of_the_program})
+    patches.replace(torch.utils, "weakref", stand_in)
+
+
+def has_own_memory(tensor: Any) -> bool:
+    """A wrapper subclass or a lazy zero has none, and DLPack would hand out a stray pointer."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not (is_wrapper or tensor._is_zerotensor())
+
+
+def shared_with_replicas(module: Any) -> Any:
+    """A replica is a shallow copy of its module, and so has this same object."""
+    return vars(module).get("_forward_hooks")
+
+
+def running_pipeline() -> Any | None:
+    """The pipeline schedule that is taking a step on this thread."""
+    schedules = sys.modules.get("torch.distributed.pipelining.schedules")
+    if schedules is None:
+        return None
+    own = (frame for frame in live_frames() if frame.f_globals is vars(schedules))
+    callers = (locals_of(frame).get("self") for frame in own)
+    return next((x for x in callers if isinstance(x, schedules._PipelineSchedule)), None)
+
+
+def pipeline_divisor(schedule: Any) -> int:
+    """What it divides the gradients by, after its last micro-batch. That began in 2.7."""
+    return schedule._n_microbatches if getattr(schedule, "scale_grads", False) else 1
+
+
+def pipeline_stage(schedule: Any) -> int:
+    return (schedule._stages[0] if hasattr(schedule, "_stages") else schedule._stage).stage_index
+
+
+def own_weight(module: Any) -> Any | None:
+    """As a call finds it. Reading it by name would run any parametrization again."""
+    is_fully_sharded = hasattr(type(module), "_get_fsdp_state")
+    has_weight = "weight" in module._parameters  # which in TorchScript is no dict
+    return module._parameters["weight"] if has_weight and not is_fully_sharded else None
 
 
 def wrapped_module(module: Any) -> Any | None:

@@ -25,9 +25,8 @@ _WORDING = Wording(
     "wrapper and not its .module, and run the last backward pass of a step outside no_sync.",
     remove_stop="Remove the detach(), .data or torch.tensor(...) there. If it is meant, set "
     "requires_grad to False for what lies before.",
-    hidden_layers="Modules and taps are out of sight inside torch.compile or TorchScript, where "
-    "reading them would change the results. So is a module whose forward or weights are used "
-    "directly. Leave it uncompiled to see inside it.",
+    hidden_layers="They run inside torch.compile or a CUDA graph, where reading them would change "
+    "the results. Leave it uncompiled to see inside it.",
     unseen_pass="Call watch before the forward pass, and take gradients with backward or "
     "autograd.grad.",
     unused_tap="Call gs.tap on the way to the loss, outside no_grad and compiled code.",

@@ -86,7 +86,7 @@ class ParquetSink(Sink):
         return self._note_gaps([(entry.step, entry.step) for entry in entries], cause)
 
     def finish(self) -> None:
-        self.amend(lambda description: setattr(description, "closed", True))
+        self.amend(lambda description: vars(description).update(closed=True, batches=self._batches))
         self._round()
         self._to_merge.put(None)
         self._merging.join()

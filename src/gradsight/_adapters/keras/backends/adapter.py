@@ -28,6 +28,13 @@ class KerasAdapter(Adapter, Taps, DryRuns, Restricts):
     ) -> Attachment:
         if not compat.backend():  # on TensorFlow there is nothing to hook here
             return Attachment(lambda: None)
+        if not hasattr(*compat.layer_call()):
+            observer.warn(
+                "failure: keras",
+                f"Keras on {compat.backend()} is recorded from version 3.16 on, and this is "
+                f"{compat.keras().__version__}. Upgrade it, or use KERAS_BACKEND=tensorflow.",
+            )
+            return Attachment(lambda: None)
         if targets and observer.wants_ops():
             raise refusals.refusal("debug")
         listener = FitListener(Names(observer, targets), optimizers, KERAS)

@@ -1,11 +1,13 @@
 """Takes notes of the backward passes and updates in one call of `train_step`."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from gradsight._capture import provenance
 from gradsight._capture.patches import Original, Patches, temporarily
 from .. import compat as keras_compat
 from . import compat
@@ -36,6 +38,7 @@ class Capture(ABC):
         self.forward: Forward | None = None
         self._patches = Patches()
         self._passes: list[PassNote] = []
+        self._given: dict[PassNote, dict[int, Any]] = {}  # each one's gradients themselves
         self._spent = 0  # how many of the passes came before the latest update
         self._scaled = False
 
@@ -76,7 +79,10 @@ class Capture(ABC):
                     self.hook(*method, self._scale_loss)
                 self.forward = Forward(self) if with_layers else None
             with temporarily(_this_thread, capture=self):
-                yield
+                try:
+                    yield
+                finally:
+                    self._given.clear()  # JAX's tracers must not outlive their trace
 
     def aside(self) -> AbstractContextManager[None]:
         """What is called in the block is not noted."""
@@ -85,8 +91,12 @@ class Capture(ABC):
     def note_pass(self, loss: Any, gradients: dict[int, Any]) -> None:
         boxes = {key: self.box(g if self.recording else None) for key, g in gradients.items()}
         calls = self.forward.take() if self.forward else None
-        self._passes.append(PassNote(self.box(loss), calls, boxes, self._scaled))
-        self._scaled = False
+        new = PassNote(self.box(loss), calls, boxes, self._scaled)
+        for earlier, its_gradients in self._given.items():
+            if any(gradients.get(key) is each for key, each in its_gradients.items()):
+                new.includes.append(earlier)
+        self._passes.append(new)
+        self._given[new], self._scaled = gradients, False
 
     def begin_update(
         self, optimizer: Any, variables: Sequence[Any], values: Sequence[Any], handed: Sequence[Any]
@@ -104,16 +114,28 @@ class Capture(ABC):
             scalars["loss_scale"] = optimizer.scale_loss(1.0)
         boxes = {name: self.box(value) for name, value in scalars.items()}
         update = UpdateNote(optimizer, list(variables), boxes, passes, [])
-        for variable, value, given in zip(variables, values, handed, strict=True):
-            if self.recording:
-                # What the optimizer is handed may be clipped already. But of several passes, only
-                # the user knows how they were combined.
-                own = passes[0].gradients.get(id(value)) if len(passes) == 1 else None
-                gradient, scaled = (own, passes[0].is_scaled) if own else (self.box(given), True)
-                update.weights.append(
-                    WeightNote(variable, self.box(value), self.box(), gradient, scaled)
-                )
+        given = {id(x): g for x, g in zip(values, handed, strict=True) if g is not None}
+        if len(passes) > 1:
+            self._narrow_down(update, given)
+        if not self.recording:
+            return update
+        for variable, value in zip(variables, values, strict=True):
+            key, before = id(value), self.box(value)
+            is_known = len(update.passes) == 1 and key in update.passes[0].gradients
+            gradient = self.box(None if is_known else given.get(key))
+            update.weights.append(WeightNote(variable, before, self.box(), key, gradient))
         return update
+
+    def _narrow_down(self, update: UpdateNote, given: dict[int, Any]) -> None:
+        """A gradient that is handed on as it is shows its passes. Others must be sampled."""
+        own = [self._given[each] for each in update.passes]
+        sources = [[i for i, x in enumerate(own) if x.get(key) is g] for key, g in given.items()]
+        if all(sources):
+            update.passes = [update.passes[i] for i in sorted(set[int]().union(*sources))]
+        else:
+            sizes = [math.prod(gradient.shape) for gradient in given.values()]
+            keys = provenance.choose_probes(list(given), sizes)
+            update.probes = [{k: self.box(x[k]) for k in keys if k in x} for x in (given, *own)]
 
     def end_update(self, update: UpdateNote, values: Sequence[Any]) -> None:
         if "loss_scale" in update.scalars:

@@ -61,6 +61,7 @@ class Forward:
             with self._backend.aside():
                 return original(layer, *args, **kw)
         self._open[-1].calls.append(call := Call(layer))
+        call.is_repeated = any(layers.repeats_over_time(each.subject) for each in self._open)
         with temporarily(self, _open=[*self._open, call]):
             result = original(layer, *args, **kw)
         with self._listeners.guard(f"capturing the output of {layer.name!r}"):

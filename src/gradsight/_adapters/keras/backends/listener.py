@@ -1,9 +1,11 @@
 """Turns the notes of `train_step` into events, for each observer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
+from gradsight._capture import provenance
 from gradsight._capture.events import BackwardPass, WeightUpdate
 from gradsight._capture.hook_set import Listeners
 from gradsight._core.identity import IdentityMap
@@ -29,6 +31,11 @@ def read(box: Box | None) -> Array | None:
     return None if box is None or box.tensor is None else box.array()
 
 
+def _sample(box: Box) -> Array:
+    values = box.array()
+    return values.ravel()[:: provenance.stride_for(values.size)]
+
+
 @dataclass(eq=False)
 class PassNote:
     """A forward and a backward pass. Gradients are keyed by the `id` of the weight's tensor."""
@@ -37,6 +44,7 @@ class PassNote:
     calls: list[WiredCall] | None  # None if layers were not followed
     gradients: dict[int, Box]
     is_scaled: bool
+    includes: list["PassNote"] = field(default_factory=list)  # whose `.grad` it was added to
 
 
 @dataclass(eq=False)
@@ -44,8 +52,8 @@ class WeightNote:
     variable: Any
     before: Box
     after: Box
-    gradient: Box
-    is_scaled: bool
+    key: int  # as in `PassNote.gradients`
+    handed: Box
 
 
 @dataclass(eq=False)
@@ -55,6 +63,8 @@ class UpdateNote:
     scalars: dict[str, Box]
     passes: list[PassNote]
     weights: list[WeightNote]  # none on a step that is not recorded
+    # Where only values can tell which of the passes count: a few handed gradients, then each one's.
+    probes: list[dict[int, Box]] = field(default_factory=list)
 
 
 class FitListener(KerasListener):
@@ -69,18 +79,47 @@ class FitListener(KerasListener):
         scalars = {name: float(box.array()) for name, box in note.scalars.items()}
         update, scale = self.new_update(note.optimizer, scalars), scalars.get("loss_scale", 1.0)
         is_recorded = bool(note.weights) and self.steps.wants_step(update.optimizer)
-        if is_recorded:
-            self.names.discover([], note.variables)
-            update.weights = self._weight_updates(note, scale)
-        update.passes = [self._backward_pass(each, scale, is_recorded) for each in note.passes]
+        with self.observer.guard("reading a training step"):  # the count survives a failure here
+            passes, is_plain = self._applied(note, update.optimizer)
+            update.passes = [self._backward_pass(each, scale, is_recorded) for each in passes]
+            if is_recorded:
+                self.names.discover([], note.variables)
+                update.weights = self._weight_updates(note, passes, is_plain, scale)
+                self.remember_weights(update.optimizer, note.variables)
         return self.steps.update(update) and self.steps.recorded_last
 
-    def _weight_updates(self, note: UpdateNote, scale: float) -> Iterator[WeightUpdate]:
+    def _applied(self, note: UpdateNote, optimizer: Any) -> tuple[list[PassNote], bool]:
+        """The passes that the update applied, and whether it was handed their sum or mean."""
+        if not note.probes:
+            return note.passes, True
+        given, *own = ({key: _sample(box) for key, box in each.items()} for each in note.probes)
+        rounding = provenance.rounding_of(min(x.itemsize for x in given.values()))
+        with suppress(provenance.Mismatch):
+            if match := provenance.match(own, given, rounding):
+                chosen = [note.passes[place] for place in match.passes]
+                chosen += [earlier for each in chosen for earlier in each.includes]
+                return [each for each in note.passes if each in chosen], match.is_plain
+            if provenance.are_non_finite(own):
+                return note.passes, True
+        self.steps.warn_of_unknown_passes(optimizer)
+        return [], False
+
+    def _weight_updates(
+        self, note: UpdateNote, passes: list[PassNote], is_plain: bool, scale: float
+    ) -> Iterator[WeightUpdate]:
         for each in note.weights:
             if weight := self.wanted(each.variable):
-                before, its_scale = each.before.array(), scale if each.is_scaled else 1.0
-                change = Change(before, each.after.array())
-                yield WeightUpdate(weight, before, change, read(each.gradient), its_scale)
+                before = each.before.array()
+                new = WeightUpdate(weight, before, Change(before, each.after.array()))
+                own = [backward for backward in passes if each.key in backward.gradients]
+                if len(own) == 1:  # what the optimizer is handed may be clipped already
+                    its_scale = scale if own[0].is_scaled else 1.0
+                    new = new._replace(gradient=read(own[0].gradients[each.key]), scale=its_scale)
+                elif is_plain:
+                    new = new._replace(gradient=read(each.handed), scale=scale)
+                elif own:
+                    self.steps.warn_of_changed_gradients(inner_optimizer(note.optimizer))
+                yield new
 
     def _backward_pass(self, note: PassNote, scale: float, is_recorded: bool) -> BackwardPass:
         loss, scale = float(note.loss.array().sum()), scale if note.is_scaled else 1.0

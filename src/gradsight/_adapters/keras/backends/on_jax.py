@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import keras
 from jax.extend.core import get_opaque_trace_state
+from jax.numpy import inexact
 
 from gradsight._capture.patches import temporarily
 from gradsight._core.errors import GradsightError, GradsightWarning
@@ -98,7 +99,7 @@ class _Capture(Capture):
         return self._inside is not None and bool(self._inside == get_opaque_trace_state())
 
     def follow(self, tensor: Any, gradient: Box) -> Any:
-        if not isinstance(tensor, jax.Array) or "float" not in tensor.dtype.name:
+        if not isinstance(tensor, jax.Array) or not jax.dtypes.issubdtype(tensor.dtype, inexact):
             return tensor
         onward = _identity(gradient, tensor, self._anchor)
         compat.copy_mask(tensor, onward)

@@ -73,7 +73,8 @@ class Activations:
                 self._channels_first.add(edge)
 
     def feature_axis(self, edge: Edge) -> int:
-        return 1 if edge in self._channels_first else -1
+        last = -2 if edge.dtype.is_complex else -1  # a complex number is recorded as a pair
+        return 1 if edge in self._channels_first else last
 
     def facts(self, recorded: Mapping[Edge, str]) -> Iterator[tuple[str, AnyFacts]]:
         """Of each recorded activation, and of the weights that are not trained in full."""
@@ -169,7 +170,8 @@ def _is_channels_first_layer(op: Any) -> bool:
 
 def _is_activation(edge: Edge) -> bool:
     op = edge.op
-    if not edge.dtype.is_floating or op.type in CARRIERS | VARIABLES | {"StopGradient"}:
+    is_real_or_complex = edge.dtype.is_floating or edge.dtype.is_complex
+    if not is_real_or_complex or op.type in CARRIERS | VARIABLES | {"StopGradient"}:
         return False
     if op.type == "IdentityN":
         return gradient_override(op) is not None

@@ -9,7 +9,7 @@ import numpy as np
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import NamedWeight, WeightUpdate
 from gradsight._core.errors import listing
-from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, total
+from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, as_real, total
 from ..graph.gradients import Gradient, Term, edges_of
 from ..graph.objectives import GraphObjective
 from ..graph.wiring import Edge, Results, constant, enclosed
@@ -72,8 +72,9 @@ class StepPlan:
         scale = self._loss_scale(results)
         for probe in self._activations:
             value = np.asarray(results[probe.value])
-            yield Tensor(probe.name, "activation", value, probe.feature_axis)
+            yield Tensor(probe.name, "activation", as_real(value), probe.feature_axis)
             if (gradient := self._gradient(probe, value.shape, results)) is not None:
+                gradient = as_real(gradient)
                 yield Tensor(probe.name, "activation_grad", gradient, probe.feature_axis, scale)
         for profile in self._recurrence.profiles:
             yield from profile.tensors(results, scale)

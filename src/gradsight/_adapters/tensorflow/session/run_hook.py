@@ -8,11 +8,12 @@ from weakref import WeakSet
 import tensorflow as tf
 
 from gradsight._capture.hook_set import HookSet
-from gradsight._capture.patches import Patches
+from gradsight._capture.patches import Original, Patches
 from gradsight._core.adapter import Attachment
 from gradsight._core.observer import Observer
 from ..graph import compat
 from ..graph.wiring import Edge, Results
+from ..ops.graph import paths
 from .listener import Request, SessionListener, Step
 from .plan import StepPlan
 
@@ -30,6 +31,20 @@ def _install(patches: Patches) -> None:
     patches.callback(SEEN_GRAPHS.clear)
     patches.wrap(compat.Session, compat.RUN_METHOD, _run)
     patches.wrap(compat.Session, "make_callable", _make_callable)
+    patches.wrap(tf.compat.v1.train.Optimizer, "compute_gradients", _compute_gradients)
+
+
+def _compute_gradients(original: Original, optimizer: Any, loss: Any, *args: Any, **kw: Any) -> Any:
+    """`minimize` raises as the graph is built, if no variable has a gradient."""
+    pairs = original(optimizer, loss, *args, **kw)
+
+    def explain(listener: SessionListener) -> None:
+        if traced := paths.trace(listener.observer, loss, pairs[-1][1]):
+            listener.observer.on_no_gradient(*traced)
+
+    if pairs and all(gradient is None for gradient, _ in pairs):
+        _HOOKS.broadcast("following the way from a weight to the loss", explain)
+    return pairs
 
 
 def _run(

@@ -1,11 +1,9 @@
 """What the rest of gradsight calls, for eager code and `tf.function`."""
 
-import gc
 from collections.abc import Sequence
 from typing import Any
 
 from gradsight._adapters.keras import layers
-from gradsight._adapters.keras.compat import inner_optimizer
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
 from gradsight._core.observer import Observer
 from ..ops.eager import dry_run
@@ -40,10 +38,7 @@ class TapeAdapter(Adapter, Taps, DryRuns, Restricts):
         return attachment
 
     def count_optimizers(self) -> int:
-        owners = (owner for owner, _ in updates.update_methods())
-        classes = tuple(owner for owner in owners if "keras" in owner.__module__)
-        made = (thing for thing in gc.get_objects() if issubclass(type(thing), classes))
-        return len({id(inner_optimizer(optimizer)) for optimizer in made})
+        return sum(hasattr(each, "iterations") for each in updates.living_optimizers())
 
 
 ADAPTER = TapeAdapter()

@@ -1,5 +1,6 @@
 """Adds the layers' outputs as further sources to the step's own `tape.gradient` call."""
 
+import weakref
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,17 +16,28 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
 from ..distribute import replicas
 from ..rnn import keras_loop
-from . import compat, forward, functions, hook_set
+from . import compat, forward, functions, hook_set, samples
 from .forward import TapeLog, this_thread
 from .hook_set import HOOKS
 from .step_outputs import BackwardNote, Loop, Place, StepOutput
 
 awaiting_update: IdentityMap[None] = IdentityMap()  # weights whose gradient no optimizer has taken
-origins: IdentityMap[object] = IdentityMap()  # of the gradients that tapes have given
+# Weak, since a note leads to its model, and that to the trace which holds the gradient.
+_origins: IdentityMap["weakref.ref[BackwardNote]"] = IdentityMap()
+
+_ONLY_TENSORS = (
+    "Its gradients are taken with respect to tensors, and to bind a name to a new tensor, as in "
+    "w = w - rate * gradient, cannot be followed. Make w a tf.Variable, and call w.assign_sub."
+)
 
 
 def install(patches: Patches) -> None:
     hook_set.hook(patches, tf.GradientTape, "gradient", _gradient)
+
+
+def origin_of(gradient: Any) -> BackwardNote | None:
+    """The pass that gave this very tensor."""
+    return _origins[gradient]() if gradient in _origins else None
 
 
 def as_weight(source: Any) -> Any | None:
@@ -45,7 +57,7 @@ def _gradient(
     if log is None or this_thread.unseen:
         return original(tape, target, sources, output_gradients, unconnected_gradients)
 
-    note, extras, found = None, [], []
+    note, extras, found, full = None, [], [], False
     with HOOKS.guard("preparing a backward pass"):
         note = _note_for(tape, log, target, sources)
         full = note is not None and functions.needs_tensors(note)
@@ -67,11 +79,14 @@ def _gradient(
     with HOOKS.guard("reading a backward pass"), compat.stop_recording():
         _report_stoppers(stoppers)
         if note is not None:
-            step_output = StepOutput(note, _scalars(log, target, output_gradients))
             gradients = _of_weights(note, sources, given)
+            this_thread.unconnected = None if note.reached else tf.nest.flatten(target)[0]
+            scalars = _scalars(log, target, output_gradients)
+            step_output = StepOutput(note, scalars, samples.probed(note.weights, gradients))
             if full:
-                by_id = dict(zip(map(id, extras), found, strict=True))
-                _fill(step_output, note, log, gradients, by_id)
+                with HOOKS.guard("reading a backward pass"):  # the loss survives a failure here
+                    by_id = dict(zip(map(id, extras), found, strict=True))
+                    step_output = _filled(step_output, note, log, gradients, by_id)
             functions.send(step_output)
     if extras and tf.UnconnectedGradients(unconnected_gradients) is tf.UnconnectedGradients.ZERO:
         # Asked of the tape, zeros would also stand in for the gradients that it cannot reach.
@@ -84,12 +99,14 @@ def _gradient(
 
 def _note_for(tape: Any, log: TapeLog, target: Any, sources: Any) -> BackwardNote | None:
     weights = [w for w in map(as_weight, tf.nest.flatten(sources)) if w is not None]
+    if not weights and log.graph is None:
+        for listener in HOOKS.listeners:
+            listener.steps.suspect(_ONLY_TENSORS)
     if not weights or log.graph is not functions.current_graph() or replicas.out_of_reach():
         return None
-    _, origin = log.origins.setdefault(id(target), (target, object()))
-    return BackwardNote(
-        weights, origin, enclosed=any(other is not tape for other in this_thread.tapes)
-    )
+    _, token = log.targets.setdefault(id(target), (target, object()))
+    is_enclosed = any(other is not tape for other in this_thread.tapes)
+    return BackwardNote(weights, log.token, token, is_enclosed)
 
 
 def _extra_sources(log: TapeLog) -> list[Any]:
@@ -99,20 +116,24 @@ def _extra_sources(log: TapeLog) -> list[Any]:
         if call.subject is not TARGET
         for output in call.outputs.values()
         for value in (forward.carrier(output), keras_compat.logits_of(output))
-        if value is not None and value.dtype.is_floating
+        if value is not None and forward.has_gradient(value)
     ]
     return list({id(value): value for value in values}.values())
 
 
 def _scalars(log: TapeLog, target: Any, output_gradients: Any) -> dict[str, Any]:
-    scalars = {}
+    scalars: dict[str, Any] = {}
     if log.scales:
         scaled, scale, loss = next((s for s in log.scales if s[0] is target), log.scales[-1])
         scalars["scale"] = scale
         if scaled is target:  # in float16 it overflows though the loss is finite
             target = _wide(loss) * _wide(scale)
-    if output_gradients is None:
-        terms = [_total(term) for term in tf.nest.flatten(target)]
+    terms = tf.nest.flatten(target)
+    seeds = [None] * len(terms) if output_gradients is None else tf.nest.flatten(output_gradients)
+    if not any(term.dtype.is_complex for term in terms):
+        # A pass from given gradients differentiates the sum of the products with them.
+        pairs = zip(terms, seeds, strict=True)
+        terms = [_total(x if seed is None else _wide(x) * _wide(seed)) for x, seed in pairs]
         scalars["loss"] = terms[0] if len(terms) == 1 else tf.add_n(list(map(_wide, terms)))
     return scalars
 
@@ -130,20 +151,22 @@ def _wide(term: Any) -> Any:
 def _of_weights(note: BackwardNote, sources: Any, given: Any) -> list[Any]:
     pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(given), strict=True)
     gradients = [gradient for source, gradient in pairs if as_weight(source) is not None]
-    for weight, gradient in zip(note.weights, gradients, strict=True):
-        awaiting_update[weight] = None
-        if gradient is not None:
-            origins[gradient] = note.origin
+    reached = [pair for pair in zip(note.weights, gradients, strict=True) if pair[1] is not None]
+    note.reached = frozenset(id(weight) for weight, _ in reached)
+    awaiting_update.update((weight, None) for weight in note.weights)
+    _origins.update((gradient, weakref.ref(note)) for _, gradient in reached)
+    samples.choose_probes(note.weights, gradients)
     return gradients
 
 
-def _fill(
-    step_output: StepOutput,
+def _filled(
+    light: StepOutput,
     note: BackwardNote,
     log: TapeLog,
     gradients: list[Any],
     found: dict[int, Any],
-) -> None:
+) -> StepOutput:
+    step_output = StepOutput(note, light.scalars, light.probes)
     put = step_output.put
     note.gradients = [None if gradient is None else put(gradient) for gradient in gradients]
     note.hidden = list(log.hidden)
@@ -175,6 +198,7 @@ def _fill(
             wired.loop = Loop(tf.nest.map_structure(put, given), loop.training)
             wired.loop.stacks = loop.stacks and tf.nest.map_structure(put, loop.stacks)
         note.calls.append(wired)
+    return step_output
 
 
 def _report_stoppers(op_types: list[str]) -> None:

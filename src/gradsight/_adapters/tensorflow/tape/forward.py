@@ -30,7 +30,9 @@ class TapeLog:
     hidden: list[Any] = field(default_factory=list)
     widened: bool = False  # we made the tape watch something that it would not have
     scales: list[tuple[Any, Any, Any]] = field(default_factory=list)  # scaled loss, scale, loss
-    origins: dict[int, tuple[Any, object]] = field(default_factory=dict)
+    # Tokens, which outlive its tensors: its own, and each target's by its id.
+    token: object = field(default_factory=object)
+    targets: dict[int, tuple[Any, object]] = field(default_factory=dict)
 
 
 class _Thread(threading.local):
@@ -38,6 +40,7 @@ class _Thread(threading.local):
         self.tapes: list[Any] = []
         self.calls: list[Call] = []  # under way, the outermost first
         self.unseen = False
+        self.unconnected: Any = None  # the latest loss, if no weight had a gradient from it
 
 
 this_thread = _Thread()
@@ -81,6 +84,7 @@ def call_of(layer: Any) -> Call | None:
     """The call under way, if it is this layer's and a tape is recording it."""
     calls = this_thread.calls
     seen = this_thread.tapes and not this_thread.unseen
+    seen = seen and not _is_shape_inference(functions.current_graph())
     return calls[-1] if seen and calls and calls[-1].subject is layer else None
 
 
@@ -116,6 +120,7 @@ def _tape_on(original: Callable[[Any], None], tape: Any) -> None:
         functions.Trace.of(outer).watched = True
     if graph is None:
         hook_set.settle()
+        HOOKS.broadcast("noting a tape", lambda listener: listener.note_eager_tape())
 
 
 def _tape_off(original: Callable[[Any], None], tape: Any) -> None:
@@ -148,6 +153,7 @@ def _observe(subject: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> An
     if calls and calls[-1].subject is subject:  # a subclass calling up to its parent's
         return run()
     calls.append(call := Call(subject, arguments=(args, kwargs), is_outermost=not calls))
+    call.is_repeated = any(layers.repeats_over_time(each.subject) for each in calls[:-1])
     try:
         result = run()
     finally:
@@ -183,7 +189,7 @@ def _note(call: Call) -> None:
         return
     if not any(listener.names.wants(call.subject) for listener in HOOKS.listeners):
         return
-    floats = [part for part in map(carrier, call.outputs.values()) if part.dtype.is_floating]
+    floats = [part for part in map(carrier, call.outputs.values()) if has_gradient(part)]
     unwatched = [] if call.subject is TARGET else [x for x in floats if not compat.on_a_tape([x])]
     if unwatched and graph is None and not hook_set.may_record():
         return  # a frozen backbone's backward pass is paid for on recorded steps only
@@ -203,19 +209,21 @@ def carrier(value: Any) -> Any:
     return value.values if isinstance(value, tf.SparseTensor) else value
 
 
+def has_gradient(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
 def _parts(structure: Any) -> dict[str, Any]:
     return parts_of(structure, _as_tensor)
 
 
 def _as_tensor(given: Any) -> Any | None:
-    if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
+    if isinstance(given, np.ndarray) and given.dtype.kind in "biufc":
         return tf.constant(given)
     given = given.flat_values if isinstance(given, tf.RaggedTensor) else given
     if not isinstance(given, tf.Tensor | tf.SparseTensor):
         return None
-    return (
-        given if given.dtype.is_floating or given.dtype.is_integer or given.dtype.is_bool else None
-    )
+    return given if has_gradient(given) or given.dtype.is_integer or given.dtype.is_bool else None
 
 
 def _is_shape_inference(graph: Any | None) -> bool:

@@ -90,6 +90,14 @@ def send(step_output: StepOutput) -> None:
         _call_back(step_output)
 
 
+def drop_probes(notes: Sequence[Note]) -> None:
+    """An update has taken these passes' gradients as they are, so the trace need not give any."""
+    if (graph := current_graph()) is not None:
+        for step_output in Trace.of(graph).step_outputs:
+            if not step_output.others and any(step_output.note is note for note in notes):
+                step_output.probes = {}
+
+
 def draws_from_seeded_kernels(concrete: Any) -> bool:
     """Whether a second copy of the function would replay its random numbers from the start."""
     return any(map(is_seeded, compat.nodes(concrete)))

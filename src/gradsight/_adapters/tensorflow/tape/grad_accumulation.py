@@ -1,69 +1,178 @@
-"""Pairs backward passes with the update that they lead to."""
+"""Pairs each update with the backward passes whose gradients it applied.
 
+A gradient that comes straight from a tape, or through TensorFlow's clipping, is known by identity.
+Whatever else the loop has made of several passes is told by a few of its values.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
+from gradsight._capture import provenance
 from gradsight._capture.assembler import StepAssembler
-from gradsight._capture.events import BackwardPass
+from gradsight._capture.events import BackwardPass, NamedWeight
+from gradsight._core.observer import Draft
 from gradsight._core.tensors import Values
+from .samples import Samples
+from .step_outputs import BackwardNote
+
+_MOST_APART = 32  # passes that wait. Older ones are pooled, so that their memory is bounded
+_OLDEST = 256  # updates, after which a pass is forgotten. It would keep a finished model alive
 
 
-@dataclass
+@dataclass(eq=False)
 class TapeGradients:
-    """One `tape.gradient`, or several micro-batches' worth."""
+    """One `tape.gradient`, or several micro-batches' worth. Weights go by their ids."""
 
-    origin: object
+    note: BackwardNote
     events: list[BackwardPass]  # one for each local replica
-    scale: float
-    # By the weight's id. None are kept once it stands for several micro-batches.
-    gradients: dict[int, Values] = field(default_factory=dict)
-
-
-@dataclass
-class _Waiting:
-    """The passes over one set of weights. The latest stays apart, in case it alone is applied."""
-
-    weights: frozenset[int]
-    latest: TapeGradients
-    enclosed: bool
-    earlier: TapeGradients | None = None
+    samples: Samples
+    gradients: dict[int, tuple[NamedWeight, Values]] = field(default_factory=dict)
+    reduced: dict[int, Draft] = field(default_factory=dict)  # in their place, once another has come
     applied: set[int] = field(default_factory=set)
+    is_passed_over: bool = False  # an update of its weights did not apply it
+    count: int = 1
+    age: int = 0  # in updates of any weights
+
+    @property
+    def scale(self) -> float:
+        return float(self.events[0].scale)
+
+
+class Taken(NamedTuple):
+    passes: list[TapeGradients] | None  # None if they cannot be told
+    is_plain: bool = True  # what was applied is their sum or their mean, as far as is known
 
 
 class WaitingPasses:
-    """The backward passes that no update has used yet."""
+    """The backward passes that an update may yet apply."""
 
     def __init__(self, steps: StepAssembler) -> None:
         self._steps = steps
-        self._waiting: dict[frozenset[int], _Waiting] = {}
+        self._waiting: list[TapeGradients] = []
+        self._habits: dict[
+            int, list[int]
+        ] = {}  # the places last chosen, by the number to choose of
+        self._most_taken = 1
 
-    def add(self, weights: Sequence[Any], new: TapeGradients, enclosed: bool) -> None:
-        key = frozenset(map(id, weights))
-        old = self._waiting.pop(key, None)
-        accumulates = old and not old.applied and (enclosed or not old.enclosed)
-        earlier = self._all_in_one(old) if old and accumulates else None
-        self._waiting[key] = _Waiting(key, new, enclosed, earlier)
+    def add(self, new: TapeGradients) -> None:
+        for old in self._overlapping(new.note.reached):
+            if old.applied:
+                self._waiting.remove(old)
+            else:
+                old.is_passed_over |= old.note.enclosed and not new.note.enclosed
+                self._reduce(old)
+        self._waiting.append(new)
+        if len(self._waiting) > _MOST_APART:
+            self._pool_oldest()
 
-    def awaits(self, weight: Any) -> bool:
-        return any(id(weight) in w.weights - w.applied for w in self._waiting.values())
+    def awaits(self, weight: object) -> bool:
+        return any(id(weight) in each.note.reached - each.applied for each in self._waiting)
 
-    def take(self, weights: Sequence[Any], origin: object) -> list[TapeGradients]:
-        """The passes behind an update of these weights, whose gradients came from `origin`."""
-        ids = set(map(id, weights))
-        found = [w for w in self._waiting.values() if not ids.isdisjoint(w.weights - w.applied)]
-        for waiting in found:
-            waiting.applied |= ids
-            if waiting.weights <= waiting.applied:
-                del self._waiting[waiting.weights]
-        if direct := [w.latest for w in found if origin is not None and w.latest.origin is origin]:
-            return direct
-        if found and ids <= found[-1].weights:
-            found = found[-1:]  # the others were asked for out of interest
-        return list(map(self._all_in_one, found))
+    def take(self, weights: set[int], sources: Sequence[BackwardNote], given: Samples) -> Taken:
+        """`sources` are the passes that gave all of its gradients, if that is known."""
+        for each in self._waiting:
+            each.age += 1
+        self._waiting = [each for each in self._waiting if each.age <= _OLDEST]
+        found = self._overlapping(weights)
+        latest = {id(each.note): each for each in found}  # a traced one may have run many times
+        if sources and all(id(note) in latest for note in sources):
+            taken = Taken([latest[id(note)] for note in sources])
+        else:
+            taken = self._told_by_values(found, weights, given)
+        for each in found:
+            if each in (taken.passes or ()):
+                each.applied |= weights
+                if each.applied >= each.note.reached:
+                    self._waiting.remove(each)
+            elif each.is_passed_over or each.applied:
+                self._waiting.remove(each)
+            else:
+                each.is_passed_over = True
+                self._reduce(each)
+        return taken
 
-    def _all_in_one(self, waiting: _Waiting) -> TapeGradients:
-        if earlier := waiting.earlier:
-            whole = self._steps.combine([*earlier.events, *waiting.latest.events])
-            waiting.latest, waiting.earlier = TapeGradients(earlier.origin, [whole], 1.0), None
-        return waiting.latest
+    def _told_by_values(
+        self, found: list[TapeGradients], weights: set[int], given: Samples
+    ) -> Taken:
+        unused = [each for each in found if not weights <= each.applied] or found
+        fresh = [each for each in unused if not each.is_passed_over] or unused
+        shares = [each.note.reached & weights for each in fresh]
+        are_apart = sum(map(len, shares)) == len(set[int]().union(*shares))
+        if are_apart and len(fresh) == len(unused):
+            return Taken(fresh)
+        # A pass says nothing of a weight that became a probe after it.
+        lacking = (each.note.reached - each.samples.keys() for each in unused)
+        applied = given.read(given.keys() - set[int]().union(*lacking))
+        samples = [each.samples.read(applied) for each in unused]
+        counts = sum(each.count for each in fresh), self._most_taken
+        try:
+            match = provenance.match(samples, applied, given.rounding, counts=counts)
+        except provenance.Mismatch:
+            return Taken(fresh if are_apart else None)
+        if match is None:  # zeros, or the NaN of a step that loss scaling skips
+            habit = self._habits.get(len(fresh))
+            if habit is not None:
+                return Taken([fresh[place] for place in habit])
+            return Taken(fresh if are_apart or provenance.are_non_finite(samples) else None)
+        chosen = [unused[place] for place in match.passes]
+        self._habits[len(fresh)] = [place for place, each in enumerate(fresh) if each in chosen]
+        self._most_taken = max(self._most_taken, sum(each.count for each in chosen))
+        return Taken(chosen, match.is_plain)
+
+    def events_of(self, passes: Sequence[TapeGradients]) -> list[BackwardPass]:
+        """Losses of one tape add up, as do those of other weights. The rest are micro-batches."""
+        runs: Counter[int] = Counter()
+        by_tape: dict[object, list[TapeGradients]] = defaultdict(list)
+        for each in passes:
+            runs[id(each.note)] += 1
+            by_tape[each.note.tape, runs[id(each.note)]].append(each)
+        by_weights: dict[frozenset[int], list[list[BackwardPass]]] = defaultdict(list)
+        for alike in by_tape.values():
+            weights = frozenset(id(weight) for each in alike for weight in each.note.weights)
+            by_weights[weights].append(self._of_one_tape(alike))
+        events = []
+        for first, *others in by_weights.values():
+            every = [event for batch in (first, *others) for event in batch]
+            events += [self._steps.combine(every)] if others else first
+        return events
+
+    def _of_one_tape(self, passes: list[TapeGradients]) -> list[BackwardPass]:
+        # A tape may be asked for one loss's gradients in several parts.
+        *earlier, last = {each.note.target: each for each in passes}.values()
+        if not earlier:
+            return last.events
+        events = list(map(copy, last.events))
+        for event in events:
+            if event.gradients:
+                self._steps.observer.warn(
+                    "sums",
+                    "activation_grad is not recorded where a step adds up the gradients of several "
+                    "losses of one tape. Add the losses, and call tape.gradient once.",
+                )
+            event.gradients = {}
+        terms = [(each.events[0].loss, each.scale) for each in (*earlier, last)]
+        losses = [float(loss) / scale for loss, scale in terms if loss is not None]
+        events[0].loss = sum(losses) * last.scale if len(losses) == len(terms) else None
+        return events
+
+    def _overlapping(self, weights: frozenset[int] | set[int]) -> list[TapeGradients]:
+        return [each for each in self._waiting if not weights.isdisjoint(each.note.reached)]
+
+    def _reduce(self, old: TapeGradients) -> None:
+        """Let go of its tensors."""
+        gradients, old.gradients = old.gradients, {}
+        old.samples.shrink()
+        for key, (weight, values) in gradients.items():
+            old.reduced[key] = self._steps.reduce_gradient(weight, values, old.scale)
+
+    def _pool_oldest(self) -> None:
+        first, second = self._waiting[:2]
+        is_alike = first.note.reached == second.note.reached
+        if is_alike and not (first.is_passed_over or first.applied):
+            second.events = self.events_of([first, second])
+            second.samples.add(first.samples)
+            second.count, second.reduced = first.count + 1, {}
+        del self._waiting[0]

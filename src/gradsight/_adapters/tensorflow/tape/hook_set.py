@@ -24,6 +24,16 @@ class Receiver(KerasListener, ABC):
     @abstractmethod
     def receive(self, step_output: StepOutput) -> None: ...
 
+    @abstractmethod
+    def settle(self) -> None: ...
+
+    @abstractmethod
+    def note_eager_tape(self) -> None: ...
+
+    @abstractmethod
+    def explain_no_gradient(self, optimizer: Any, weights: Sequence[Any], loss: Any) -> None:
+        """The optimizer is about to refuse a step. `loss` is that of the latest pass."""
+
 
 HOOKS: HookSet[Receiver] = HookSet()
 
@@ -45,7 +55,7 @@ def receive(step_output: StepOutput) -> None:
 
 def settle() -> None:
     """Say that no more assignments belong to the step under way."""
-    HOOKS.broadcast("reading a training step", lambda listener: listener.flush())
+    HOOKS.broadcast("reading a training step", lambda listener: listener.settle())
 
 
 def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None:

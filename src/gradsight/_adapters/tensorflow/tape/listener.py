@@ -2,7 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+
+import tensorflow as tf
 
 from gradsight._adapters.keras.compat import inner_optimizer
 from gradsight._capture.events import BackwardPass, Update, WeightUpdate
@@ -14,18 +17,27 @@ from ..framework import TAPE
 from ..ops.eager import step_calls
 from ..ops.eager.op_graph import TapeGraphBuilder
 from ..ops.eager.op_log import OpLog
+from ..ops.eager.outline_log import OutlineLog
+from ..ops.graph import paths
+from . import updates
 from .activations import add_activations
-from .grad_accumulation import TapeGradients, WaitingPasses
+from .grad_accumulation import Taken, TapeGradients, WaitingPasses
 from .hook_set import HOOKS, Receiver
 from .left_out import LeftOut
+from .manual_updates import HeldAssignments
 from .names import Names
+from .samples import Samples
 from .step_outputs import BackwardNote, Note, StepOutput, UpdateNote
+
+_ROUNDING_BY_HAND = 1e-2
 
 
 class TapeListener(Receiver):
     def __init__(self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]):
         super().__init__(Names(observer, targets), optimizers, TAPE)
         self._assigned: list[StepOutput] = []  # of an unfinished step by hand
+        self._held = HeldAssignments(lambda: bool(updates.living_optimizers()))
+        self._has_seen_tape = False
         self._trained: IdentityMap[None] = IdentityMap()
         self._passes = WaitingPasses(self.steps)
         self._left_out = LeftOut(self.names, self.steps)
@@ -36,46 +48,86 @@ class TapeListener(Receiver):
         return OpLog()
 
     def wants(self, notes: Sequence[Note]) -> bool:
-        updates = [x for x in notes if isinstance(x, UpdateNote) and x.optimizer is not None]
-        if not updates:
+        if self._held.may_be_steps:  # which have yet to be counted
+            return True
+        applies = [x for x in notes if isinstance(x, UpdateNote) and x.optimizer is not None]
+        if not applies:
             weights = [weight for note in notes for weight in note.weights]
             new = (self.names.concern([x]) and x not in self._trained for x in weights)
             return self.names.concern(weights) and (self.steps.is_due or any(new))
         ahead: Counter[int] = Counter()
-        for note in updates:
+        for note in applies:
             optimizer = inner_optimizer(note.optimizer)
             is_wanted = self.steps.wants_step(optimizer, ahead[id(optimizer)])
             if is_wanted and self.follows(optimizer, note.weights):
                 return True
             ahead[id(optimizer)] += 1
         # A pass in this call may serve an optimizer that steps in another.
-        return sum(isinstance(x, BackwardNote) for x in notes) > len(updates) and self.steps.is_due
+        return sum(isinstance(x, BackwardNote) for x in notes) > len(applies) and self.steps.is_due
 
     def receive(self, step_output: StepOutput) -> None:
         note = step_output.note
         if isinstance(note, BackwardNote):
-            self.flush()
+            self._end_manual_step()
             if self.names.concern(note.weights):
-                self._passes.add(note.weights, self._read_pass(step_output, note), note.enclosed)
+                new = self._read_pass(step_output, note)
+                if not self._held.hold(new):
+                    self._passes.add(new)
         elif note.optimizer is None:
-            if (
-                not self.only
-                and self.names.concern(note.weights)
-                and self._passes.awaits(*note.weights)
-            ):
-                self._assigned.append(step_output)
+            is_ours = not self.only and self.names.concern(note.weights)
+            if is_ours and not self._held.hold(step_output):
+                self._assign(step_output)
         elif self.follows(note.optimizer, note.weights):
-            self.flush()
+            self._replay(self._held.release(note.weights))
             read = {name: float(value) for name, value in step_output.scalars.items()}
-            self._report(self.new_update(note.optimizer, read), [step_output], note.origin)
+            self._report(self.new_update(note.optimizer, read), [step_output])
         else:
-            self._passes.take(note.weights, note.origin)
+            self._take([step_output], 1.0)
+
+    def note_eager_tape(self) -> None:
+        if not self._has_seen_tape and HOOKS.op_log is None:
+            HOOKS.record_ops(log := OutlineLog())
+            log.begin_step()
+        self._has_seen_tape = True
+
+    def explain_no_gradient(self, optimizer: Any, weights: Sequence[Any], loss: Any) -> None:
+        if not (weights and self.follows(optimizer, weights)):
+            return
+        ops, name, log = None, self.names.of(weights[-1]) or weights[-1].name, HOOKS.op_log
+        with self.observer.guard("following the way from a weight to the loss"):
+            if log and tf.executing_eagerly():
+                updated = log.updates.get(id(inner_optimizer(optimizer)), ())
+                ops = TapeGraphBuilder(log, self.names, updated).build()
+            elif traced := paths.trace(self.observer, loss, weights[-1]):
+                ops, name = traced
+        self.observer.on_no_gradient(ops, name)
+
+    def settle(self) -> None:
+        self._replay(self._held.release() if self._held.is_overdue else [])
 
     def flush(self) -> None:
+        self._replay(self._held.release())
+
+    def _replay(self, held: Sequence[StepOutput | TapeGradients]) -> None:
+        """The op log cannot tell several steps apart."""
+        has_ops = all(isinstance(each, StepOutput) for each in held)
+        for each in held:
+            if isinstance(each, StepOutput):
+                self._assign(each)
+            else:
+                self._end_manual_step(has_ops)
+                self._passes.add(each)
+        self._end_manual_step(has_ops)
+
+    def _assign(self, step_output: StepOutput) -> None:
+        if self._passes.awaits(*step_output.note.weights):
+            self._assigned.append(step_output)
+
+    def _end_manual_step(self, has_ops: bool = True) -> None:
         if self._assigned:
             assigned, self._assigned = self._assigned, []
             self.steps.count_steps(MANUAL, MANUAL)
-            self._report(Update(MANUAL, []), assigned, None)
+            self._report(Update(MANUAL, []), assigned, has_ops)
 
     def _read_pass(self, step_output: StepOutput, note: BackwardNote) -> TapeGradients:
         scale = float(step_output.scalars.get("scale", 1))
@@ -87,35 +139,38 @@ class TapeListener(Receiver):
             events[0].loss = total / (len(replicas) if note.over_replicas == "mean" else 1)
         if note.over_replicas == "sum":
             self.observer.describe("", rank_losses="sum")
-        new = TapeGradients(note.origin, events, scale)
+        new = TapeGradients(note, events, Samples((each.probes for each in replicas), scale))
         if is_recorded:
-            outermost = (call.subject for call in note.calls if call.is_outermost)
-            self.names.discover(list(outermost), note.weights)
-            for event, replica in zip(events, replicas, strict=True):
-                add_activations(event, replica, self.names, self.steps)
-            for index, weight in enumerate(note.weights):
-                if self.wanted(weight) and (gradient := step_output.gradient(index)) is not None:
-                    new.gradients[id(weight)] = gradient
+            with self.observer.guard("reading a backward pass"):
+                outermost = (call.subject for call in note.calls if call.is_outermost)
+                self.names.discover(list(outermost), note.weights)
+                for event, replica in zip(events, replicas, strict=True):
+                    add_activations(event, replica, self.names, self.steps)
+                for index, variable in enumerate(note.weights):
+                    weight = self.wanted(variable)
+                    if weight and (gradient := step_output.gradient(index)) is not None:
+                        new.gradients[id(variable)] = weight, gradient
         if step_output.tensors:
             self._trained.update((weight, None) for weight in note.weights)
         return new
 
-    def _report(self, update: Update, step_outputs: list[StepOutput], origin: object) -> None:
-        weights = [weight for each in step_outputs for weight in each.note.weights]
-        passes = self._passes.take(weights, origin)
-        # A tape may be asked for one loss's gradients in several parts.
-        distinct = {id(each.origin): each for each in passes}.values()
-        update.passes = [event for each in distinct for event in each.events]
-        if all(each.tensors for each in step_outputs) and self.steps.wants_step(update.optimizer):
-            self.names.discover([], weights)
-            update.weights = self._weight_updates(update, step_outputs, passes)
-            self._left_out.report()
+    def _take(self, step_outputs: list[StepOutput], handed_scale: float) -> Taken:
+        note = step_outputs[0].note
+        assert isinstance(note, UpdateNote)
+        parts = [part.probes for each in step_outputs for part in each.replicas()]
+        given = Samples(parts if note.sums_replicas else parts[:1], handed_scale)
+        if note.optimizer is None:  # a change is rounded to the weights' last digit
+            given.rounding = max(given.rounding, _ROUNDING_BY_HAND)
+        weights = {id(weight) for each in step_outputs for weight in each.note.weights}
+        return self._passes.take(weights, note.sources, given)
+
+    def _report(self, update: Update, step_outputs: list[StepOutput], has_ops: bool = True) -> None:
         optimizer, log = None if update.optimizer is MANUAL else update.optimizer, HOOKS.op_log
-        if log:
-            update.ops, update.again = (
-                lambda: self._ops(log, optimizer, update),
-                step_calls.under_way,
-            )
+        with self.observer.guard("reading a training step"):
+            passes = self._fill(update, step_outputs)
+            if log and log.keeps_values and has_ops:
+                update.ops = partial(self._ops, log, optimizer, update, passes)
+                update.again = step_calls.under_way
         is_over = True
         try:
             is_over = self.steps.update(update)
@@ -124,12 +179,27 @@ class TapeListener(Receiver):
                 log.end_step(optimizer)
             HOOKS.sync_op_recording()
 
-    def _weight_updates(
-        self, update: Update, step_outputs: list[StepOutput], passes: list[TapeGradients]
-    ) -> list[WeightUpdate]:
+    def _fill(self, update: Update, step_outputs: list[StepOutput]) -> list[TapeGradients]:
+        """Returns the passes that the update applied."""
         # Keras 3 is handed scaled gradients, and tf_keras unscaled ones.
         is_scaled = hasattr(update.optimizer, "scale_loss")
-        handed_scale = update.scalars.get("loss_scale", 1.0) if is_scaled else 1.0
+        scale = float(update.scalars.get("loss_scale", 1)) if is_scaled else 1.0
+        taken = self._take(step_outputs, scale)
+        if taken.passes is None:
+            self.steps.warn_of_unknown_passes(update.optimizer)
+        update.passes = self._passes.events_of(taken.passes or [])
+        weights = [weight for each in step_outputs for weight in each.note.weights]
+        is_read = all(getattr(each.note, "after", None) and each.tensors for each in step_outputs)
+        if is_read and self.steps.wants_step(update.optimizer):
+            self.names.discover([], weights)
+            update.weights = self._weight_updates(update, step_outputs, taken, scale)
+            self._left_out.report()
+            self.remember_weights(update.optimizer, weights)
+        return taken.passes or []
+
+    def _weight_updates(
+        self, update: Update, step_outputs: list[StepOutput], taken: Taken, handed_scale: float
+    ) -> list[WeightUpdate]:
         found: dict[int, WeightUpdate] = {}
         for step_output in step_outputs:
             note = step_output.note
@@ -138,24 +208,28 @@ class TapeListener(Receiver):
                 if (weight := self.wanted(variable)) is None:
                     continue
                 self._left_out.note_held(variable, weight.name)
-                earlier = found.get(id(variable))  # a step by hand may assign to it twice
+                key = id(variable)
+                earlier = found.get(key)  # a step by hand may assign to it twice
                 before: Any = earlier.before if earlier else step_output.get(note.before[index])
                 after: Any = step_output.get(note.after[index])
-                own = [each for each in passes if id(variable) in each.gradients]
-                # Of several passes, only the user knows how they were combined.
-                found[id(variable)] = WeightUpdate(
-                    weight,
-                    before,
-                    Change(before, after),
-                    own[0].gradients[id(variable)]
-                    if len(own) == 1
-                    else step_output.gradient(index),
-                    own[0].scale if len(own) == 1 else handed_scale,
-                )
+                new = WeightUpdate(weight, before, Change(before, after))
+                own = [each for each in taken.passes or () if key in each.note.reached]
+                if len(own) == 1 and key in own[0].gradients:
+                    new = new._replace(gradient=own[0].gradients[key][1], scale=own[0].scale)
+                elif len(own) == 1 and key in own[0].reduced:
+                    new = new._replace(reduced_gradient=own[0].reduced[key])
+                elif own and (note.optimizer is None or not taken.is_plain):
+                    self.steps.warn_of_changed_gradients(update.optimizer)
+                elif taken.passes is not None:  # their sum or their mean, as the user has it
+                    new = new._replace(gradient=step_output.gradient(index), scale=handed_scale)
+                found[key] = new
         return list(found.values())
 
-    def _ops(self, log: OpLog, optimizer: Any, update: Update) -> OpGraph:
-        ops = TapeGraphBuilder(log, self.names, log.updates.get(id(optimizer), ())).build()
+    def _ops(
+        self, log: OpLog, optimizer: Any, update: Update, passes: list[TapeGradients]
+    ) -> OpGraph:
+        updated, notes = log.updates.get(id(optimizer), ()), [each.note for each in passes]
+        ops = TapeGraphBuilder(log, self.names, updated, notes).build()
         before: dict[str, Any] = {each.weight.name: each.before for each in update.weights or ()}
         ops.values |= {name: before[name] for name in ops.weights if name in before}
         return ops

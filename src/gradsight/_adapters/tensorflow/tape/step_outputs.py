@@ -49,8 +49,10 @@ class BackwardNote:
     """A `tape.gradient` with respect to weights. Its scalars are `loss` and `scale`."""
 
     weights: list[Any]
-    origin: object  # the same for the gradients of one loss on one tape
+    tape: object  # stands for what the tape recorded
+    target: object  # the same for the gradients of one loss on that tape
     enclosed: bool  # by another tape, so perhaps only part of a larger forward pass
+    reached: frozenset[int] = frozenset()  # the ids of the weights that have a gradient
     gradients: list[Place | None] = field(default_factory=list)
     calls: list[WiredCall] = field(default_factory=list)
     hidden: list[Any] = field(default_factory=list)  # subjects called where the tape cannot see
@@ -66,7 +68,7 @@ class UpdateNote:
 
     optimizer: Any | None
     weights: list[Any]
-    origin: object = None  # of its gradients, if they came straight from a tape
+    sources: Sequence[BackwardNote] = ()  # of its gradients, if all came straight from tapes
     gradients: list[Place | None] = field(default_factory=list)
     before: list[Place] = field(default_factory=list)
     after: list[Place] = field(default_factory=list)
@@ -80,6 +82,7 @@ Note = BackwardNote | UpdateNote
 class StepOutput:
     note: Note
     scalars: dict[str, Any] = field(default_factory=dict)
+    probes: dict[Any, Any] = field(default_factory=dict)  # as `samples.probed` gives them
     tensors: list[Any] = field(default_factory=list)  # empty on a step that nobody records
     others: list["StepOutput"] = field(default_factory=list)  # from the other local replicas
     _places: dict[int, int] = field(default_factory=dict)
@@ -120,21 +123,21 @@ class StepOutput:
         return reduce(total, terms) if terms else None
 
     def contents(self, full: bool) -> list[Any]:
-        """The scalars, then the tensors if `full`. So the light form is a prefix of the full."""
+        """The light form, which every step sends, is a prefix of the full."""
         parts = self.replicas()
-        tensors = [tensor for part in parts for tensor in part.tensors] if full else []
-        return [*(scalar for part in parts for scalar in part.scalars.values()), *tensors]
+        light = [x for part in parts for x in (*part.scalars.values(), *part.probes.values())]
+        return light + [tensor for part in parts for tensor in part.tensors] if full else light
 
     def refilled(self, contents: Sequence[Any]) -> "StepOutput":
         """The same note with other tensors, given in the order of `contents`."""
-        rest, parts = iter(contents), self.replicas()
-        scalars = [{name: next(rest) for name in part.scalars} for part in parts]
-        first, *others = (
-            StepOutput(part.note, own, list(islice(rest, len(part.tensors))))
-            for part, own in zip(parts, scalars, strict=True)
-        )
-        first.others = others
-        return first
+        rest, parts = iter(contents), []
+        for part in self.replicas():
+            scalars, probes = ({key: next(rest) for key in x} for x in (part.scalars, part.probes))
+            parts.append(StepOutput(part.note, scalars, probes))
+        for new, part in zip(parts, self.replicas(), strict=True):
+            new.tensors = list(islice(rest, len(part.tensors)))
+        parts[0].others = parts[1:]
+        return parts[0]
 
 
 def _view(tensor: Any) -> Any:

@@ -1,5 +1,6 @@
 """Reads the weights before and after an optimizer, or an assignment by hand, changes them."""
 
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +13,9 @@ import tensorflow as tf
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._capture.patches import Original, Patches, temporarily
 from ..distribute import replicas
-from . import backward, compat, forward, functions, hook_set
+from . import backward, clipping, compat, forward, functions, hook_set, samples
 from .hook_set import HOOKS
-from .step_outputs import StepOutput, UpdateNote
+from .step_outputs import BackwardNote, StepOutput, UpdateNote
 
 _ASSIGNMENTS = "assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update"
 _ND_ASSIGNMENTS = "scatter_nd_add", "scatter_nd_sub", "scatter_nd_update"
@@ -31,7 +32,7 @@ def install(patches: Patches) -> None:
     hook_set.hook(patches, tf.compat.v1.train.Optimizer, "apply_gradients", _apply_gradients)
     for variable in (compat.ResourceVariable, compat.BaseVariable):
         for method in (*_ASSIGNMENTS, *_ND_ASSIGNMENTS):
-            hook_set.hook(patches, variable, method, _assign)
+            hook_set.hook(patches, variable, method, partial(_assign, method))
     for method in _ASSIGNMENTS:
         hook_set.hook(patches, compat.DistributedVariable, method, _assign_mirrored)
 
@@ -47,6 +48,12 @@ def update_methods() -> list[tuple[type, str]]:
     """Each class of optimizer, with the method that all its updates go through."""
     of_keras = (pair for keras in keras_compat.flavours() for pair in _update_methods_of(keras))
     return [(tf.compat.v1.train.Optimizer, "apply_gradients"), *of_keras]
+
+
+def living_optimizers() -> list[Any]:
+    classes = tuple(owner for owner, _ in update_methods())
+    made = (thing for thing in gc.get_objects() if issubclass(type(thing), classes))
+    return list({id(x): x for x in map(keras_compat.inner_optimizer, made)}.values())
 
 
 def _update_methods_of(keras: Any) -> list[tuple[type, str]]:
@@ -95,10 +102,24 @@ def _sums_replicas(update: "partial[Any]") -> bool:
     return not skips and given.get("experimental_aggregate_gradients", True)
 
 
-def _assign(original: Original, variable: Any, *args: Any, **kwargs: Any) -> Any:
-    if variable not in backward.awaiting_update:
+def _assign(method: str, original: Original, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    if variable not in backward.awaiting_update or _is_updating():
         return original(variable, *args, **kwargs)
-    return _observe(None, [(None, variable)], lambda: original(variable, *args, **kwargs))
+    descent = None
+    if samples.is_probe(variable) and args and not hook_set.out_of_reach():
+        with HOOKS.guard("reading an assignment"), compat.stop_recording():
+            descent = _descent(method, variable, args[0])
+    return _observe(None, [(descent, variable)], lambda: original(variable, *args, **kwargs))
+
+
+def _descent(method: str, variable: Any, given: Any) -> Any | None:
+    """What an assignment takes off the variable, which by hand stands for the applied gradient."""
+    if not method.startswith("assign"):
+        return None
+    given = tf.convert_to_tensor(keras_compat.backend_variable(given), variable.dtype)
+    if method == "assign":
+        return variable.read_value() - given
+    return given if method == "assign_sub" else -given
 
 
 def _assign_mirrored(original: Original, variable: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,12 +146,17 @@ def _observe(
     with HOOKS.guard("reading the weights before an update"), compat.stop_recording():
         step_output = _before(optimizer, pairs, counter, sums_replicas)
         if HOOKS.op_log and tf.executing_eagerly():
-            HOOKS.op_log.begin_update(keras_compat.inner_optimizer(optimizer), pairs)
+            given = [(None if optimizer is None else g, variable) for g, variable in pairs]
+            HOOKS.op_log.begin_update(keras_compat.inner_optimizer(optimizer), given)
+    if optimizer is not None and step_output and all(gradient is None for gradient, _ in pairs):
+        step = optimizer, step_output.note.weights, forward.this_thread.unconnected
+        HOOKS.broadcast("explaining a step", lambda each: each.explain_no_gradient(*step))
     with _updating():
         result = update()
     if step_output is not None:
         with HOOKS.guard("reading the weights after an update"), compat.stop_recording():
-            _after(step_output)
+            with HOOKS.guard("reading the weights after an update"):
+                _after(step_output)
             functions.send(step_output)
     return result
 
@@ -154,31 +180,44 @@ def _before(
     optimizer: Any | None, pairs: Sequence[tuple[Any, Any]], counter: Any, sums_replicas: bool
 ) -> StepOutput:
     weights = [keras_compat.backend_variable(variable) for _, variable in pairs]
-    gradients = [gradient for gradient, _ in pairs]
-    sources = {backward.origins.get(gradient) for gradient in gradients if gradient is not None}
-    note = UpdateNote(optimizer, weights, sources.pop() if len(sources) == 1 else None)
-    note.sums_replicas = sums_replicas
+    note = UpdateNote(optimizer, weights, sums_replicas=sums_replicas)
     step_output = StepOutput(note)
+    gradients, together = [gradient for gradient, _ in pairs], replicas.under_way()
+    if not (together and together.spans_workers and sums_replicas):  # else only these are summed
+        gradients = list(map(clipping.unclipped, gradients))
     if optimizer is not None:
         for weight in weights:
             backward.awaiting_update.pop(weight, None)
-        step_output.scalars = _optimizer_scalars(optimizer, counter)
-    if functions.needs_tensors(note):
-        # A read is a reference. The update then copies on write, and leaves the old values to us.
-        note.before = [
-            step_output.put(weight.read_value()) for weight in weights if replicas.is_first()
-        ]
-        note.gradients = [None if g is None else step_output.put(_as_tensor(g)) for g in gradients]
+        with HOOKS.guard("reading the optimizer's settings"):
+            step_output.scalars = _optimizer_scalars(optimizer, counter)
+    with HOOKS.guard("reading the weights before an update"):  # the count survives a failure here
+        note.sources = _sources(gradients)
+        if note.sources:
+            functions.drop_probes(note.sources)
+        else:
+            step_output.probes = samples.probed(weights, gradients)
+        if functions.needs_tensors(note):
+            put = step_output.put
+            # A read is a reference. The update then copies on write, and leaves us the old values.
+            before = [put(weight.read_value()) for weight in weights if replicas.is_first()]
+            handed = [None] * len(weights) if optimizer is None else gradients
+            note.gradients = [None if g is None else put(_as_tensor(g)) for g in handed]
+            note.before = before
     return step_output
+
+
+def _sources(gradients: Sequence[Any]) -> list[BackwardNote]:
+    found = [backward.origin_of(gradient) for gradient in gradients if gradient is not None]
+    return list({id(note): note for note in found if note}.values()) if all(found) else []
 
 
 def _after(step_output: StepOutput) -> None:
     note = step_output.note
     assert isinstance(note, UpdateNote)
-    if note.before:
-        note.after = [step_output.put(weight.read_value()) for weight in note.weights]
     if "loss_scale" in step_output.scalars:
         step_output.scalars["next_loss_scale"] = _loss_scale(note.optimizer)
+    if note.before:
+        note.after = [step_output.put(weight.read_value()) for weight in note.weights]
 
 
 def _optimizer_scalars(optimizer: Any, counter: Any) -> dict[str, Any]:

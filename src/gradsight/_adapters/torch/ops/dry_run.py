@@ -40,7 +40,8 @@ def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object
         with _recorded_by(listener, log, undo):
             call.call_function()
 
-    with Undo() as undo:
+    with Undo([call.step, call.args, call.kwargs]) as undo:
+        undo.callback(listener.release)
         yield take
 
 
@@ -48,7 +49,8 @@ def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     if not (callable(loss) and isinstance(x, torch.Tensor)):
         return None
     listener, log = TorchListener(observer, [], []), OpLog(HOOKS, is_dry_run=True)
-    with Undo() as undo, _recorded_by(listener, log, undo):
+    with Undo([loss, x]) as undo, _recorded_by(listener, log, undo):
+        undo.callback(listener.release)
         with log.aside():
             start, log.traced = log.read(x), x
         returned = loss()

@@ -16,7 +16,7 @@ from gradsight._core.guard import is_own_code
 from gradsight._core.identity import IdentityMap
 from gradsight._core.walk import reachable
 from .. import compat
-from ..record.running import this_thread
+from ..record.running import backward_pass, this_thread
 from . import aten
 from .edges import Edges, EnginePass, is_made_from
 from .versions import Values
@@ -35,13 +35,11 @@ class OpLog:
         self._finished = 0  # how many of the nodes belong to steps that have ended
         self._edges = Edges()
         self._pass: EnginePass | None = None
-        self._scale = 1.0
         self._escapes = 0
         self._in_checkpoint = False  # in the forward pass of a reentrant one
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.autograd, compat.ENGINE, self._differentiate)
-        patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         patches.replace(compat.FunctionBase, "apply", classmethod(partial(self._call_custom)))
         for method in ("numpy", "tolist"):
             patches.replace(torch.Tensor, method, self._escaping(getattr(torch.Tensor, method)))
@@ -181,19 +179,13 @@ class OpLog:
                 value = value.node.inputs[0]
             value.note_escape()
 
-    def _scale_loss(self, original: Original, scaler: Any, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
-        with self.aside():
-            self._scale = scaler.get_scale()
-        return scaled
-
     def _differentiate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if not self._is_heard():
             return original(*args, **kwargs)
         roots, seeds, is_kept, is_differentiable, sources = args[:5]
         outer, taken = (
             self._pass,
-            self._pass or EnginePass([], self._scale, is_differentiable, is_kept),
+            self._pass or EnginePass([], 1.0, is_differentiable, is_kept),
         )
         accumulates = kwargs["accumulate_grad"]
 
@@ -209,6 +201,7 @@ class OpLog:
             with self.aside():
                 if not outer:
                     taken.losses = list(map(self._loss, roots, seeds))
+                    taken.scale = float(backward.scale) if (backward := backward_pass()) else 1.0
                 undo.enter_context(self._edges.followed(roots, on_gradient, is_kept))
             undo.callback(setattr, self, "_pass", outer)
             self._pass, self._in_step = taken, True
@@ -218,7 +211,6 @@ class OpLog:
                 on_gradient(source, gradient)
         if not outer:
             self.passes.append(taken)
-            self._scale = 1.0
         return found
 
     def _loss(self, root: Any, seed: Any) -> Value:

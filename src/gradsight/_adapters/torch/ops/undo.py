@@ -1,6 +1,5 @@
 """Puts back all that training steps changed."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from gradsight._core.identity import IdentityMap
+from gradsight._core.walk import all_objects
 from .. import compat
 from ..record.running import this_thread
 from . import aten
@@ -20,6 +20,10 @@ _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.
 class Undo(ExitStack):
     """A step may reach any object, so all are noted at first. Values are saved as they change."""
 
+    def __init__(self, step: Any) -> None:
+        super().__init__()
+        self._step = step
+
     def __enter__(self) -> "Undo":
         self._saved: IdentityMap[set[Layout]] = IdentityMap()  # by storage
         self._new: IdentityMap[None] = IdentityMap()  # storages that the steps made
@@ -28,7 +32,7 @@ class Undo(ExitStack):
             lambda kind: issubclass(kind, (torch.Tensor, torch.nn.Module, *_STATEFUL))
         )
         with compat.unheard_by_modes():
-            for found in [each for each in gc.get_objects() if is_of_interest(type(each))]:
+            for found in [each for each in all_objects(self._step) if is_of_interest(type(each))]:
                 self._note(found)
         return self
 

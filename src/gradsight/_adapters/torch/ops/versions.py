@@ -13,6 +13,7 @@ from gradsight._capture.op_log import Node, Value
 from gradsight._core.identity import IdentityMap
 from gradsight._core.ops import Spec
 from gradsight._core.tensors import Array
+from ..tensors.values import as_numpy
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -157,7 +158,7 @@ def as_array(tensor: Any) -> Array:
     plain = plain if plain.layout == torch.strided else plain.to_dense()
     if plain.is_floating_point() and plain.dtype not in _NUMPY_FLOATS:
         plain = plain.float()
-    return np.asarray(plain.numpy(force=True))
+    return as_numpy(plain.cpu())
 
 
 def read_back(layouts: Sequence[Layout], wanted: Layout) -> Callable[..., list[Any]]:

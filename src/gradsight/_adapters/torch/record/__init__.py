@@ -2,8 +2,10 @@
 
 1. `forward`, `backward` and `updates` are the hooks. They broadcast to each `listener`.
 2. `calls` reduces each module's output as it is made, and hooks the gradient that will reach it.
-3. `grad_accumulation` follows which backward passes each parameter's `.grad` holds.
+3. `grad_accumulation` follows the `passes` that reach each parameter, and `attribution` decides
+   which of them an update applied.
 4. `manual_updates` notices a step that no optimizer took.
 
-`names`, `layers` and `targets` say what a module, a weight or a loss is.
+`names`, `layers` and `targets` say what a module, a weight or a loss is. `scaling` finds the loss
+scale, `resuming` the step's number, and `causes` why something was out of sight.
 """

@@ -7,30 +7,14 @@ from typing import Any
 import torch
 
 from gradsight._capture.patches import Original, Patches
-from gradsight._core.guard import is_own_code
-from gradsight._core.identity import IdentityMap
 from .. import compat
-from . import running
+from . import running, scaling
 from .listener import HOOKS
-from .running import this_thread
-
-_scales: IdentityMap[Any] = IdentityMap()  # of the losses that a GradScaler has scaled
 
 
 def install(patches: Patches) -> None:
     compat.skip_frame(patches.wrap(torch.autograd, "backward", _backward))
     compat.skip_frame(patches.wrap(torch.autograd, "grad", _grad))
-    compat.skip_frame(patches.wrap(torch.amp.GradScaler, "scale", _scale))
-
-
-@compat.uncompiled
-def _scale(original: Original, scaler: Any, outputs: Any) -> Any:
-    scaled = original(scaler, outputs)
-    if scaled is not outputs and isinstance(scaled, torch.Tensor) and HOOKS.listeners:
-        with HOOKS.guard("reading the loss scale"):
-            _scales[scaled] = original(scaler, torch.ones((), device=scaled.device))
-            this_thread.latest_scale = _scales[scaled]
-    return scaled
 
 
 @compat.uncompiled
@@ -66,22 +50,29 @@ def _grad(
     def run() -> Any:
         return original(outputs, inputs, grad_outputs, retain_graph, create_graph, *args, **kwargs)
 
-    # With create_graph it is part of a forward pass, as in a gradient penalty.
-    if create_graph or not isinstance(inputs, torch.Tensor | tuple):
+    if not torch.compiler.is_compiling() and compat.is_in_transform():
+        HOOKS.broadcast("noting a transform", lambda each: each.note_transform())
         return run()
-    return _observe(run, outputs, grad_outputs, bool(retain_graph), _tensors(inputs))
+    # With create_graph it is part of a forward pass, as in a gradient penalty.
+    is_plain = isinstance(inputs, torch.Tensor | tuple) and not kwargs.get("is_grads_batched")
+    if create_graph or not is_plain:
+        return run()
+    return _observe(run, outputs, grad_outputs, bool(retain_graph), _listed(inputs))
 
 
 def _observe(
-    run: Callable[[], Any], roots: Any, weights: Any, keeps_graph: bool, inputs: Any = None
+    run: Callable[[], Any], roots: Any, seeds: Any, keeps_graph: bool, inputs: Any = None
 ) -> Any:
     # Reentrant checkpointing runs passes of its own inside the loss's.
-    if running.backward_pass() or is_own_code() or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or running.backward_pass() or running.is_off_limits():
         return run()
-    roots = _tensors(roots)
-    scale = next((_scales[root] for root in roots if root in _scales), this_thread.latest_scale)
-    this_thread.latest_scale = 1.0
-    backward = running.Backward(roots, bool(_tensors(weights)), keeps_graph, scale, inputs)
+    roots = _listed(roots)
+    seeds = [None] * len(roots) if seeds is None else _listed(seeds)
+    if len(roots) != len(seeds) or not all(isinstance(each, torch.Tensor) for each in roots):
+        return run()
+    backward = running.Backward(roots, seeds, keeps_graph, inputs)
+    with HOOKS.guard("reading the loss scale"):
+        scaling.find_scale(backward)
     HOOKS.broadcast("preparing a backward pass", lambda each: each.begin_backward(backward))
     running.backward_passes[threading.get_ident()] = backward
     try:
@@ -92,6 +83,5 @@ def _observe(
     return result
 
 
-def _tensors(given: Any) -> list[Any]:
-    listed = given if isinstance(given, list | tuple) else [given]
-    return [each for each in listed if isinstance(each, torch.Tensor)]
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]

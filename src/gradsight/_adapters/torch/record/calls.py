@@ -5,6 +5,7 @@ forward pass that is never differentiated, as in evaluation, is forgotten by its
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,16 +13,19 @@ from typing import Any
 import torch
 
 from gradsight._capture.assembler import StepAssembler
-from gradsight._capture.events import LayerCall, next_turn
-from gradsight._core.facts import LayerFacts
+from gradsight._capture.events import Axes, LayerCall, next_turn
+from gradsight._core.facts import LayerFacts, TensorFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import INPUT, OUTPUT
 from .. import compat
 from ..rnn import side_pass
+from ..tensors import sharding
 from ..tensors.values import values_of
 from . import layers, running, targets
-from .grad_accumulation import Forward, GradAccumulation
+from .causes import Causes
+from .grad_accumulation import GradAccumulation
 from .names import Names
+from .passes import Forward
 
 
 class _Thread(threading.local):
@@ -38,12 +42,14 @@ class Calls:
         self,
         steps: StepAssembler,
         names: Names,
+        causes: Causes,
         gradients: GradAccumulation,
         begin_forward: Callable[[Any | None], bool],
     ) -> None:
         self._steps, self._observer, self._names = steps, steps.observer, names
         self._gradients, self._begin_forward = gradients, begin_forward
-        self._this_thread = _Thread()
+        self._causes, self._this_thread = causes, _Thread()
+        self._wrappers: set[object] = set()  # the calls of an nn.DataParallel under way
         self._postponed: IdentityMap[int] = IdentityMap()  # modules that will be recomputed
 
     def begin(self, module: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
@@ -51,34 +57,49 @@ class Calls:
         thread = self._this_thread
         if compat.is_in_custom_function():
             return lambda _: self._postponed.__setitem__(module, next_turn())
-        if not (thread.forward or (torch.is_grad_enabled() and self._begin_forward(module))):
+        original = self._names.original(module)
+        outer = thread.forward
+        if original is not module and not (outer and outer.is_replica):
+            outer = None  # a replica makes a forward pass of its own, on any thread
+        if not (outer or (torch.is_grad_enabled() and self._begin_forward(original))):
             return None
-        name = self._names.of(module)
-        if name is None or thread.names[-1:] == [name]:  # a wrapper has spoken for it
+        name = self._names.of(original)
+        if name is not None and compat.is_compiled(module):
+            self._causes.compiled.add(name)
+        is_wrapped = outer is not None and thread.names[-1:] == [name]
+        if name is None or is_wrapped:  # a wrapper has spoken for it
             return None
-        is_outermost, forward = thread.forward is None, thread.forward or Forward(self._observer)
+        forward = outer or Forward(self._observer)
+        forward.is_replica |= original is not module
+        # nn.DataParallel has the whole batch, of which each replica has a part.
+        is_silent = not outer and forward.is_replica and bool(self._wrappers)
         given = layers.parts([*args, *kwargs.values()] if len(args) + len(kwargs) == 1 else {})
         given = given or layers.parts(args) | layers.parts(kwargs)
         stem = name
-        if self._names.is_root(module):
+        if self._names.is_root(original) and not is_silent:
             self._add_outputs(forward, forward.add_call(name + INPUT), given, None, follows=False)
             stem += OUTPUT
         inputs = [forward.makers[x] for x in given.values() if x in forward.makers]
         is_recurrent = isinstance(module, torch.nn.RNNBase) and self._observer.wants_layer(name)
         loop = side_pass.begin(module, args, kwargs) if is_recurrent else None
-        thread.forward, began = forward, next_turn()
+        earlier, thread.forward, began = thread.forward, forward, next_turn()
+        if isinstance(module, torch.nn.DataParallel):
+            self._wrappers.add(began)
         thread.names.append(name)
 
         def end(result: Any) -> None:
             thread.names.pop()
-            thread.forward = None if is_outermost else forward
+            thread.forward = earlier
+            self._wrappers.discard(began)
+            if is_silent:
+                return
             turn, parts = self._postponed.pop(module, None), layers.parts(result)
             call = forward.add_call(stem, layers.facts(module), inputs, turn)
             self._add_outputs(forward, call, parts, module, began)
             if loop and result is not None:
                 loop.end(result)
                 forward.loops[call] = loop, list(parts)
-            if is_outermost:
+            if not outer:
                 self._close(forward, name)
 
         return end
@@ -94,11 +115,15 @@ class Calls:
             if not outer:
                 self._close(forward, name)
 
-    def take_loose(self) -> list[Forward]:
-        loose, self._this_thread.loose = self._this_thread.loose, {}
-        return list(loose.values())
+    def loose(self) -> list[Forward]:
+        """The forward passes that no gradient can reach, and that count all the same."""
+        return list(self._this_thread.loose.values())
+
+    def forget_loose(self) -> None:
+        self._this_thread.loose = {}
 
     def _close(self, forward: Forward, name: str) -> None:
+        forward.makers.clear()
         if not (forward.is_hooked or running.backward_pass()):  # a recomputation may be cut short
             self._this_thread.loose[name] = forward
 
@@ -119,31 +144,52 @@ class Calls:
             if maker is None or maker[0].turn < began:  # else it only hands on a sublayer's output
                 forward.makers[tensor] = call, part
             if self._observer.wants_name(name):
-                call.add_output(values_of(tensor), part, axes)
-                targets.label(tensor, call, part)
-                if isinstance(call.facts, LayerFacts) and call.facts.role is None:
-                    last = targets.activation_of(tensor.grad_fn)
-                    self._steps.describe(name, LayerFacts(activation=last))
+                with self._observer.guard(f"recording the activation of {name!r}"):
+                    self._add_output(forward, call, part, tensor, module, axes)
             if follows and tensor.requires_grad:
-                forward.is_hooked = True
-                _hook(tensor, partial(self._gradients.note_gradient, forward, call, part))
+                receive = self._gradients.note_gradient
+                if tensor.grad_fn is None:
+                    self._hook_leaf(tensor, weakref.ref(forward), call, part)
+                else:
+                    forward.is_hooked = True
+                    _hook(tensor, partial(receive, forward, call, part))
+
+    def _add_output(
+        self, forward: Forward, call: LayerCall, part: str, tensor: Any, module: Any, axes: Axes
+    ) -> None:
+        call.add_output(values_of(tensor), part, axes.of_pairs() if tensor.is_complex() else axes)
+        targets.label(tensor, call, part)
+        if isinstance(call.facts, LayerFacts) and call.facts.role is None:
+            last = targets.activation_of(tensor.grad_fn)
+            self._steps.describe(call.name + part, LayerFacts(activation=last))
+        if sharding.may_be_used():
+            weight = compat.own_weight(module) if module is not None else None
+            if place := sharding.tensor_parallel_place(weight):
+                self._observer.describe("", tensor_parallel=place)
+            if sharding.splits_neurons(module, weight, tensor, forward.shard_widths):
+                self._steps.describe(call.name + part, TensorFacts(neuron_shards=True))
+
+    def _hook_leaf(
+        self, leaf: Any, alive: "weakref.ref[Forward]", call: LayerCall, part: str
+    ) -> None:
+        """Any pass may reach a parameter that is handed on, so firing proves nothing here."""
+
+        def receive(gradient: Any) -> None:
+            if (forward := alive()) and self._gradients.is_reached(forward):
+                self._gradients.note_gradient(forward, call, part, gradient)
+
+        weakref.finalize(alive(), leaf.register_hook(receive).remove)
 
 
 def _hook(tensor: Any, receive: Callable[[Any], None]) -> None:
     """An in-place op on a view drops the view's hook, so we also hook the base tensor."""
-    base, is_leaf, fired = compat.base_of(tensor), tensor.grad_fn is None, False
-
-    def directly(gradient: Any) -> None:
-        nonlocal fired
-        fired = True
-        if is_leaf:  # a parameter that is handed on would gather hooks for good
-            handle.remove()
-        receive(gradient)
-
-    handle: Any = tensor.register_hook(directly)
+    tensor.register_hook(receive)
+    base = compat.base_of(tensor)
     if base is None or base.grad_fn is None or not base.is_contiguous():
         return
+    fired: list[bool] = []
     alias, version = tensor.detach(), compat.version(tensor)
+    alias.data = alias.new_empty(0)  # it still counts versions, and keeps no memory alive
     layout = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
     def through_base(gradient: Any) -> None:
@@ -151,4 +197,5 @@ def _hook(tensor: Any, receive: Callable[[Any], None]) -> None:
             whole = gradient.contiguous()
             receive(whole.as_strided(*layout[:2], layout[2] + whole.storage_offset()))
 
+    tensor.register_hook(lambda _: fired.append(True))
     base.register_hook(through_base)

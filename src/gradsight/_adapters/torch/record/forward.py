@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from gradsight._capture.patches import Patches
-from gradsight._core.guard import is_own_code
 from .. import compat
 from .listener import HOOKS
-from .running import this_thread
+from .running import is_off_limits, this_thread
 
 
 def install(patches: Patches) -> None:
@@ -18,8 +17,9 @@ def install(patches: Patches) -> None:
 
 
 def tap(value: Any, name: str) -> None:
-    if isinstance(value, torch.Tensor) and not (torch.jit.is_tracing() or is_own_code()):
-        HOOKS.broadcast(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
+    if isinstance(value, torch.Tensor) and _can_read():
+        with compat.without_modes():
+            HOOKS.broadcast(f"tapping {name!r}", lambda listener: listener.calls.tap(value, name))
 
 
 def note_compiled_tap(name: str) -> None:
@@ -44,14 +44,20 @@ class _Detour:
 
 
 def _is_anyone_awake() -> bool:
-    is_awake = any(listener.is_awake for listener in HOOKS.listeners)
-    return is_awake and not (is_own_code() or torch.jit.is_tracing())
+    return any(listener.is_awake for listener in HOOKS.listeners) and _can_read()
+
+
+def _can_read() -> bool:
+    if compat.is_in_transform():
+        HOOKS.broadcast("noting a transform", lambda listener: listener.note_transform())
+        return False
+    return not (is_off_limits() or torch.jit.is_tracing())
 
 
 def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     task, ends = f"capturing a {type(module).__name__}", []
     for listener in HOOKS.listeners:
-        with listener.observer.guard(task):
+        with listener.observer.guard(task), compat.without_modes():
             ends.append((listener, listener.calls.begin(module, args, kwargs)))
     this_thread.modules.append(module)
     result = None
@@ -61,7 +67,7 @@ def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         this_thread.modules.pop()
         for listener, end in ends:
             if end:
-                with listener.observer.guard(task):
+                with listener.observer.guard(task), compat.without_modes():
                     end(result)
     return result
 

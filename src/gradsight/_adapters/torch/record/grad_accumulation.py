@@ -1,175 +1,306 @@
-"""Follows which backward passes each `.grad` holds, until a step applies it or it is zeroed."""
+"""Follows the backward passes that reach each parameter, until a step applies its gradient."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 import torch
 
+from gradsight._capture import provenance
 from gradsight._capture.assembler import StepAssembler
-from gradsight._capture.events import (
-    BackwardPass,
-    ForwardPass,
-    LayerCall,
-    NamedWeight,
-    Update,
-    next_turn,
-)
-from gradsight._core.facts import LayerFacts
+from gradsight._capture.events import LayerCall, NamedWeight
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Draft, Observer
+from gradsight._core.observer import Draft
 from .. import compat
-from ..rnn.side_pass import Loop
 from ..tensors import sharding
-from ..tensors.values import as_number, values_of
+from ..tensors.values import sample_of, values_of
 from . import running, targets
-from .running import Backward
+from .attribution import Attribution, since_zeroed
+from .passes import Differentiation, Forward, exact, size_in_bytes
 
-_PASSES_TO_SEE_THE_STRUCTURE = 12  # by then each model of a GAN has had its turn
+_EARLY = 12  # recorded passes, after which a loop has shown its habits
+_MOST_WAITING = 256  # passes that are in no `.grad`, and that a step may yet turn out to apply
+_LEAST_ROOM = 2**20  # bytes for gradients that may have to be added up
 
 Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
 
 
-class Forward(ForwardPass):
-    """An outermost call of a module, and all that it made."""
+@dataclass
+class GradHistory:
+    """The passes that reached one parameter since its last step."""
 
-    def __init__(self, observer: Observer) -> None:
-        super().__init__(observer)
-        self.makers: IdentityMap[tuple[LayerCall, str]] = IdentityMap()  # of its tensors
-        self.feature_axes = {4: 1, 5: 1}  # the latest, by rank
-        self.loops: dict[LayerCall, tuple[Loop, list[str]]] = {}  # with their outputs' parts
-        self.is_hooked = False  # a gradient can reach it
-        self.was_differentiated = False
+    stored: list[Differentiation] = field(default_factory=list)  # since `.grad` was None
+    others: list[Differentiation] = field(default_factory=list)  # returned, or thrown away
+    mark: Mark = None  # as the last stored one left it
+    is_whole: bool = True  # the first stored one was added to nothing, or to a leftover
+    total: Any | None = None  # of the stored ones, whatever was done to `.grad` between them
+    leftover: Any | None = None  # the norm of what the first stored one was added to
 
-
-class TorchBackwardPass(BackwardPass):
-    def __init__(self, observer: Observer, backward: Backward, is_recorded: bool) -> None:
-        terms, loss = [sharding.local(root.detach()) for root in backward.roots], None
-        is_partial = any(map(sharding.is_partial, backward.roots))
-        if terms and not (backward.is_weighted or is_partial or terms[0].numel() != 1):
-            loss = as_number(sum(terms[1:], terms[0]))
-        super().__init__(observer, loss, as_number(backward.scale), is_recorded)
-        self.is_scaled = isinstance(backward.scale, torch.Tensor)
-        self.turn = next_turn()
-        # Whole gradients, where another pass may add to them, or a recurrent layer needs them.
-        self.kept: dict[LayerCall, dict[str, Any]] = {}
-        # The norms of gradients that it found as a step had left them, by the parameters' ids.
-        self.leftovers: dict[int, Any] = {}
+    def has_samples_of(self, parameter: Any) -> bool:
+        return all(id(parameter) in each.after for each in (*self.stored, *self.others))
 
 
 @dataclass
-class GradHistory:
-    """The passes whose sum is one parameter's gradient."""
-
-    passes: list[TorchBackwardPass] = field(default_factory=list)
-    mark: Mark = None
-    gradient: Draft | None = None  # taken after the last of them, and so before any clipping
-    leftover: Any | None = None  # the norm of what the first of them was added to
+class _Running:
+    backward: Differentiation
+    marks: dict[int, tuple[Any, Mark]]  # each parameter and its `.grad`, by its id
+    own: set[int]  # the ids of its leaves, where there are several threads
+    leftovers: dict[int, Any] = field(default_factory=dict)
+    reached: list[Any] = field(default_factory=list)
+    room: int = 0
 
 
 class GradAccumulation:
-    def __init__(self, steps: StepAssembler, wanted: Callable[[Any], NamedWeight | None]) -> None:
-        self._steps, self._wanted = steps, wanted
-        self._recorded = count()
-        self._histories: IdentityMap[GradHistory] = IdentityMap()
-        self._applied: IdentityMap[Mark] = IdentityMap()  # each `.grad` as its last step left it
-        self._running: IdentityMap[tuple[TorchBackwardPass, list[tuple[Any, Mark]]]] = IdentityMap()
+    """`owners` has the id of the optimizer of each parameter."""
 
-    def begin(self, backward: Backward, parameters: Iterable[Any], loose: list[Forward]) -> None:
-        """`loose` are forward passes that no gradient can reach, and that count all the same."""
-        new = TorchBackwardPass(self._steps.observer, backward, self._steps.is_due)
-        new.forwards |= dict.fromkeys(loose)
-        marks = [(each, _mark(each)) for each in parameters]
-        self._running[backward] = new, marks
-        if not new.is_recorded:
+    def __init__(
+        self,
+        steps: StepAssembler,
+        wanted: Callable[[Any], NamedWeight | None],
+        owners: IdentityMap[int],
+    ) -> None:
+        self._steps, self._observer = steps, steps.observer
+        self._wanted, self._owners = wanted, owners
+        self._recorded = 0
+        self._is_edited = False  # the loop changes `.grad` between micro-batches
+        self._threads: set[int] = set()
+        self._trainers: dict[int, int] = {}  # where there are several: by each parameter's id
+        self.histories: IdentityMap[GradHistory] = IdentityMap()
+        self.probes: IdentityMap[None] = IdentityMap()  # parameters whose gradients are sampled
+        self.applied: IdentityMap[Mark] = IdentityMap()  # each `.grad` as its last step left it
+        self._running: IdentityMap[_Running] = IdentityMap()
+
+    @property
+    def is_early(self) -> bool:
+        return self._recorded <= _EARLY
+
+    def clear(self) -> None:
+        for known in (self.histories, self.probes, self.applied):
+            known.clear()
+
+    def begin(self, backward: running.Backward, new: Differentiation, parameters: Any) -> None:
+        self._threads.add(threading.get_ident())
+        self._recorded += new.is_recorded
+        own = set(map(id, targets.leaves(backward.roots) if len(self._threads) > 1 else ()))
+        self._trainers |= dict.fromkeys(own, threading.get_ident())
+        marks = {id(x): (x, _mark(x)) for x in parameters if self._is_ours(id(x), own)}
+        current = self._running[backward] = _Running(new, marks, own)
+        if new.is_recorded:
+            weights = sum(size_in_bytes(x) for x, _ in marks.values() if x.requires_grad)
+            current.room = max(weights // 10, _LEAST_ROOM)
+        if new.is_returned:
             return
-        if next(self._recorded) < _PASSES_TO_SEE_THE_STRUCTURE:
-            for name, function in targets.applied_next(backward.roots):
-                self._steps.describe(name, LayerFacts(then=function))
-        new.forwards[targets.of_losses(backward.roots, self._steps.observer)] = None
-        if backward.inputs is None:
-            for parameter, mark in marks:
-                # Zeroing through `.data` leaves the mark as it was, so the values must tell.
-                if mark is not None and mark == self._applied.get(parameter):
-                    new.leftovers[id(parameter)] = sharding.local(parameter.grad.detach()).norm()
+        for key, (parameter, mark) in marks.items():
+            if mark is not None:
+                if parameter in self.probes:
+                    new.before[key] = sample_of(parameter.grad)
+                if new.is_recorded and mark == self.applied.get(parameter):
+                    # Zeroing through `.data` leaves the mark as it was, so the values must tell.
+                    current.leftovers[key] = sharding.local(parameter.grad.detach()).norm()
+                if (history := self.histories.get(parameter)) and history.total is not None:
+                    held = sharding.local(parameter.grad.detach())  # `end` adds it again
+                    history.total.sub_(held).nan_to_num_(0, 0, 0).mul_(held.any())
+
+    def _is_ours(self, key: int, own: set[int]) -> bool:
+        """To read a `.grad` while another thread sets it to None can crash the process."""
+        return key in own or self._trainers.get(key) in (None, threading.get_ident())
+
+    def is_reached(self, forward: Forward) -> bool:
+        current = self._running.get(running.backward_pass())
+        return current is not None and forward in current.backward.forwards
 
     def note_gradient(self, forward: Forward, call: LayerCall, part: str, gradient: Any) -> None:
         backward = running.backward_pass()
         if gradient is None or backward is None or backward not in self._running:
-            return  # a gradient of something else than the loss
-        current, _ = self._running[backward]
-        current.forwards[forward] = None
-        is_loop = call in forward.loops
-        if not (current.is_recorded and (is_loop or part in call.axes)):
+            return  # a gradient of something else than a loss
+        current = self._running[backward]
+        new, is_loop = current.backward, call in forward.loops
+        new.forwards[forward] = None
+        if not (new.is_recorded and (is_loop or part in call.axes)):
             return
-        with self._steps.observer.guard(f"reading the gradient of {call.layer!r}"):
-            if backward.keeps_graph or forward.was_differentiated or is_loop:
-                current.kept.setdefault(call, {})[part] = gradient.detach() / backward.scale
+        with (
+            self._observer.guard(f"reading the gradient of {call.layer!r}"),
+            compat.without_modes(),
+        ):
+            may_add_up = backward.keeps_graph or forward.was_differentiated
+            if may_add_up:
+                current.room -= size_in_bytes(gradient)
+            if is_loop or (may_add_up and current.room >= 0):
+                new.kept[call, part] = exact(gradient.detach()) / new.scale_as_given
             else:
-                current.add_gradient(call, values_of(gradient), part)
+                new.add_gradient(call, values_of(gradient), part)
 
-    def end(self, backward: Backward, results: Any, withheld: Sequence[Any]) -> list[Any]:
+    def note_applied(self, backward: running.Backward, parameters: Sequence[Any]) -> None:
+        """An optimizer is about to step inside the pass, and will take these gradients away."""
+        if current := self._running.get(backward):
+            for parameter in parameters:
+                if (found := current.marks.pop(id(parameter), None)) and parameter.grad is not None:
+                    self._store(current, parameter, found[1])
+                    self._reduce(current.backward, parameter, parameter.grad)
+
+    def end(self, backward: running.Backward, results: Any, withheld: Sequence[Any]) -> list[Any]:
         """Returns the parameters that it reached. The `withheld` get their gradients later."""
-        if backward not in self._running:
+        if (current := self._running.pop(backward, None)) is None:
             return []
-        current, marks = self._running.pop(backward)
-        given = dict(zip(map(id, backward.inputs or ()), results or (), strict=False))
-        reached, waiting = [], set(map(id, withheld))
-        for parameter, before in marks:
-            after, gradient = _mark(parameter), given.get(id(parameter))
-            if gradient is None and after == before and id(parameter) not in waiting:
-                continue
-            history = self._histories.get(parameter)
-            if history is None or history.mark != before:
-                history = self._histories[parameter] = GradHistory()  # it has been zeroed since
-                history.leftover = current.leftovers.get(id(parameter))
-            history.passes.append(current)
-            history.mark, history.gradient = after, None
-            gradient = parameter.grad if gradient is None else gradient
-            if current.is_recorded and gradient is not None and (weight := self._wanted(parameter)):
-                values = values_of(gradient)
-                history.gradient = self._steps.reduce_gradient(weight, values, current.scale)
-            reached.append(parameter)
-        for forward in [each for each in current.forwards if isinstance(each, Forward)]:
+        new, gradients = current.backward, {}
+        if new.is_returned:
+            for source, gradient in zip(backward.inputs or (), results, strict=True):
+                if gradient is not None and id(source) in current.marks:
+                    others = self.histories.setdefault(source, GradHistory()).others
+                    others[:] = [*others[1 - _MOST_WAITING :], new]
+                    current.reached.append(source)
+                    gradients[id(source)] = gradient
+        else:
+            waiting = set(map(id, withheld))
+            for key, (parameter, before) in current.marks.items():
+                if not self._is_ours(key, current.own):
+                    continue
+                if key in waiting or _mark(parameter) not in (None, before):
+                    self._store(current, parameter, before)
+                    gradients[key] = parameter.grad
+                elif (history := self.histories.get(parameter)) and history.total is not None:
+                    history.total = _with_gradient(history.total, parameter) if before else None
+        reached = [each for each in current.reached if gradients.get(id(each)) is not None]
+        with self._observer.guard("sampling the gradients"):
+            self._sample(new, reached, gradients)
+        for parameter in reached:
+            self._reduce(new, parameter, gradients[id(parameter)])
+        self._end_forwards(new)
+        return current.reached
+
+    def _store(self, current: _Running, parameter: Any, before: Mark) -> None:
+        history = self.histories.setdefault(parameter, GradHistory())
+        if history.stored and before is None and history.mark is not None:
+            history.others = [*history.others, *history.stored][-_MOST_WAITING:]
+            history.stored, history.total = [], None
+        if not history.stored:
+            history.leftover = current.leftovers.get(id(parameter))
+            history.is_whole = before is None or before == self.applied.get(parameter)
+        elif before != history.mark:
+            self._is_edited = True
+        if len(history.stored) % _MOST_WAITING == _MOST_WAITING - 1:  # none may pile up for good
+            history.stored = since_zeroed(history.stored)[0]
+        if history.stored:
+            history.stored[-1].reduced.pop(id(parameter), None)
+        history.stored.append(current.backward)
+        history.mark = _mark(parameter)
+        current.reached.append(parameter)
+
+    def _sample(self, new: Differentiation, reached: list[Any], gradients: dict[int, Any]) -> None:
+        """A few parameters of each optimizer speak for all of its others."""
+        by_owner = defaultdict(list)
+        for parameter in reached:
+            by_owner[self._owners.get(parameter)].append(parameter)
+        for owner, parameters in by_owner.items():
+            probes = [each for each in parameters if each in self.probes]
+            if len(probes) < min(len(parameters), 2):
+                chosen = provenance.choose_probes(parameters, list(map(torch.numel, parameters)))
+                self.probes.update((each, None) for each in chosen)
+                probes += chosen
+            for probe in probes:
+                new.after[id(probe)] = sample_of(gradients[id(probe)])
+                if owner is None:
+                    new.weights[id(probe)] = sample_of(probe)
+
+    def _reduce(self, new: Differentiation, parameter: Any, gradient: Any) -> None:
+        history = self.histories[parameter]
+        if not (new.is_recorded and (weight := self._wanted(parameter))):
+            history.total = history.total if new.is_returned else None
+            return
+        with self._observer.guard(f"reading the gradient of {weight.name!r}"):
+            if not new.is_returned and not gradient.is_sparse:
+                total, history.total = history.total, None
+                if total is not None:
+                    gradient = history.total = _with_gradient(total, parameter)
+                elif len(history.stored) == 1 and (self.is_early or self._is_edited):
+                    history.total = sharding.readable(gradient.detach()).clone()
+            values = values_of(gradient)
+            new.reduced[id(parameter)] = self._steps.reduce_gradient(weight, values, new.scale)
+
+    def _end_forwards(self, new: Differentiation) -> None:
+        for forward in [each for each in new.forwards if isinstance(each, Forward)]:
             forward.was_differentiated = True
-            for call in current.kept.keys() & forward.loops.keys():
-                self._through_time(current, call, *forward.loops[call])
-        return reached
+            for call, (loop, parts) in forward.loops.items():
+                arriving = [new.kept.get((call, part)) for part in parts]
+                if any(each is not None for each in arriving):
+                    with self._observer.guard(f"following {call.layer!r} through time"):
+                        for tensor in loop.tensors(call.name, arriving, self._steps):
+                            new.draft_of(call).add(tensor)
+        new.kept = {(call, part): x for (call, part), x in new.kept.items() if part in call.axes}
+
+    def attribute(self, parameters: Sequence[Any], is_by_hand: bool = False) -> "Applied":
+        """Call as a step is about to apply these parameters' gradients, or has done by hand."""
+        histories = {id(x): self.histories.pop(x) for x in parameters if x in self.histories}
+        stored = {each for history in histories.values() for each in history.stored}
+        others = {each for history in histories.values() for each in history.others} - stored
+        found = Attribution(_in_order(stored | others), _in_order(stored), is_by_hand=is_by_hand)
+        probes = [each for each in parameters if each in self.probes and id(each) in histories]
+        # A pass says nothing of a parameter that became a probe after it.
+        probes = [x for x in probes if histories[id(x)].has_samples_of(x)] or probes
+        marks = [(histories[id(each)], _mark(each)) for each in probes]
+        is_as_left = all(x.stored and x.is_whole and x.mark == mark for x, mark in marks)
+        is_returned = any(each.is_returned for each in others)
+        if others and not (stored and is_as_left and not (is_by_hand and is_returned)):
+            with self._observer.guard("sampling the gradients"):
+                taken = {id(x): x if is_by_hand else x.grad for x in probes}
+                found.applied = {key: sample_of(x) for key, x in taken.items() if x is not None}
+                found.rounding = provenance.rounding_of(min(x.element_size() for x in probes))
+            is_in_place = all(x.mark and mark and x.mark[0] == mark[0] for x, mark in marks)
+            found.trusts_stored = is_by_hand or (is_in_place and not is_returned)
+        is_summed = {key for key, history in histories.items() if history.total is not None}
+        for history in histories.values():
+            history.total = None
+        return Applied(found, histories, is_summed)
+
+    def note_step(self, parameters: Sequence[Any], applied: "Applied") -> None:
+        self._is_edited |= applied.attribution.is_edited
+        for parameter in parameters:
+            self.applied[parameter] = _mark(parameter)
+
+
+@dataclass
+class Applied:
+    """What one step applied."""
+
+    attribution: Attribution
+    histories: dict[int, GradHistory]  # by the parameters' ids
+    is_summed: set[int]  # those whose micro-batches we added up by ourselves
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether what was applied is other than the plain sum of its passes' gradients."""
+        return self.attribution.is_edited or self.attribution.fitted is not None
 
     def leftover(self, parameters: Sequence[Any]) -> Any | None:
         """The norm of one gradient that an earlier step applied, and this step's was added to."""
-        histories = (self._histories[each] for each in parameters if each in self._histories)
-        return next((each.leftover for each in histories if each.leftover is not None), None)
+        found = (self.histories[id(x)].leftover for x in parameters if id(x) in self.histories)
+        return next((each for each in found if each is not None), None)
 
-    def take(self, parameters: Sequence[Any]) -> tuple[list[TorchBackwardPass], dict[int, Draft]]:
-        """The passes behind these parameters' gradients, and those gradients by parameter."""
-        histories = {id(x): self._histories.pop(x) for x in parameters if x in self._histories}
-        for each in parameters:
-            self._applied[each] = _mark(each)
-        passes = {each for history in histories.values() for each in history.passes}
-        gradients = {key: each.gradient for key, each in histories.items() if each.gradient}
-        return sorted(passes, key=lambda each: each.turn), gradients
+    def gradient(self, parameter: Any) -> Draft | bool:
+        """As its passes gave it. Else whether `.grad` can stand for it."""
+        history, found = self.histories.get(id(parameter)), self.attribution
+        if history is None or found.passes is None:
+            return found.passes is not None
+        own = [each for each in (*history.others, *history.stored) if each in found.passes]
+        if not own:
+            return True
+        if found.fitted is None:
+            is_right = not found.is_edited or id(parameter) in self.is_summed
+        else:
+            is_right = len(own) == 1 and not own[0].before
+        if is_right and (reduced := _in_order(own)[-1].reduced.get(id(parameter))) is not None:
+            return reduced
+        return bool(found.fitted and found.fitted.is_plain)
 
-    def add_sums(self, update: Update, passes: Sequence[TorchBackwardPass]) -> None:
-        """Several losses of one forward pass may each have had a backward pass."""
-        terms = defaultdict(list)
-        for call, gradients in (item for each in passes for item in each.kept.items()):
-            for part in filter(gradients.__contains__, call.axes):
-                terms[call, part].append(gradients[part])
-        if terms:
-            update.passes = [sums := BackwardPass(self._steps.observer, None), *passes]
-            for (call, part), (first, *rest) in terms.items():
-                sums.add_gradient(call, values_of(sum(rest, first)), part)
 
-    def _through_time(
-        self, current: TorchBackwardPass, call: LayerCall, loop: Loop, parts: list[str]
-    ) -> None:
-        with self._steps.observer.guard(f"following {call.layer!r} through time"):
-            arriving = [current.kept[call].get(part) for part in parts]
-            for tensor in loop.tensors(call.name, arriving, self._steps):
-                current.draft_of(call).add(tensor)
+def _in_order(passes: Any) -> list[Differentiation]:
+    return sorted(passes, key=lambda each: each.turn)
+
+
+def _with_gradient(total: Any, parameter: Any) -> Any | None:
+    return None if parameter.grad is None else total.add_(sharding.local(parameter.grad.detach()))
 
 
 def _mark(parameter: Any) -> Mark:

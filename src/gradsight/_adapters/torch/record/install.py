@@ -1,9 +1,11 @@
 """Puts all the hooks in place."""
 
 from gradsight._capture.patches import Patches
-from . import backward, forward, updates
+from .. import compat
+from . import backward, forward, scaling, updates
 
 
 def install(patches: Patches) -> None:
-    for hooks in (forward, backward, updates):
+    compat.allow_swapping(patches)
+    for hooks in (forward, backward, scaling, updates):
         hooks.install(patches)

@@ -1,17 +1,22 @@
 """Turns backward passes and optimizer steps into events, for one observer."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradsight._capture.events import NamedWeight, Update, WeightUpdate
 from gradsight._capture.hook_set import HookSet, Listener
-from gradsight._core.facts import WeightFacts
+from gradsight._core.facts import LayerFacts, WeightFacts
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import MANUAL, Draft, Observer
+from gradsight._core.observer import MANUAL, Observer, StepHint
 from gradsight._core.source import live_frames
+from gradsight._core.tensors import dense
+from gradsight._core.walk import reachable
 from .. import compat
 from ..framework import TORCH
 from ..ops.op_graph import TorchGraphBuilder
@@ -19,11 +24,12 @@ from ..ops.op_log import OpLog
 from ..restrict.step_hooks import RESTRICTED
 from ..tensors import sharding
 from ..tensors.values import as_number, change_of, fetch_later, values_of
-from . import targets
+from . import causes, resuming, running, targets
 from .calls import Calls
-from .grad_accumulation import GradAccumulation
+from .grad_accumulation import Applied, GradAccumulation
 from .manual_updates import ManualUpdate
 from .names import Names, living
+from .passes import Differentiation, loss_of, with_sums
 from .running import Backward, this_thread
 
 
@@ -31,35 +37,58 @@ from .running import Backward, this_thread
 class _BegunStep:
     parameters: list[Any]
     before: dict[int, Any] | None  # copies, by the parameters' ids. None if it is not recorded
-    scalars: dict[str, Any]
+    scalars: dict[str, Any] = field(default_factory=dict)
+    applied: Applied | None = None  # None if a closure is yet to run
     versions: Sequence[int] = ()
+    successors: dict[int, Any] = field(default_factory=dict)  # tensors that took their places
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.passes: deque[Differentiation] = deque(maxlen=64)  # since its last step
+        self.closure_step: _BegunStep | None = None
+        self.has_evaluated = False  # the closure has run
 
 
 class TorchListener(Listener):
     def __init__(self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]):
         super().__init__(observer, TORCH)
         self.names = Names(targets)
+        self.causes = causes.Causes(self.names)
         # Lightning and Accelerate hand out wrappers, which do not step by themselves.
         self.only = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
-        self._gradients = GradAccumulation(self.steps, self._wanted)
-        self.calls = Calls(self.steps, self.names, self._gradients, self._begin_forward)
+        self._owners: IdentityMap[int] = IdentityMap()  # the id of each parameter's optimizer
+        self._gradients = GradAccumulation(self.steps, self._wanted, self._owners)
+        self.calls = Calls(
+            self.steps, self.names, self.causes, self._gradients, self._begin_forward
+        )
         self._manual: ManualUpdate | None = None
         self._begun: IdentityMap[_BegunStep] = IdentityMap()  # by optimizer
-        self._held: set[int] = set()  # the parameters of all optimizers, by their ids
+        self._within: IdentityMap[dict[str, _BegunStep]] = IdentityMap()  # by backward pass
+        self._schedulers: IdentityMap[tuple[Callable[[], int], int]] = IdentityMap()
+        self._this_thread = _Thread()
+        self._splits_passes = self._is_blind = False
         for optimizer in living(torch.optim.Optimizer):
             self.expect(optimizer)
 
     @property
     def is_awake(self) -> bool:
         """Whether calls of modules matter: one may be recorded, or may follow a step by hand."""
-        return self.steps.is_due or self._manual is not None
+        return (self.steps.is_due or self._manual is not None) and not self._is_blind
 
     def new_op_log(self) -> OpLog:
         return OpLog(HOOKS)
 
+    def release(self) -> None:
+        """`swap_tensors` refuses a parameter that has a weak reference."""
+        self.names.forget()
+        self._manual = None
+        self._owners.clear()
+        self._gradients.clear()
+
     def expect(self, optimizer: Any) -> None:
         if "param_groups" in vars(optimizer):  # a wrapper has none of its own
-            self._held.update(map(id, _parameters_of(optimizer)))
+            self._owners.update((each, id(optimizer)) for each in _parameters_of(optimizer))
             if self._follows(optimizer):
                 self.steps.expect_optimizer(optimizer)
 
@@ -67,7 +96,8 @@ class TorchListener(Listener):
         """Its hooks will not fire, so its steps are noticed as steps by hand are."""
         if self._follows(optimizer):
             self.steps.forget_optimizer(optimizer)
-            self._held.difference_update(map(id, _parameters_of(optimizer)))
+            for parameter in _parameters_of(optimizer):
+                self._owners.pop(parameter, None)
             self.observer.warn(
                 "compiled step",
                 f"{type(optimizer).__name__}.step runs inside torch.compile, where optimizer hooks "
@@ -76,63 +106,164 @@ class TorchListener(Listener):
                 "them all.",
             )
 
+    def note_transform(self) -> None:
+        self.causes.has_transforms = True
+        self.steps.suspect(causes.TRANSFORM)
+
+    # Backward passes.
+
     def begin_backward(self, backward: Backward) -> None:
-        self.flush()
-        if self._is_reevaluating():
+        self._end_manual_step()
+        if self._gradients.is_early and not self._is_blind and causes.uses_deepspeed():
+            self._is_blind = True
+            self.observer.warn("deepspeed", causes.DEEPSPEED)
+        if self._is_blind or self._is_reevaluating():
             return
-        if self.steps.is_due:
-            if self.names.discovering:  # bare tensors and compiled code call no module in sight
-                self.names.discover(targets.leaves(backward.roots), self._held)
-            self.names.refresh()
-        if backward.inputs is None or any(self.names.of(x) is not None for x in backward.inputs):
-            self._gradients.begin(backward, self.names.weights, self.calls.take_loose())
+        new = Differentiation(self.observer, backward, self.steps.is_due)
+        with self.observer.guard("reading the loss"):
+            self._find_loss(new, backward)
+        if new.is_recorded or self._manual:
+            with self.observer.guard("naming the weights"):
+                if self.names.discovering:  # bare tensors and compiled code call no module in sight
+                    self.names.discover(targets.leaves(backward.roots), self._owners.ids)
+                self.names.refresh()
+        self._this_thread.passes.append(new)
+        self._this_thread.has_evaluated = True
+        self._gradients.begin(backward, new, self.names.weights)
+        if new.is_recorded:
+            new.forwards |= dict.fromkeys(self.calls.loose())
+            new.forwards[targets.of_losses(backward.roots, self.observer)] = None
+            if self._gradients.is_early:
+                nodes = targets.nodes_of(backward.roots)
+                self.causes.has_compiled_nodes |= any(map(targets.is_compiled, nodes))
+                for name, function in targets.applied_next(nodes):
+                    self.steps.describe(name, LayerFacts(then=function))
+
+    def _find_loss(self, new: Differentiation, backward: Backward) -> None:
+        """A pass may be split at a detached tensor. Then the first part has the loss and scale."""
+        if backward.inputs is not None or self._splits_passes or self._gradients.is_early:
+            ends = targets.leaves(backward.roots) if backward.inputs is None else backward.inputs
+            tensors = (each for each in ends if isinstance(each, torch.Tensor))
+            new.cuts = [x.shape for x in tensors if not self.names.is_trained(x, self._owners)]
+        if backward.in_pipeline:
+            stage = compat.pipeline_stage(compat.running_pipeline())
+            self.observer.describe("", pipeline_stage=stage)
+        if backward.has_outside_seed:
+            if backward.in_pipeline:
+                return  # the loss is on the last stage's rank
+            self._splits_passes, earlier = True, list(reversed(self._this_thread.passes))
+            heads = (x for x in earlier if x.cuts is None or any(map(x.ends_at, backward.roots)))
+            if head := next(heads, None):
+                new.head, new.scale, new.scale_as_given = head, head.scale, head.scale_as_given
+                return
+        new.loss = loss_of(backward)
 
     def end_backward(self, backward: Backward, results: Any) -> None:
         reached = self._gradients.end(backward, results, self.names.withheld())
-        unheld = [each for each in reached if id(each) not in self._held]
+        for name, step in self._within.pop(backward, {}).items():
+            self._report(name, step, step.parameters)
+        unheld = [each for each in reached if each not in self._owners]
         if unheld and not self.only:
             earlier = self._manual.parameters if self._manual else []
             known = list({id(each): each for each in (*earlier, *unheld)}.values())
+            self._manual = None  # so that there is one copy at a time
             self._manual = ManualUpdate(known, self._copies(known) if self.steps.is_due else None)
 
-    def begin_update(self, optimizer: Any) -> None:
-        self.flush()
+    def _is_reevaluating(self) -> bool:
+        """LBFGS calls its closure again after it has moved the weights. The first call counts."""
+        step = self._this_thread.closure_step
+        if not (step and self._this_thread.has_evaluated and is_stepping()):
+            return False
+        return list(map(compat.version, step.parameters[: len(step.versions)])) != step.versions
+
+    # Updates.
+
+    def begin_update(self, optimizer: Any, has_closure: bool = False) -> None:
+        self._end_manual_step()
         own = [each for each in _parameters_of(optimizer) if each.requires_grad]
-        if not self._follows(optimizer):
-            self._gradients.take(own)
+        if self._is_blind or not self._follows(optimizer):
+            self._gradients.attribute(own)
             return
-        if not self.steps.is_counting(optimizer):
-            self.expect(optimizer)
-            self.steps.count_steps(optimizer, type(optimizer).__name__, _own_count(optimizer))
-        # What the optimizer was not given is recorded too, so that it is seen not to move.
-        unheld, self._manual = self._manual.parameters if self._manual else [], None
-        parameters, before = [*own, *unheld], None
+        if backward := running.backward_pass():
+            self._begin_within(backward, optimizer, own)
+            return
+        self._count(optimizer)
+        unheld = self._take_unheld()
+        step = self._begun[optimizer] = _BegunStep([*own, *unheld], None, _rate_of(optimizer))
+        self._this_thread.closure_step, self._this_thread.has_evaluated = None, False
+        if not has_closure:
+            step.applied = self._gradients.attribute(step.parameters)
+        elif not _wraps_another(optimizer):  # that applies what the closure's last call leaves
+            step.versions, self._this_thread.closure_step = list(map(compat.version, own)), step
         if self.steps.wants_step(optimizer):
-            before = self._copies(parameters)
+            step.before = self._copies(step.parameters)
             for each in unheld:
                 self.steps.describe(self.names.of(each) or "", WeightFacts(held=False))
-        rate = optimizer.param_groups[0].get("lr")
-        scalars = {} if rate is None else {"learning_rate": as_number(rate)}
-        versions = list(map(compat.version, own))
-        self._begun[optimizer] = _BegunStep(parameters, before, scalars, versions)
 
     def end_update(self, optimizer: Any, skipped: Any) -> None:
+        self._this_thread.closure_step = None
         if step := self._begun.pop(optimizer, None):
             self._report(optimizer, step, _parameters_of(optimizer), skipped)
 
     def flush(self) -> None:
-        if (manual := self._manual) and manual.has_moved():
-            self._manual = None
-            self.steps.count_steps(MANUAL, MANUAL)
-            self._report(
-                MANUAL, _BegunStep(manual.parameters, manual.before, {}), manual.parameters
-            )
+        if manual := self._manual:
+            has_moved = manual.has_moved()
+            successors = {} if has_moved else self.names.successors(manual.parameters)
+            if has_moved or successors:
+                self._manual, step = None, _BegunStep(manual.parameters, manual.before)
+                step.applied = self._gradients.attribute(step.parameters, is_by_hand=True)
+                step.successors = successors
+                self.steps.count_steps(MANUAL, MANUAL)
+                self._report(MANUAL, step, manual.parameters)
+                self.names.hand_over(manual.parameters, successors)
+
+    def _end_manual_step(self) -> None:
+        if self._manual and self._manual.thread == threading.get_ident():
+            with self.observer.guard("reading a step by hand"):
+                self.flush()
+
+    def _begin_within(self, backward: Backward, optimizer: Any, own: list[Any]) -> None:
+        """The optimizers of one class that step inside a backward pass take one step together."""
+        self.steps.forget_optimizer(optimizer)
+        name, steps = type(optimizer).__name__, self._within.setdefault(backward, {})
+        if name not in steps:
+            self.steps.count_steps(name, name, resuming.own_count(optimizer))
+            steps[name] = _BegunStep([], {} if self.steps.wants_step(name) else None)
+            steps[name].scalars = _rate_of(optimizer)
+        steps[name].parameters += own
+        self._gradients.note_applied(backward, own)
+        if (before := steps[name].before) is not None:
+            before |= self._copies(own)
+
+    def _count(self, optimizer: Any) -> None:
+        if self.steps.is_counting(optimizer):
+            if known := self._schedulers.pop(optimizer, None):
+                self.observer.describe("", scheduler_counts_steps=known[0]() == known[1] + 1)
+            return
+        self.expect(optimizer)
+        count: int | StepHint | None = None
+        with self.observer.guard("finding the step's number"):
+            count = resuming.own_count(optimizer) or resuming.trainers_count()
+            if count is None and (read := resuming.schedulers_count(optimizer)):
+                self._schedulers[optimizer] = read, read()
+                if read() > 1:  # some loops step it first
+                    count = StepHint(read(), "its scheduler has been stepped that often")
+        self.steps.count_steps(optimizer, type(optimizer).__name__, count)
+
+    def _take_unheld(self) -> list[Any]:
+        """What the optimizer was not given is recorded too, so that it is seen not to move."""
+        manual = self._manual
+        if manual is None or manual.thread != threading.get_ident():
+            return []
+        self._manual = None
+        unheld = (each for each in manual.parameters if each not in self._owners)
+        return [each for each in unheld if self.names.is_trained(each, self._owners)]
 
     def _begin_forward(self, module: Any | None) -> bool:
         """Whether to record an outermost call."""
-        self.flush()
+        self._end_manual_step()
         if self.steps.is_due and module is not None:
-            self.names.discover([module], self._held)
+            self.names.discover([module], self._owners.ids)
         return self.steps.is_due and not self._is_reevaluating()
 
     def _follows(self, optimizer: Any) -> bool:
@@ -141,13 +272,6 @@ class TorchListener(Listener):
             return False
         known = (self.names.of(each) is not None for each in _parameters_of(optimizer))
         return self.names.discovering or any(known)
-
-    def _is_reevaluating(self) -> bool:
-        """LBFGS calls its closure again after it has moved the weights. The first call counts."""
-        return is_stepping() and any(
-            list(map(compat.version, step.parameters[: len(step.versions)])) != step.versions
-            for step in self._begun.values()
-        )
 
     def _wanted(self, parameter: Any) -> NamedWeight | None:
         weight = self.names.weight(parameter)
@@ -165,46 +289,84 @@ class TorchListener(Listener):
         return weight if weight and self.steps.wants_weight(weight) else None
 
     def _copies(self, parameters: list[Any]) -> dict[int, Any]:
-        return {id(each): each.detach().clone() for each in filter(self._wanted, parameters)}
+        """None at all if memory runs out, which leaves the step its other tensors."""
+        with self.observer.guard("copying the weights"):
+            return {id(each): each.detach().clone() for each in filter(self._wanted, parameters)}
+        return {}
 
     def _report(self, optimizer: Any, step: _BegunStep, held: list[Any], skipped: Any = 0) -> None:
-        scalars = step.scalars
-        # `zero_grad` never reaches what the optimizer was not given, which is another fault.
-        if (leftover := self._gradients.leftover(held)) is not None:
-            scalars["leftover_gradient"] = as_number(leftover)
-        passes, gradients = self._gradients.take(step.parameters)
-        if passes and passes[-1].is_scaled:
-            scalars |= {"loss_scale": passes[-1].scale, "skipped": as_number(skipped > 0)}
-        update = Update(optimizer, passes, scalars=scalars)
-        if step.before is not None and self.steps.wants_step(optimizer):
-            self._gradients.add_sums(update, passes)
-            update.weights = self._weight_updates(step.parameters, step.before, gradients)
-        else:
-            numbers = (number for each in passes for number in (each.loss, each.scale))
-            update.is_ready = fetch_later([*scalars.values(), *numbers])
-        if log := HOOKS.op_log:
-            update.ops = TorchGraphBuilder(log, self.names, held).build
+        applied = step.applied or self._gradients.attribute(step.parameters)
+        update = Update(optimizer, [], scalars=step.scalars, why_unseen=self.causes.why_unseen)
+        log = HOOKS.op_log
+        with self.observer.guard("reading a training step"):
+            self._fill(update, step, applied, skipped)
+            # `zero_grad` never reaches what the optimizer was not given, which is another fault.
+            if (leftover := applied.leftover(held)) is not None:
+                step.scalars["leftover_gradient"] = as_number(leftover)
+            if self.steps.is_first_step(optimizer):
+                self._remember(optimizer, step.parameters)
+            if log:
+                update.ops = TorchGraphBuilder(log, self.names, held).build
+        self._this_thread.passes.clear()
+        self.calls.forget_loose()
         try:
             self.steps.update(update)
         finally:
+            self._gradients.note_step(step.parameters, applied)
             if log:
                 log.end_step()
             HOOKS.sync_op_recording()
 
+    def _fill(self, update: Update, step: _BegunStep, applied: Applied, skipped: Any) -> None:
+        found = applied.attribution
+
+        def choose() -> list[Differentiation]:
+            if found.passes is None:
+                self.steps.warn_of_unknown_passes(update.optimizer)
+            update.passes = passes = _with_heads(found.passes or [])
+            return passes
+
+        candidates = _with_heads(found.candidates)
+        if scaled := [x for x in candidates if isinstance(x.scale_as_given, torch.Tensor)]:
+            step.scalars |= {"loss_scale": scaled[-1].scale, "skipped": as_number(skipped > 0)}
+        if step.before is not None and self.steps.wants_step(update.optimizer):
+            update.passes = with_sums(choose(), self.observer)
+            update.weights = self._weight_updates(update.optimizer, step, applied)
+        else:
+            numbers = (number for each in candidates for number in (each.loss, each.scale))
+            update.is_ready = fetch_later([*step.scalars.values(), *numbers, *found.samples()])
+            update.on_arrival = choose
+
     def _weight_updates(
-        self, parameters: list[Any], copies: dict[int, Any], gradients: dict[int, Draft]
+        self, optimizer: Any, step: _BegunStep, applied: Applied
     ) -> Iterator[WeightUpdate]:
         """One at a time, since to read a tensor may be to copy it."""
-        for parameter in parameters:
-            if id(parameter) in copies and (weight := self._wanted(parameter)):
+        for parameter in step.parameters:
+            copy = (step.before or {}).pop(id(parameter), None)
+            if copy is None or not (weight := self._wanted(parameter)):
+                continue
+            update = None
+            with self.observer.guard(f"reading {weight.name!r}"):
                 if parameter in RESTRICTED:
                     self.steps.describe(weight.name, WeightFacts(restricted=True))
-                before, after = sharding.local(copies[id(parameter)]), sharding.local(parameter)
-                reduced, left = gradients.get(id(parameter)), parameter.grad
-                # Without a backward pass, a gradient was set by hand or is left from before.
-                gradient = None if reduced or left is None else values_of(left)
-                change = change_of(before, after.detach())
-                yield WeightUpdate(weight, values_of(before), change, gradient, 1.0, reduced)
+                before = sharding.local(copy)
+                after = sharding.local(step.successors.get(id(parameter), parameter))
+                update = WeightUpdate(weight, values_of(before), change_of(before, after.detach()))
+                gradient = applied.gradient(parameter)
+                if not isinstance(gradient, bool):
+                    update = update._replace(reduced_gradient=gradient)
+                elif gradient and parameter.grad is not None:  # set by hand, or left from before
+                    update = update._replace(gradient=values_of(parameter.grad))
+                elif applied.is_changed:
+                    self.steps.warn_of_changed_gradients(optimizer)
+            if update:
+                yield update
+
+    def _remember(self, optimizer: Any, parameters: list[Any]) -> None:
+        plain = (each for each in parameters if not sharding.is_distributed(each))
+        named = {weight.name: x.detach() for x in plain if (weight := self._wanted(x))}
+        sizes = {name: tensor.numel() for name, tensor in named.items()}
+        self.steps.remember_weights(optimizer, sizes, lambda name: partial(_read, named[name]))
 
 
 HOOKS: HookSet[TorchListener] = HookSet()
@@ -219,6 +381,20 @@ def _parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _own_count(optimizer: Any) -> int | None:
-    counts = [state["step"] for state in optimizer.state.values() if "step" in state]
-    return int(max(counts)) if counts else None
+def _rate_of(optimizer: Any) -> dict[str, Any]:
+    rate = optimizer.param_groups[0].get("lr")
+    return {} if rate is None else {"learning_rate": as_number(rate)}
+
+
+def _wraps_another(optimizer: Any) -> bool:
+    """As a sharpness-aware one does."""
+    return any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values())
+
+
+def _with_heads(passes: Sequence[Differentiation]) -> list[Differentiation]:
+    whole = reachable(passes, lambda each: [each.head] if each.head else [])
+    return sorted(whole, key=lambda each: each.turn)
+
+
+def _read(tensor: Any) -> Any:
+    return dense(values_of(tensor))

@@ -1,5 +1,6 @@
 """Notices that parameters which no optimizer holds have been changed."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ class ManualUpdate:
     def __init__(self, parameters: Sequence[Any], before: dict[int, Any] | None) -> None:
         self.parameters = list(parameters)
         self.before = before  # copies by their ids, if the step may be recorded
+        self.thread = threading.get_ident()  # another might find the update half done
         self._versions = list(map(compat.version, parameters))
         smallest = sorted(parameters, key=torch.numel)[:_PROBES]
         self._probes = [(each, _probe(each).clone()) for each in smallest]
@@ -34,4 +36,5 @@ def _probe(parameter: Any) -> Any:
 
 
 def _are_same(first: Any, second: Any) -> bool:
-    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+    is_alike = len({(each.shape, each.dtype, each.device) for each in (first, second)}) == 1
+    return not is_alike or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

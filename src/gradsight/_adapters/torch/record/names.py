@@ -1,7 +1,9 @@
 """The names that the user knows for modules and parameters."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence, Set
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from functools import cache
 from typing import Any
 
@@ -14,7 +16,7 @@ from gradsight._capture.names import Member, NameTree
 from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.patterns import unique
-from gradsight._core.source import is_users, live_frames
+from gradsight._core.source import is_users, live_frames, locals_of
 from gradsight._core.walk import reachable
 from .. import compat
 from ..rnn import side_pass
@@ -29,6 +31,9 @@ class Names(NameTree):
         self._tried: IdentityMap[None] = IdentityMap()
         self._stand_ins: IdentityMap[Any] = IdentityMap()
         self._sharded: IdentityMap[None] = IdentityMap()  # modules
+        self._originals: IdentityMap[weakref.ref[Any]] = IdentityMap()  # by what replicas share
+        self._guessed: IdentityMap[None] = IdentityMap()  # tensors that only a variable speaks for
+        self._holders: IdentityMap[tuple[weakref.ref[Any], str]] = IdentityMap()  # by parameter
         models = [unwrapped(target) for target in targets if is_module(target)]
         for model in models:
             self._adopt(model, is_alone=len(models) == 1)
@@ -36,10 +41,13 @@ class Names(NameTree):
             self._adopt_tensor(tensor, fallback="parameter")
 
     def members(self, layer: Any) -> Iterator[Member]:
+        if isinstance(shared := compat.shared_with_replicas(layer), OrderedDict):
+            self._originals.setdefault(shared, weakref.ref(layer))
         for stand_in, parameter in compat.stand_ins(layer):
             self._stand_ins[stand_in] = parameter
             self._tried[stand_in] = self._sharded[layer] = None
         for label, held in layer.named_parameters(recurse=False):
+            self._holders.setdefault(held, (weakref.ref(layer), label))
             yield Member(label, self._stand_ins.get(held, held), is_weight=True)
         for label, child in layer.named_children():
             yield Member("" if child is compat.wrapped_module(layer) else label, child)
@@ -64,6 +72,48 @@ class Names(NameTree):
         name = super().of(thing)
         return super().of(unwrapped(thing)) if name is None and is_module(thing) else name
 
+    def original(self, module: Any) -> Any:
+        """What a replica is a copy of. nn.DataParallel makes new ones at each call."""
+        if self._names.get(module) is not None:
+            return module
+        known = self._originals.get(compat.shared_with_replicas(module))
+        return module if known is None or known() is None else known()
+
+    def module(self, name: str) -> Any | None:
+        found = (x for x, its in list(self._names.items()) if its == name and is_module(x))
+        return next(map(unwrapped, found), None)
+
+    def is_trained(self, tensor: Any, held: Container[Any]) -> bool:
+        """Whether it is meant as a weight. An input may require a gradient too."""
+        is_named = tensor in self.weights and tensor not in self._guessed
+        return is_named or isinstance(tensor, torch.nn.Parameter) or tensor in held
+
+    def successors(self, weights: Sequence[Any]) -> dict[int, Any]:
+        """New tensors that have taken these weights' places, as in `w = w - rate * w.grad`."""
+        variables, found = cache(lambda: dict(reversed(list(_variables())))), {}
+        for weight in weights:
+            if (named := self.weights.get(weight)) is None:
+                continue
+            holder, label = self._holders.get(weight, (None, ""))
+            new = getattr(holder(), label, None) if holder else variables().get(named.name)
+            is_alike = isinstance(new, torch.Tensor) and new.shape == weight.shape
+            if is_alike and new not in self.weights and new not in self._stand_ins:
+                found[id(weight)] = new
+        return found
+
+    def hand_over(self, weights: Sequence[Any], successors: dict[int, Any]) -> None:
+        for weight in weights:
+            if (new := successors.get(id(weight))) is not None:
+                self.weights[new], self._names[new] = self.weights.pop(weight), self.of(weight)
+                if weight in self._guessed:
+                    self._guessed[new] = None
+
+    def forget(self) -> None:
+        for known in (self._names, self.weights, self._tried, self._stand_ins, self._guessed):
+            known.clear()
+        self.roots.clear()
+        self._holders.clear()
+
     def is_root(self, module: Any) -> bool:
         return unwrapped(module) in self.roots
 
@@ -83,18 +133,24 @@ class Names(NameTree):
     def _discover(self, thing: Any, trained: Set[int], models: Callable[[], list[Any]]) -> None:
         parts = thing.parameters() if is_module(thing) else [thing]
         own = {id(part) for part in parts if isinstance(part, torch.nn.Parameter)}
-        held = {model: set(map(id, model.parameters())) for model in (models() if own else ())}
+        # `gc.freeze()` hides a model, which may be this module itself.
+        candidates = [*models(), *filter(is_module, [thing])] if own else []
+        held = {model: set(map(id, model.parameters())) for model in candidates}
         if holders := [model for model, ids in held.items() if own <= ids]:
             model = max(holders, key=lambda each: len(held[each]))
             others = any(ids & trained and not ids & held[model] for ids in held.values())
             self._adopt(unwrapped(model), is_alone=not (others or self.roots))
         elif isinstance(thing, torch.Tensor):
             self._adopt_tensor(thing, fallback="parameter" if id(thing) in trained else None)
+            if not isinstance(thing, torch.nn.Parameter) and id(thing) not in trained:
+                self._guessed[thing] = None
 
     def _adopt_tensor(self, tensor: Any, fallback: str | None) -> None:
         """Name a tensor outside any module by the user's variable that holds it."""
         if self.of(tensor) is None and (label := _variable_name(tensor) or fallback):
-            self.add_bare_weight(tensor, super().claim(label))
+            is_held = any(named.name == label for named in self.weights.values())
+            is_new_input = not is_held and label in self.taken and not fallback
+            self.add_bare_weight(tensor, label if is_new_input else super().claim(label))
 
     def _adopt(self, model: Any, is_alone: bool) -> None:
         is_generic = type(model).__module__.startswith("torch.")
@@ -121,24 +177,27 @@ def living(kind: type) -> list[Any]:
 
 
 def _outermost_models() -> list[Any]:
+    gc.collect()  # a finished model must not change the names of the next
     built = [each for each in living(torch.nn.Module) if is_module(each) and vars(each)]
     inner = {id(child) for module in built for child in module.children()}
     return [module for module in built if id(module) not in inner]
 
 
-def _variable_name(thing: Any) -> str | None:
+def _variables() -> Iterator[tuple[str, Any]]:
+    """The user's variables, and then what their small lists and dicts hold."""
     frames = [frame for frame in live_frames() if is_users(frame.f_code.co_filename)]
-    scopes = [scope for frame in reversed(frames) for scope in (frame.f_globals, frame.f_locals)]
-    variables = [pair for scope in scopes for pair in scope.items() if pair[0][0].isalpha()]
-    direct = (name for name, value in variables if value is thing)
-    held = (
-        f"{name}.{key}"
-        for name, value in variables
-        if type(value) in (list, tuple, dict) and len(value) < 1000
-        for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
-        if item is thing
-    )
-    return next(direct, None) or next(held, None)
+    scopes = [scope for frame in reversed(frames) for scope in (frame.f_globals, locals_of(frame))]
+    variables = [pair for scope in scopes for pair in list(scope.items()) if pair[0][0].isalpha()]
+    yield from variables
+    for name, value in variables:
+        if type(value) in (list, tuple, dict) and len(value) < 1000:
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if isinstance(item, torch.Tensor | torch.nn.Module):
+                    yield f"{name}.{key}", item
+
+
+def _variable_name(thing: Any) -> str | None:
+    return next((name for name, value in _variables() if value is thing), None)
 
 
 def _keras_tensors() -> set[int]:

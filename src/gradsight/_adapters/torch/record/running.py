@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from gradsight._core.guard import is_own_code
 from .. import compat
 
 
@@ -13,16 +16,22 @@ class Backward:
     """One call of `backward` or `autograd.grad`."""
 
     roots: list[Any]
-    is_weighted: bool  # the caller gave the roots' gradients, so their sum is no loss
+    seeds: list[Any | None]  # the roots' own gradients, where the caller gave them
     keeps_graph: bool
-    scale: Any
     inputs: Sequence[Any] | None = None  # of `autograd.grad`, which leaves `.grad` alone
+    scale: Any = 1.0  # that is yet to be divided out. A GradScaler's is a tensor
+    in_pipeline: bool = False
+
+    @property
+    def has_outside_seed(self) -> bool:
+        """Whether it may only carry on a gradient that another pass has brought to its roots."""
+        pairs = zip(self.roots, self.seeds, strict=True)
+        return any(seed is not None and root.ndim > 0 for root, seed in pairs)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[Any] = []  # the outermost first
-        self.latest_scale: Any = 1.0  # of a loss that has yet to be differentiated
         self.step_frame: Any = None  # of the outermost `optimizer.step`
         self.steps_begun = 0
 
@@ -37,3 +46,12 @@ def backward_pass() -> Backward | None:
     if own is None and compat.is_in_backward():
         return next(reversed(list(backward_passes.values())), None)
     return own
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured no op runs, and to wait for the device would break it."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def is_off_limits() -> bool:
+    return is_own_code() or is_capturing()

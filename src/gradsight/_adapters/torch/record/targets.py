@@ -44,13 +44,26 @@ _ACTIVATIONS = {
 _LABEL = "gradsight"
 
 
-def of_losses(roots: list[Any], observer: Observer) -> ForwardPass:
-    """A call for each built-in loss that the roots are made of, whose output is its target."""
+def nodes_of(roots: list[Any]) -> list[Any]:
+    return reachable((root.grad_fn for root in roots if root.grad_fn), _sources)
+
+
+def terms_of(roots: list[Any]) -> list[Any]:
+    """The nodes that add up and weight the terms of a loss, and the last node of each term."""
 
     def terms(node: Any) -> list[Any]:
         return _sources(node) if _kind(node) in _JOINS else []
 
-    nodes = reachable((root.grad_fn for root in roots if root.grad_fn), terms)
+    return reachable((root.grad_fn for root in roots if root.grad_fn), terms)
+
+
+def is_compiled(node: Any) -> bool:
+    return _kind(node) in ("CompiledFunction", "Graphed")
+
+
+def of_losses(roots: list[Any], observer: Observer) -> ForwardPass:
+    """A call for each built-in loss that the roots are made of, whose output is its target."""
+    nodes = terms_of(roots)
     forward, losses = ForwardPass(observer), [node for node in nodes if node.name() in _LOSSES]
     for place, node in enumerate(losses):
         if observer.wants_name(name := target_name(place, len(losses))):
@@ -98,9 +111,9 @@ def _labelled(node: Any) -> tuple[LayerCall, str] | None:
     return source.metadata.get((_LABEL, place)) if source else None
 
 
-def applied_next(roots: list[Any]) -> Iterator[tuple[str, str]]:
+def applied_next(nodes: list[Any]) -> Iterator[tuple[str, str]]:
     """Each labelled tensor that goes straight into an activation function, and that function."""
-    for node in reachable((root.grad_fn for root in roots if root.grad_fn), _sources):
+    for node in nodes:
         if (function := activation_of(node)) and (output := _labelled(node)):
             yield output[0].name + output[1], function
 
@@ -111,8 +124,7 @@ def _kind(node: Any) -> str:
 
 def leaves(roots: list[Any]) -> list[Any]:
     """The tensors that a backward pass from these roots will give a `.grad`."""
-    nodes = reachable((root.grad_fn for root in roots if root.grad_fn), _sources)
-    return [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]
+    return [node.variable for node in nodes_of(roots) if node.name().endswith("AccumulateGrad")]
 
 
 def _sources(node: Any) -> list[Any]:

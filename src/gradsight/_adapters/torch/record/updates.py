@@ -11,8 +11,9 @@ from torch.optim.optimizer import (
 from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
 from .. import compat
+from . import causes
 from .listener import HOOKS, is_stepping
-from .running import this_thread
+from .running import is_capturing, is_off_limits, this_thread
 
 
 def install(patches: Patches) -> None:
@@ -24,13 +25,17 @@ def install(patches: Patches) -> None:
 
 
 @compat.uncompiled
-def _before(optimizer: Any, *_: Any) -> None:
+def _before(optimizer: Any, args: Any, kwargs: Any) -> None:
     """Optimizers wrap and extend one another, and only the outermost call is the step."""
     if torch.compiler.is_compiling() or is_own_code() or is_stepping():
         return
-    this_thread.step_frame = compat.step_frame()
     this_thread.steps_begun += 1
-    HOOKS.broadcast("reading the weights before a step", lambda each: each.begin_update(optimizer))
+    if is_capturing():
+        HOOKS.warn("capture", causes.CAPTURE)
+        return
+    this_thread.step_frame = compat.step_frame()
+    has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
+    HOOKS.broadcast("beginning a step", lambda each: each.begin_update(optimizer, has_closure))
 
 
 @compat.uncompiled
@@ -58,7 +63,7 @@ def _end(optimizer: Any, skipped: Any) -> None:
 def _scaled_step(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     begun = this_thread.steps_begun
     result = original(scaler, optimizer, *args, **kwargs)
-    if this_thread.steps_begun == begun and scaler.is_enabled() and not is_own_code():
+    if this_thread.steps_begun == begun and scaler.is_enabled() and not is_off_limits():
         inner = getattr(optimizer, "optimizer", optimizer)
         HOOKS.broadcast("reading a skipped step", lambda each: each.begin_update(inner))
         _end(inner, skipped=1)

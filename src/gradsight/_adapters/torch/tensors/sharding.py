@@ -16,6 +16,10 @@ def rank_and_world_size() -> tuple[int, int] | None:
     return None
 
 
+def may_be_used() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
 def is_distributed(tensor: object) -> bool:
     # To import it takes seconds, and a program that has not done so has no DTensor.
     module = sys.modules.get("torch.distributed.tensor")
@@ -27,7 +31,8 @@ def local(tensor: Any) -> torch.Tensor:
     if is_distributed(tensor):
         with torch.no_grad():
             tensor = tensor.to_local()
-    return tensor
+    # A collective that training has begun may still be filling it.
+    return tensor.trigger_wait() if hasattr(type(tensor), "trigger_wait") else tensor
 
 
 def is_partial(tensor: Any) -> bool:
@@ -42,6 +47,31 @@ def readable(tensor: Any) -> torch.Tensor:
             "take a collective. Leave it out with exclude=."
         )
     return local(tensor)
+
+
+def tensor_parallel_place(weight: Any) -> list[int] | None:
+    """The first rank of those that share a call of this weight's module, and their number."""
+    if not is_distributed(weight) or weight.device_mesh.size() == 1:
+        return None
+    return [int(weight.device_mesh.mesh.min()), weight.device_mesh.size()]
+
+
+def splits_neurons(module: Any, weight: Any, output: Any, widths: set[int]) -> bool:
+    """`widths` are those of the parts so far, which pass from a column-wise to a row-wise layer."""
+    if output.ndim == 0:
+        return False
+    width = local(output).shape[-1]
+    if is_distributed(output):
+        is_split = bool(width < output.shape[-1])
+    elif is_distributed(weight) and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+        is_split = width < weight.shape[isinstance(module, torch.nn.Embedding)]
+    else:
+        return width in widths
+    if is_split:
+        widths.add(width)
+    else:
+        widths.clear()
+    return is_split
 
 
 def facts(weight: Any) -> ShardFacts | None:

@@ -1,10 +1,15 @@
 """PyTorch's tensors as the values of `_core.tensors`."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
+import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
+from gradsight._capture.provenance import stride_for
+from gradsight._core.errors import GradsightError
 from gradsight._core.tensors import Array, Change, Sparse, Values
 from .. import compat
 from . import device, sharding, transfer
@@ -12,7 +17,7 @@ from . import device, sharding, transfer
 
 def values_of(tensor: Any) -> Values:
     if _is_ordinary(tensor):
-        return tensor.numpy(force=True)
+        return as_numpy(tensor)
     tensor = _plain(tensor)
     if device.is_remote(tensor):
         if tensor.is_sparse:
@@ -39,7 +44,40 @@ def as_number(value: Any) -> SupportsFloat:
     return float(value)
 
 
-def fetch_later(numbers: Iterable[SupportsFloat | None]) -> Callable[[], bool] | None:
+def sample_of(tensor: Any) -> Callable[[], Array]:
+    """A few elements as they are now, from the same places in any tensor of this shape."""
+    if _is_ordinary(tensor):
+        values = as_numpy(tensor).flat[:: stride_for(tensor.numel())]
+        return lambda: values
+    tensor = sharding.local(tensor.detach())
+    if tensor.is_sparse:  # sums of rows, which add up as the elements do
+        tensor = compat.sparse_entries(tensor)[1].sum(0)
+    flat = (tensor.real if tensor.is_complex() else tensor).flatten()
+    picked = device.exact(flat[:: stride_for(len(flat))], copy=True)
+    return transfer.Result(picked) if device.is_remote(picked) else picked.numpy
+
+
+def as_numpy(tensor: Any) -> Array:
+    """A view of a CPU tensor. After `.numpy()` the program could never resize it."""
+    if not compat.has_own_memory(tensor):
+        raise GradsightError(
+            f"a {type(tensor).__name__} is not recorded, since it holds no plain values. Leave it "
+            "out with exclude=."
+        )
+    return np.from_dlpack(_Exported(to_dlpack(tensor.detach().resolve_conj().resolve_neg())))
+
+
+@dataclass(slots=True)
+class _Exported:
+    """A tensor's own `__dlpack__` takes longer than the statistics of a small one."""
+
+    capsule: Any
+
+    def __dlpack__(self, **_: object) -> Any:
+        return self.capsule
+
+
+def fetch_later(numbers: Iterable[object]) -> Callable[[], bool] | None:
     """Start copying those that are on a device. Returns a test of whether they have arrived."""
     if not (awaited := [each for each in numbers if isinstance(each, transfer.Result)]):
         return None
@@ -64,4 +102,4 @@ def _array(tensor: Any) -> Array:
     """A view of the tensor's memory, where NumPy has its dtype."""
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
-    return tensor.numpy(force=True)
+    return as_numpy(tensor)

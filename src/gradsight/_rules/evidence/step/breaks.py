@@ -1,7 +1,7 @@
 """Why a tensor gets no gradient."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gradsight._core.errors import listing
 from gradsight._core.findings import Finding
@@ -44,6 +44,16 @@ def why_no_gradient(ops: OpGraph, tensor: str, *, in_function: bool = False) -> 
     message = f"{tensor!r} gets no gradient: {found.cause}"
     source = found.source or ops.producers[tensor].source
     return Finding("no-gradient", "error", tensor, message, found.fix, source=source)
+
+
+def why_refused(ops: OpGraph | None, weight: str) -> Finding:
+    """For a step in which no weight has a gradient. `weight` is one of them."""
+    opening = "No weight has a gradient, so the optimizer refuses the step."
+    is_traced = ops is not None and ops.losses and weight in ops.producers
+    if ops and is_traced and (found := why_no_gradient(ops, weight, in_function=True)):
+        return replace(found, message=f"{opening} {found.message}")
+    fix = f"{_INSIDE_THE_TAPE} `gradsight check` on the script names the op that is at fault."
+    return Finding("no-gradient", "error", weight, opening, fix)
 
 
 def find_break(ops: OpGraph, tensor: str, losses: Sequence[str]) -> Break:

@@ -14,21 +14,30 @@ from gradsight._core.roles import Role
 from ...framework import TAPE
 from ...shapes import full_shape
 from ...tape.names import Names
+from ...tape.step_outputs import BackwardNote
 from .. import probe
 from ..float64.step import of_ops
 from .op_log import Gradient, OpLog
 
 
 class TapeGraphBuilder(OpGraphBuilder):
-    """`updated` are the variables of the step, each with the gradient that it was given."""
+    """`updated` are the variables of the step, each with the gradient that it was given.
+
+    `applied` are the passes that gave those gradients, as far as is known.
+    """
 
     _names: Names
 
     def __init__(
-        self, log: OpLog, names: Names, updated: Sequence[tuple[Gradient | None, Any]]
+        self,
+        log: OpLog,
+        names: Names,
+        updated: Sequence[tuple[Gradient | None, Any]],
+        applied: Sequence[BackwardNote] = (),
     ) -> None:
         super().__init__(names, layers.facts)
         self._log, self.graph.traits = log, TAPE
+        self._applied = set(map(id, applied))
         self._updated = {log.handle(variable): (given, variable) for given, variable in updated}
 
     def build(self) -> OpGraph:
@@ -48,6 +57,7 @@ class TapeGraphBuilder(OpGraphBuilder):
             graph.loss_scale = float(taken.scale)
             for value, gradient in taken.gradients.items():
                 graph.gradients[self.name(value)] = (self.term(*gradient),)
+        self.excuse_arguments(x for each in log.passes if each not in passes for x in each.losses)
         for handle, (given, _) in self._updated.items():
             if weight := graph.weights.get(self.tensors.get(handle, "")):
                 weight.is_held, weight.applied = True, (self.term(*given),) if given else ()
@@ -58,7 +68,7 @@ class TapeGraphBuilder(OpGraphBuilder):
             label = self._names.of(variable) or variable.name.removesuffix(":0")
             return label, "VarHandleOp", "constant"
         is_old = value.origin < self._log.first_tensor_id and bool(value.spec.shape)
-        has_values = value.array is not None or value.summary is not None
+        has_values = value.spec.dtype not in ("resource", "variant")
         if is_old and has_values and not scope.startswith("gradients/"):
             return "input", "Input", "input"
         return f"{scope}Const", "Const", "constant"
@@ -72,12 +82,12 @@ class TapeGraphBuilder(OpGraphBuilder):
         return of_ops(ops)
 
     def _own_passes(self) -> list[Any]:
-        """The latest pass towards these variables, and any others from the same loss."""
+        """The latest applied pass towards these variables, and any others from the same loss."""
 
         def concerns(source: Any) -> bool:
             return not isinstance(source, tf.Tensor) and self._log.handle(source) in self._updated
 
-        passes = self._log.passes
+        passes = [p for p in self._log.passes if id(p.note) in self._applied] or self._log.passes
         towards = [p for p in passes if any(map(concerns, p.sources))] if self._updated else passes
         return [taken for taken in towards if taken.losses == towards[-1].losses]
 

@@ -24,8 +24,9 @@ from gradsight._core.ops import Spec
 from gradsight._core.roles import Role
 from gradsight._core.tensors import Array
 from ...shapes import full_shape
-from ...tape import compat, forward, functions, hook_set
+from ...tape import backward, compat, forward, functions, hook_set
 from ...tape.hook_set import HOOKS
+from ...tape.step_outputs import BackwardNote
 from ..roles import role_of
 from . import step_calls
 
@@ -41,6 +42,7 @@ class TapePass:
     sources: list[Any]
     scale: Any
     gradients: dict[Value, Gradient] = field(default_factory=dict)
+    note: BackwardNote | None = None  # by which the listeners know it
 
 
 def came_from_numpy(value: Value, first_id: int) -> bool:
@@ -65,6 +67,8 @@ _OWN_ROLES: dict[str, Role] = {CUSTOM: "custom", CALL: "call"}
 
 
 class OpLog:
+    keeps_values = True
+
     def __init__(self, is_dry_run: bool = False) -> None:
         self.nodes: list[Node] = []  # from a step's first tape to its end
         self.passes: list[TapePass] = []
@@ -224,9 +228,12 @@ class OpLog:
         begins = compat.is_fresh(tape) and not forward.this_thread.tapes and self._pass is None
         original(tape)
         if begins:
-            self.first_tensor_id = compat.next_tensor_id()
-            self._forget_finished_steps()
+            self.begin_step()
         self._in_step = True
+
+    def begin_step(self) -> None:
+        self.first_tensor_id, self._in_step = compat.next_tensor_id(), True
+        self._forget_finished_steps()
 
     def _forget_finished_steps(self) -> None:
         if self._finished:
@@ -256,6 +263,7 @@ class OpLog:
         with HOOKS.guard("noting a backward pass"):
             for source, given in zip(taken.sources, tf.nest.flatten(result), strict=True):
                 if gradient := self._as_gradient(given):
+                    taken.note = backward.origin_of(given) or taken.note
                     is_tensor = isinstance(source, tf.Tensor)
                     taken.gradients[(self.value if is_tensor else self.handle)(source)] = gradient
             self.passes.append(taken)
@@ -302,10 +310,10 @@ class OpLog:
             attributes["forward"] = on_arrays(f, args, kwargs)
         node.attributes, node.blocked = attributes, set(range(len(outputs)))
 
-        def backward(*arriving: Any) -> Any:
+        def differentiate(*arriving: Any) -> Any:
             with self._backward_step(node, arriving):
                 given = backward_function(*arriving)
             node.blocked |= {len(outputs) + i for i, g in enumerate(given) if g is None}
             return given
 
-        return original(name, outputs, inputs, backward, *rest, **options)
+        return original(name, outputs, inputs, differentiate, *rest, **options)

@@ -8,17 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from gradsight._adapters.keras import layers
-from gradsight._core.errors import GradsightError
 from gradsight._core.observer import StepCall
 from gradsight._core.source import live_frames
 from gradsight._core.walk import leaves
 from ...tape import functions
+from .first_batch import first_batch
 
 
 def prepared(call: StepCall) -> tuple[Callable[[], object], dict[str, Any]]:
     """A function that takes the step, and the arrays that it is given, by the user's names."""
     if layers.is_model(call.step):
-        batch = _batch(call.step, *call.args, **call.kwargs)
+        batch = first_batch(call.step, *call.args, **call.kwargs)
         data = tuple(batch.values()) if len(batch) > 1 else batch["x"]
         arrays = {label: leaf for label, leaf in leaves(batch) if is_array(leaf)}
         return partial(call.step.train_step, data), arrays
@@ -41,31 +41,3 @@ def under_way() -> StepCall | None:
         if frame.f_code is functions.run_as_python.__code__:
             return StepCall(*(frame.f_locals[name] for name in ("function", "args", "kwargs")))
     return None
-
-
-def _batch(model: Any, x: Any = None, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
-    if getattr(model, "optimizer", None) is None:
-        raise GradsightError(
-            f"The model {model.name!r} is not compiled. Call its compile method, or pass a "
-            "function that takes one training step."
-        )
-    if isinstance(x, tf.data.Dataset):
-        first = next(iter(x))
-        return _batch(model, *(first if isinstance(first, tuple) else [first]))
-    if x is None:
-        raise GradsightError("A batch must follow the model, as in gs.check(model, x, y).")
-    batch = {"x": x, "y": y, "sample_weight": sample_weight}
-    count = 3 if sample_weight is not None else 2 if y is not None else 1
-    return {name: _as_tensors(part) for name, part in list(batch.items())[:count]}
-
-
-def _as_tensors(part: Any) -> Any:
-    """As `fit` would hand them to the step."""
-    if isinstance(part, dict):
-        return {key: _as_tensors(item) for key, item in part.items()}
-    if isinstance(part, list | tuple) and all(hasattr(item, "shape") for item in part):
-        return tuple(map(_as_tensors, part))
-    if part is None or tf.is_tensor(part):
-        return part
-    array = np.asarray(part)
-    return tf.constant(array.astype(tf.keras.backend.floatx()) if array.dtype == float else array)

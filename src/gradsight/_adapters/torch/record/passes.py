@@ -1,0 +1,111 @@
+"""Forward and backward passes, with what PyTorch's adapter keeps of them until their step."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsFloat
+
+import torch
+
+from gradsight._capture.events import BackwardPass, ForwardPass, LayerCall, next_turn
+from gradsight._core.errors import listing
+from gradsight._core.identity import IdentityMap
+from gradsight._core.observer import Draft, Observer
+from gradsight._core.tensors import Array
+from ..rnn.side_pass import Loop
+from ..tensors import reduction, sharding
+from ..tensors.values import as_number, values_of
+from .running import Backward
+
+Samples = dict[int, Callable[[], Array]]  # of some gradients, by their parameters' ids
+
+
+class Forward(ForwardPass):
+    """An outermost call of a module, and all that it made."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self.makers: IdentityMap[tuple[LayerCall, str]] = IdentityMap()  # of its tensors
+        self.feature_axes = {4: 1, 5: 1}  # the latest, by rank
+        self.shard_widths: set[int] = set()  # of outputs whose neurons are shared out over ranks
+        self.loops: dict[LayerCall, tuple[Loop, list[str]]] = {}  # with their outputs' parts
+        self.is_hooked = False  # a gradient can reach it
+        self.was_differentiated = False
+
+
+class Differentiation(BackwardPass):
+    def __init__(self, observer: Observer, backward: Backward, is_recorded: bool) -> None:
+        super().__init__(observer, None, as_number(backward.scale), is_recorded)
+        self.scale_as_given, self.turn = backward.scale, next_turn()
+        self.is_returned = backward.inputs is not None  # its gradients did not go into `.grad`
+        self.head: Differentiation | None = None  # the pass that this one carries on
+        self.cuts: list[tuple[int, ...]] | None = None  # shapes of its leaves that are no weights
+        # Each `.grad` before and after it, or what it returned. And the weights as they stood.
+        self.before: Samples = {}
+        self.after: Samples = {}
+        self.weights: Samples = {}
+        self.reduced: dict[int, Draft] = {}  # whole gradients in the place of `after`
+        # Gradients of outputs, where another pass may add to them or a recurrent layer needs them.
+        self.kept: dict[tuple[LayerCall, str], Any] = {}
+
+    def ends_at(self, root: Any) -> bool:
+        """A pass may be carried on for a part of its batch at a time."""
+        skipped = int(root.ndim > 1)
+        return any(shape[skipped:] == root.shape[skipped:] for shape in self.cuts or ())
+
+
+def loss_of(backward: Backward) -> SupportsFloat | None:
+    """A pass that starts from given gradients differentiates the sum of the products with them."""
+    if any(sharding.is_partial(root) or root.is_complex() for root in backward.roots):
+        return None
+    roots = [sharding.local(root.detach()) for root in backward.roots]
+    if len(roots) == 1 and backward.seeds[0] is None:
+        return as_number(roots[0]) if roots[0].numel() == 1 else None
+    terms = []
+    for root, seed in zip(roots, backward.seeds, strict=True):
+        wide = reduction.widest(root.device)
+        weighted = root if seed is None else exact(root) * sharding.local(seed.detach())
+        terms.append(weighted.sum(dtype=wide).to(roots[0].device))
+    return as_number(sum(terms[1:], terms[0])) if terms else None
+
+
+def exact(tensor: Any) -> Any:
+    """Half precision cannot hold a loss scale, nor what is left when that is divided out."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def size_in_bytes(tensor: Any) -> int:
+    return math.prod(tensor.shape) * tensor.element_size()
+
+
+def with_sums(passes: Sequence[Differentiation], observer: Observer) -> list[BackwardPass]:
+    """Several losses of one forward pass may each have had a backward pass. Their gradients add."""
+    carried_on = {(each.head, call) for each in passes if each.head for call in _reached(each)}
+    terms, counts, reduced = defaultdict(list), Counter[LayerCall](), set[LayerCall]()
+    for each in passes:
+        own = {call for call in _reached(each) if (each, call) not in carried_on}
+        each.gradients = {call: draft for call, draft in each.gradients.items() if call in own}
+        counts.update(own)
+        reduced.update(each.gradients)
+        for (call, part), gradient in each.kept.items():
+            if call in own:
+                terms[call, part].append(gradient)
+    if lost := {call for call in reduced if counts[call] > 1}:
+        observer.warn(
+            "sums",
+            f"the gradients at {listing(sorted({call.layer for call in lost}))} are not recorded "
+            "where several backward passes go through one forward pass, as adding them up would "
+            "take too much memory. Add the losses, and call backward once.",
+        )
+        for each in passes:
+            each.gradients = {c: draft for c, draft in each.gradients.items() if c not in lost}
+    sums = BackwardPass(observer, None)
+    for (call, part), (first, *rest) in terms.items():
+        if call not in lost:
+            with observer.guard(f"reading the gradient of {call.layer!r}"), torch.no_grad():
+                sums.add_gradient(call, values_of(sum(rest, first)), part)
+    return [sums, *passes] if terms else list(passes)
+
+
+def _reached(backward: Differentiation) -> set[LayerCall]:
+    return {*backward.gradients, *(call for call, _ in backward.kept)}
