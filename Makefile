@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed uncompiled, so each of the tests' processes would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint oldest
 
 demo: .venv/demo.installed
 	rm -rf runs/demo
@@ -16,6 +16,15 @@ test: lint
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist loadscope -m "not slow"
+
+oldest: build/oldest/installed
+	build/oldest/bin/python -m pytest -q tests/conformance
+
+build/oldest/installed: pyproject.toml
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/oldest --channel conda-forge \
+		python=3.11 pip "pytorch-cpu=2.6" "numpy=1.26"
+	build/oldest/bin/pip install --quiet --no-compile --group oldest --editable .
+	touch $@
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -24,6 +24,7 @@ import numpy as np
 from overhead_models import MODELS, Training
 
 import gradsight as gs
+from gradsight._recording.schedule import Schedule
 
 WARM_UP = 8  # steps, by which all is traced and compiled
 STRIDE = 128
@@ -119,6 +120,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"no model is called {unknown[0]!r}. Choose from {', '.join(MODELS)}.")
+    # Each block is a new watch, which would begin densely.
+    Schedule.has = lambda self, step, first=0, has=Schedule.has: has(self, step)
     for name in options.models or MODELS:
         with tempfile.TemporaryDirectory() as folder:
             measure(name, Path(folder), options)

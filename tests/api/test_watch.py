@@ -87,7 +87,7 @@ def test_a_live_run_can_be_read_after_flush_with_what_was_logged(model, tmp_path
 
 
 def test_the_automatic_stride_doubles_up_to_128():
-    steps = [step for step in range(20_000) if step in Schedule("auto")]
+    steps = [step for step in range(20_000) if Schedule("auto").has(step)]
     assert steps[:67] == [*range(65), 66, 68]
     strides = dict(zip(steps, np.diff(steps), strict=False))
     assert [strides[step] for step in (128, 256, 2048, 4096, 16_384)] == [4, 8, 64, 128, 128]

@@ -27,6 +27,17 @@ for step in range(1000):
             loss = tf.reduce_mean(tf.square(x @ w - target))
         optimizer.apply([tape.gradient(loss, w)], [w])
 """
+ACCELERATE = """
+import accelerate, torch
+model, accelerator = torch.nn.Linear(3, 1), accelerate.Accelerator()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+model, optimizer, warm_up = accelerator.prepare(model, optimizer, warm_up)
+for step in range(1000):
+    print("step", step)
+    accelerator.backward((model(torch.randn(8, 3)) - 1).square().mean())
+    optimizer.step(), warm_up.step(), optimizer.zero_grad()
+"""
 SESSION = """
 v1 = tf.compat.v1
 v1.disable_v2_behavior()
@@ -71,6 +82,29 @@ def test_a_session_is_run_again_after_it_has_closed(check):
     report = json.loads(check(DATA + SESSION).stdout)
     assert [finding["code"] for finding in report["findings"]] == ["wrong-direction"]
     assert report["unchecked"] == []
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        FIT.replace('"mse"', "lambda y, out: tf.round(out)"),
+        TWO_INLINE_OPTIMIZERS.replace("tf.square", "tf.round"),
+        SESSION.replace("tf.square", "tf.round"),
+    ],
+    ids=["fit", "tape", "session"],
+)
+def test_no_gradients_provided_is_answered_with_the_op_and_the_line(check, script):
+    done = check(DATA + script)
+    [finding] = json.loads(done.stdout)["findings"]
+    line = next(i for i, text in enumerate((DATA + script).split("\n"), 1) if "tf.round" in text)
+    assert (done.returncode, finding["code"]) == (1, "no-gradient")
+    assert "Round" in finding["message"] and finding["source"].endswith(f"train.py:{line}")
+
+
+def test_accelerate_is_stopped_after_its_first_step_with_a_rate(check):
+    done = check(ACCELERATE)
+    assert json.loads(done.stdout)["ok"] and "optimizers" not in done.stdout
+    assert "step 1" in done.stderr and "step 2" not in done.stderr
 
 
 @pytest.mark.parametrize("text", ["1 / 0", "print('no training')"])

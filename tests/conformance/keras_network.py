@@ -61,8 +61,11 @@ def fit(keras, model, watch, optimizer=None, micro_batches=1, **options):
     history = [weights_of(model), *[None] * STEPS]
 
     class Look(keras.callbacks.Callback):
+        batches = 0
+
         def on_train_batch_end(self, batch, logs=None):
-            history[(batch + micro_batches) // micro_batches] = weights_of(self.model)
+            self.batches += options.get("steps_per_execution", 1)  # `batch` differs by version
+            history[-(-self.batches // micro_batches)] = weights_of(self.model)
 
     model.compile(optimizer or keras.optimizers.Adam(LEARNING_RATE), "mse", **options)
     with watch(model):

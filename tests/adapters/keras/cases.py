@@ -218,3 +218,39 @@ def test_run_records_a_script_that_imports_tensorflow_too(tmp_path):
     expected = reference.training_step(reference.INITIAL, X[0], Y[0])[1]
     for key in (("hidden1", "activation_grad"), ("out/kernel", "weight_grad")):
         np.testing.assert_allclose(run.tensor(*key, 0), expected[key], atol=1e-6)
+
+
+@pytest.mark.parametrize("limit", [None, 0.01])
+def test_a_gradient_that_is_only_measured_is_no_part_of_the_step(limit, tmp_path):
+    def clipped(gradients):
+        return gradients if limit is None else [limit * each for each in gradients]
+
+    class Measuring(keras.Sequential):
+        def train_step(self, *given):
+            (x, y), weights = given[-1], self.trainable_weights
+            if ON_JAX:
+                import jax
+
+                def loss_of(values, x):
+                    return ((self.stateless_call(values, [], x)[0] - y) ** 2).mean()
+
+                values, others, state, metrics = given[0]
+                gradients, _ = (jax.grad(loss_of)(values, each) for each in (x, 3 * x))
+                values, state = self.optimizer.stateless_apply(state, clipped(gradients), values)
+                return {}, (values, others, state, metrics)
+            found = []
+            for each in (x, 3 * x):
+                self.zero_grad()
+                ((self(each) - y) ** 2).mean().backward()
+                found.append([weight.value.grad for weight in weights])
+            self.optimizer.apply(clipped(found[0]), weights)
+            return {}
+
+    model = Measuring([keras.Input((6,)), layers.Dense(Y.shape[-1], name="out")])
+    model.compile("sgd", "mse")
+    kernel, bias = model.get_weights()
+    error = X[0] @ kernel + bias - Y[0]
+    run = record(model, tmp_path)
+    assert list(run.scalars("loss").value) == pytest.approx([np.mean(error**2)], 1e-5)
+    expected = X[0].T @ error * 2 / error.size
+    np.testing.assert_allclose(run.tensor("out/kernel", "weight_grad", 0), expected, atol=1e-5)

@@ -313,9 +313,9 @@ def test_a_packed_lstm_under_autocast_is_recorded_as_on_the_host(monkeypatch, tr
                 loss = model[1](states).float().square().sum()
             loss.backward()
             optimizer.step()
+            assert len(transfers) == (0 if on_host else 1)
         return gs.load(watcher.dir)
 
     expected, found = record(on_host=True), record(on_host=False)
-    assert len(transfers) == 1
     assert_frame_equal(found.stats(), expected.stats(), rtol=1e-9, atol=1e-15)
     assert_frame_equal(found.timesteps("0"), expected.timesteps("0"), rtol=1e-9, atol=0)

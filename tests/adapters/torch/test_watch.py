@@ -20,15 +20,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def watch(tmp_path):
-    def start(*args, **options):
-        return gs.watch(*args, **{"dir": tmp_path, "every": 1, "tensors": "*", **options})
-
-    start.run = lambda **options: gs.load(tmp_path, **options)
-    return start
-
-
 def step(model, optimizer, loss_of=lambda model: model(X).square().sum()):
     optimizer.zero_grad()
     loss = loss_of(model)
@@ -240,9 +231,9 @@ def test_copies_workers_and_closing_leave_nothing_of_ours(watch):
     assert (dict(vars(nn.Module)), torch.autograd.backward) == before
 
 
-def test_a_layer_whose_weights_are_used_without_a_call_is_named(watch):
+def test_a_layer_whose_weights_are_used_without_a_call_needs_no_warning(watch):
     model = nn.ModuleDict({"inner": nn.Linear(3, 1)})
-    with pytest.warns(gs.GradsightWarning, match="'inner' are not captured"), watch(model):
+    with watch(model):
         step(model, sgd(model), lambda model: (X @ model.inner.weight.T).sum())
     assert watch.run().names("weight_grad") == ["inner.weight"]
 
