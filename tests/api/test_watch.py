@@ -29,6 +29,7 @@ def model():
         ({"tensorboard": 3}, "folder's path"),
         ({"elements": "out/kernl"}, "nearest names are 'out/kernel'"),
         ({"elements": "out/kernel[2; 0]"}, "cannot be read"),
+        ({"elements": "out/kernel[::0]"}, "step"),
         ({"elements": "out/kernel[60, 0]"}, r"shape \(60, 2\)"),
         ({"elements": "*"}, r"12,182 curves.*'hidden/kernel\[:3, :3\]'"),
     ],
@@ -95,3 +96,21 @@ def test_the_automatic_stride_doubles_up_to_128():
 
 def test_tap_returns_its_argument_when_nothing_watches():
     assert gs.tap(X, "x") is X
+
+
+def test_a_watch_among_the_callbacks_is_refused(model, tmp_path):
+    with pytest.raises(gs.GradsightError, match="no callback"), gs.watch(model, dir=tmp_path) as w:
+        model.fit(X, Y, callbacks=[w], verbose=0)
+
+
+def test_none_for_a_folder_a_name_or_a_kind_is_refused(model, tmp_path):
+    with gs.watch(model, dir=tmp_path):
+        model.train_on_batch(X, Y)
+    run = gs.load(tmp_path)
+    for call in (
+        lambda: gs.load(None),
+        lambda: run.neurons(None),
+        lambda: run.histograms("out", None),
+    ):
+        with pytest.raises(gs.GradsightError, match="None"):
+            call()

@@ -92,6 +92,16 @@ def test_training_that_outlives_the_scripts_last_line_is_recorded(execute, tmp_p
     assert len(list((tmp_path / "out/tensorboard").iterdir())) == 1
 
 
+def test_the_first_steps_number_can_be_given(execute, tmp_path):
+    assert execute([*RUN, "--start-step", "70"], TRAINING).returncode == 0
+    assert gs.load(tmp_path / "out").steps() == [70, 71, 72]
+
+
+def test_a_reader_that_stops_early_causes_no_traceback(execute):
+    done = execute(["sh", "-c", '"$@" | true', "sh", *RUN], "import time\ntime.sleep(1)")
+    assert "Traceback" not in done.stderr and "Error" not in done.stderr
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "gradsight", "run", "--help"]
     imports = subprocess.run(command, text=True, capture_output=True, check=True).stderr.split()

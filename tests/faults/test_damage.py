@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -201,3 +202,17 @@ def test_every_command_refuses_what_it_cannot_read(tmp_path, gradsight, marker, 
         result = gradsight(command, tmp_path, *options)
         assert (result.exit_code, answer in result.stderr) == (2, True)
     assert {path.name for path in tmp_path.iterdir()} <= {"gradsight.json"}
+
+
+@pytest.mark.parametrize("lost", [0, 1, 2])
+def test_a_file_that_a_copy_lacks_is_named(lost, tmp_path):
+    write_run(tmp_path, steps=3)
+    [whole] = tmp_path.glob("records/*")
+    table, description = pq.read_table(whole), the(tmp_path, "attempts/*")
+    description.write_bytes(with_key("batches", 3)(description.read_bytes()))
+    whole.unlink()
+    for step in {0, 1, 2} - {lost}:
+        path = whole.with_name(f"attempt-0_rank-0_{step:08}-{step:08}.parquet")
+        pq.write_table(table.filter(pc.field("step") == step), path)
+    with pytest.warns(gs.GradsightWarning, match=f"lacks the steps of .*{lost:08}.parquet"):
+        assert gs.load(tmp_path).steps() == sorted({0, 1, 2} - {lost})

@@ -41,6 +41,7 @@ class StepAssembler:
         self._lock = threading.RLock()
         self._micro_batches: dict[str | None, list[Update]] = {}  # of unfinished steps, by name
         self._described: set[object] = set()
+        self._weights: dict[str, NamedWeight] = {}  # as they were last described
         self._taps: dict[str, bool] = {}  # whether each was seen in a step
         self._missing: set[str] = set()  # the layers that were warned of
         self._suspected = ""
@@ -57,7 +58,8 @@ class StepAssembler:
         return self._counter.wants_step(optimizer, ahead)
 
     def wants_weight(self, weight: NamedWeight) -> bool:
-        return any(map(self.observer.wants_name, [weight.name, *_gate_names(weight)]))
+        wants = self.observer.wants_name
+        return wants(weight.name) or any(map(wants, _gate_names(weight)))
 
     def is_counting(self, optimizer: object) -> bool:
         return self._counter.name_of(optimizer) is not None
@@ -262,8 +264,10 @@ class StepAssembler:
             scale = float(scale) * averaged if averaged > 1 else scale
             self._add_weight_tensor(draft, weight, "weight_grad", gradient, scale)
         self._add_weight_tensor(draft, weight, "update", change)
-        for name in filter(self.observer.wants_name, [weight.name, *_gate_names(weight)]):
-            self.describe(name, weight.facts)
+        if self._weights.get(weight.name) is not weight:
+            self._weights[weight.name] = weight
+            for name in filter(self.observer.wants_name, [weight.name, *_gate_names(weight)]):
+                self.describe(name, weight.facts)
 
     def _add_passes(self, draft: Draft, passes: Sequence[BackwardPass]) -> set[str]:
         """Add their tensors in forward order. Returns the layers that were called."""

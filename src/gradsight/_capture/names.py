@@ -56,13 +56,16 @@ class NameTree(ABC):
 
     def of(self, thing: Any) -> str | None:
         """The name of a layer or a weight, or None if it is not below a root."""
+        if (name := self._names.get(thing)) is not None:
+            return name
         if thing not in self._names:
             self.refresh()  # layers and weights may be added at any time
             self._names.setdefault(thing, None)
         return self._names[thing]
 
     def weight(self, thing: Any) -> NamedWeight | None:
-        return None if self.of(thing) is None else self.weights.get(thing)
+        known = self.weights.get(thing)
+        return known if known or self.of(thing) is None else self.weights.get(thing)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {named.name: tuple(map(int, x.shape)) for x, named in self.weights.items()}

@@ -127,9 +127,10 @@ def widened(array: Array) -> Array:
 
 
 def is_complex(values: Values) -> bool:
-    if isinstance(values, Change | Sparse):
-        values = values.before if isinstance(values, Change) else values.values
-    return isinstance(values, np.ndarray) and values.dtype.kind == "c"
+    kind = type(values)
+    held: Any = values
+    array = held.before if kind is Change else held.values if kind is Sparse else held
+    return type(array) is np.ndarray and array.dtype.kind == "c"
 
 
 def as_real(values: Values) -> Values:

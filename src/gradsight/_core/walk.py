@@ -34,6 +34,7 @@ def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node
 
 def all_objects(start: Any) -> list[Any]:
     """Those that the garbage collector lists, and what `gc.freeze()` hides behind `start`."""
+    gc.collect()
     found = {id(each): each for each in gc.get_objects()}
     seen: set[int] = set()
     waiting = [start] if gc.get_freeze_count() else []

@@ -46,23 +46,22 @@ _lesser, _greater = _vector_op("llvm.minnum"), _vector_op("llvm.maxnum")
 
 Sums = tuple[float, float, float, float, int]  # sum, sum of squares, min, max, zeros
 ColumnSums = tuple[Array, Array, Array, float, float]
-# The fields of `Moments`, and those of `Neurons`.
-Measures = tuple[
-    tuple[int, float, float, float, float, float, int, int, int], tuple[Array, Array, Array, Array]
-]
+MomentFields = tuple[int, float, float, float, float, float, int, int, int]
 
 
 def measure(
-    values: Array, before: Array | None, neurons: int, inner: int, scale: float
-) -> Measures | None:
+    values: Array, before: Array | None, neurons: int, inner: int, scale: float, out: Array
+) -> MomentFields | None:
     """Of `(values - before) / scale`, which is flat and stands for (outer, neurons, inner).
 
-    None if they would not be exact, as with a NaN, an Inf or a square beyond float64's range.
+    `out` gets a row each of the neurons' means, RMS and zeros. To return arrays would cost more
+    than a small tensor's sums. None if they would not be exact, as with a NaN, an Inf or a square
+    beyond float64's range.
     """
     is_narrow = values.size >= LARGE and values.itemsize == 4 and inner == 1
-    if is_narrow and (found := _narrow(values, before, neurons, scale)):
+    if is_narrow and (found := _narrow(values, before, neurons, scale, out)):
         return found
-    return _wide(values, neurons, inner, scale) if values.size and before is None else None
+    return _wide(values, neurons, inner, scale, out) if values.size and before is None else None
 
 
 def flat(array: Array) -> Array:
@@ -189,7 +188,9 @@ def _centred_sums(values: Array, mean: float) -> tuple[float, float]:
 
 
 @compiled()
-def _narrow(values: Array, before: Array | None, neurons: int, scale: float) -> Measures | None:
+def _narrow(
+    values: Array, before: Array | None, neurons: int, scale: float, out: Array
+) -> MomentFields | None:
     """The fastest way, where it is good to six digits."""
     found = narrow_sums(values, before, neurons)
     if not _are_in_range(found, values.size, _LEAST_NARROW_SQUARE):
@@ -197,11 +198,11 @@ def _narrow(values: Array, before: Array | None, neurons: int, scale: float) -> 
     mean, variance = _mean_and_variance(found, values.size)
     if mean * mean > _MOST_NARROW_MEAN**2 * variance:
         return None
-    return _measures(found, values.size, mean, variance, scale)
+    return _measures(found, values.size, mean, variance, scale, out)
 
 
 @compiled()
-def _wide(values: Array, neurons: int, inner: int, scale: float) -> Measures | None:
+def _wide(values: Array, neurons: int, inner: int, scale: float, out: Array) -> MomentFields | None:
     inner = values.size if neurons == 1 else inner
     if inner == 1:
         found = column_sums(values.reshape(-1, neurons))
@@ -213,7 +214,7 @@ def _wide(values: Array, neurons: int, inner: int, scale: float) -> Measures | N
     if variance < _LEAST_VARIANCE * mean * mean:  # as in a normalisation's scale, which is near 1
         total, squares = _centred_sums(values, mean)
         variance = max(squares - total * total / values.size, 0) / values.size
-    return _measures(found, values.size, mean, variance, scale)
+    return _measures(found, values.size, mean, variance, scale, out)
 
 
 @compiled()
@@ -238,11 +239,13 @@ def _mean_and_variance(found: ColumnSums, size: int) -> tuple[float, float]:
 
 
 @compiled()
-def _measures(found: ColumnSums, size: int, mean: float, variance: float, scale: float) -> Measures:
+def _measures(
+    found: ColumnSums, size: int, mean: float, variance: float, scale: float, out: Array
+) -> MomentFields:
     total, squares, zeros, low, high = found
-    each, means, rms = size // total.size, np.empty(total.size), np.empty(total.size)
-    for i in range(total.size):
-        means[i], rms[i] = total[i] / each / scale, math.sqrt(squares[i] / each) / scale
+    each = size // total.size
+    for i in range(out.shape[1]):
+        out[0, i], out[1, i] = total[i] / each / scale, math.sqrt(squares[i] / each) / scale
+        out[2, i] = zeros[i]
     std, norm = math.sqrt(variance) / scale, math.sqrt(squares.sum()) / scale
-    moments = size, mean / scale, std, low / scale, high / scale, norm, zeros.sum(), 0, 0
-    return moments, (means, rms, zeros, np.full(total.size, each))
+    return size, mean / scale, std, low / scale, high / scale, norm, zeros.sum(), 0, 0

@@ -21,6 +21,8 @@ from .moments import Moments
 from .neurons import Neurons
 from .profile import Profile
 
+_NO_NEURONS = np.empty((3, 0))
+
 
 @dataclass(frozen=True, slots=True)
 class Summary:
@@ -67,9 +69,9 @@ def _of_change(change: Change, scale: float) -> Summary | None:
     if not change.before.dtype == change.after.dtype == np.float32:
         return None
     after, before = kernels.flat(change.after), kernels.flat(change.before)
-    if not (found := kernels.measure(after, before, 1, 1, scale)):
+    if not (found := kernels.measure(after, before, 1, 1, scale, _NO_NEURONS)):
         return None
-    moments, sample = Moments(*found[0]), sample_of(after) - sample_of(before)
+    moments, sample = Moments(*found), sample_of(after) - sample_of(before)
     return Summary(moments, Histogram.of_sample(sample, moments, scale), sample=sample)
 
 
@@ -79,8 +81,12 @@ def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
     if feature_axis is not None:
         axis, shape = feature_axis % array.ndim, array.shape
         outer, width, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    if found := kernels.measure(flat, None, width, inner, scale):
-        moments, neurons = Moments(*found[0]), None if feature_axis is None else Neurons(*found[1])
+    out = _NO_NEURONS if feature_axis is None else np.empty((3, width))
+    if found := kernels.measure(flat, None, width, inner, scale, out):
+        moments = Moments(*found)
+        if feature_axis is not None:
+            finite = np.full(width, outer * inner)
+            neurons = Neurons(out[0], out[1], out[2].astype(np.int64), finite)
     else:
         moments = Moments.of(flat).divided(scale)
         if feature_axis is not None:

@@ -72,7 +72,7 @@ class Keeper(Observer):
         super().__init__()
         self.every, self.steps, self.scalars, self.tensors, self.facts = every, [], [], [], {}
 
-    def wants_step(self, step):
+    def wants_step(self, step, first=0):
         return step % self.every == 0
 
     def draft(self):

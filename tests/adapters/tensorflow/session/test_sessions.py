@@ -273,3 +273,14 @@ def test_code_that_needs_legacy_keras(pytestconfig, name):
     program = [sys.executable, "-m", f"tests.adapters.tensorflow.session.{name}"]
     environment = {**os.environ, "TF_USE_LEGACY_KERAS": "1"}
     subprocess.run(program, env=environment, cwd=pytestconfig.rootpath, check=True)
+
+
+def test_a_complex_activation_is_a_pair_of_real_ones(graph):
+    w = weight("w", 2, 4)
+    spectrum = tf.signal.fft(tf.complex(w * 1, 0.0), name="spectrum")
+    train = SGD(0.0).minimize(tf.reduce_sum(tf.abs(spectrum) ** 2))
+    with session() as sess, watching(sess) as seen:
+        pairs = sess.run([train, spectrum])[1].view("f4").reshape(2, 4, 2)
+    assert_close(seen.tensors[0]["spectrum", "activation"], pairs)
+    assert_close(seen.tensors[0]["spectrum", "activation_grad"], 2 * pairs)
+    assert seen.tensors[0]["spectrum", "axis"] == -2

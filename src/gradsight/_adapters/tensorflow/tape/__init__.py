@@ -4,6 +4,6 @@
 2. `forward` and `losses` note each layer's output. `backward` adds those as sources to the step's
    own gradient call, and `updates` reads the weights around the update.
 3. What they find is sent as `step_outputs`, out of any `tf.function` (`functions`).
-4. Each `listener` pairs backward passes with updates (`grad_accumulation`), and makes the events
-   (`activations`, `left_out`).
+4. Each `listener` pairs backward passes with updates (`grad_accumulation`, `clipping`, `samples`,
+   `manual_updates`), and makes the events (`activations`, `left_out`).
 """

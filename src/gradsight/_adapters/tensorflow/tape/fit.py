@@ -33,12 +33,13 @@ def forget_callbacks() -> None:
 
 
 def _listeners(model: Any) -> list[Receiver]:
-    weights = [keras_compat.backend_variable(weight) for weight in keras_compat.all_weights(model)]
-    return [
-        listener
-        for listener in HOOKS.listeners
-        if listener.names.of(model) is not None or listener.names.concern(weights)
-    ]
+    def concerns(listener: Receiver) -> bool:
+        if listener.names.of(model) is not None:
+            return True
+        weights = map(keras_compat.backend_variable, keras_compat.all_weights(model))
+        return listener.names.concern(list(weights))
+
+    return list(filter(concerns, HOOKS.listeners))
 
 
 def _make_train_function(original: Original, model: Any, force: bool = False) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras.compat import inner_optimizer
+from gradsight._adapters.keras.names import short_name
 from gradsight._capture.events import BackwardPass, Update, WeightUpdate
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Observer
@@ -93,11 +94,12 @@ class TapeListener(Receiver):
     def explain_no_gradient(self, optimizer: Any, weights: Sequence[Any], loss: Any) -> None:
         if not (weights and self.follows(optimizer, weights)):
             return
-        ops, name, log = None, self.names.of(weights[-1]) or weights[-1].name, HOOKS.op_log
+        ops, name, log = None, self.names.of(weights[-1]) or short_name(weights[-1]), HOOKS.op_log
         with self.observer.guard("following the way from a weight to the loss"):
             if log and tf.executing_eagerly():
                 updated = log.updates.get(id(inner_optimizer(optimizer)), ())
                 ops = TapeGraphBuilder(log, self.names, updated).build()
+                name = self.names.of(weights[-1]) or name  # which the builder may have adopted
             elif traced := paths.trace(self.observer, loss, weights[-1]):
                 ops, name = traced
         self.observer.on_no_gradient(ops, name)
