@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from gradsight._api.steps import check, objective, objectives, snapshot
     from gradsight._api.watch import Watcher, tap, watch
     from gradsight._core.findings import Finding, Report
+    from gradsight._core.incident import Incident
     from gradsight._core.snapshot import Objective, Snapshot
     from gradsight._debugger.api import debug
     from gradsight._store.run import Run
@@ -39,6 +40,7 @@ __all__ = [
     "Finding",
     "GradsightError",
     "GradsightWarning",
+    "Incident",
     "Objective",
     "Report",
     "Run",
@@ -66,6 +68,7 @@ _HOMES = {
     "_api.steps": ["check", "objective", "objectives", "snapshot"],
     "_api.watch": ["Watcher", "tap", "watch"],
     "_core.findings": ["Finding", "Report"],
+    "_core.incident": ["Incident"],
     "_core.snapshot": ["Objective", "Snapshot"],
     "_debugger.api": ["debug"],
     "_store.run": ["Run"],

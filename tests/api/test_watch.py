@@ -29,7 +29,7 @@ def model():
         ({"tensorboard": 3}, "folder's path"),
         ({"elements": "out/kernl"}, "nearest names are 'out/kernel'"),
         ({"elements": "out/kernel[2; 0]"}, "cannot be read"),
-        ({"elements": "out/kernel[::0]"}, "step"),
+        ({"elements": "out/kernel[::0]"}, "cannot be read"),
         ({"elements": "out/kernel[60, 0]"}, r"shape \(60, 2\)"),
         ({"elements": "*"}, r"12,182 curves.*'hidden/kernel\[:3, :3\]'"),
     ],

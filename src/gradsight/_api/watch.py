@@ -103,6 +103,7 @@ def watch(
     tensors: Patterns | None = None,
     tensorboard: bool | PathLike = False,
     start_step: int | None = None,
+    incidents: int = 3,
 ) -> Watcher:
     """Record the weights, activations, gradients and updates of training, from now until `close`.
 
@@ -119,13 +120,16 @@ def watch(
         tensors: Patterns of tensors to store whole.
         tensorboard: True also writes event files under `dir`. A path writes them there.
         start_step: The first step's number, by default the optimizer's own count.
+        incidents: How many steps that went non-finite or spiked to keep whole, with their batch.
+            0 keeps none, holds no batch, and never waits for a device.
 
     >>> with gs.watch(model, dir="runs/b", elements="2.weight[0, :2]"):
     ...     train_step(x, y)
     >>> gs.load("runs/b").elements("2.weight").element.tolist()
     ['[0, 0]', '[0, 1]']
     """
-    recorder = Recorder(Schedule(every), Selection(include, exclude, elements, tensors), start_step)
+    selection = Selection(include, exclude, elements, tensors)
+    recorder = Recorder(Schedule(every), selection, start_step, incidents)
     return Watcher(target, optimizer, recorder, dir, tensorboard)
 
 

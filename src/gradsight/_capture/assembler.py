@@ -11,7 +11,7 @@ from gradsight._core.errors import listing
 from gradsight._core.facts import AnyFacts, TensorFacts, stored_form
 from gradsight._core.framework import Framework
 from gradsight._core.guard import FAILURE
-from gradsight._core.observer import Draft, Observer, StepHint
+from gradsight._core.observer import Draft, Examination, MicroBatch, Observer, StepHint
 from gradsight._core.tensors import (
     OUTPUT,
     Array,
@@ -45,6 +45,8 @@ class StepAssembler:
         self._taps: dict[str, bool] = {}  # whether each was seen in a step
         self._missing: set[str] = set()  # the layers that were warned of
         self._suspected = ""
+        self._dropped: Counter[str] = Counter()  # batches since each optimizer's last step
+        self._latest = "", 0  # the latest optimizer, and its next step
         self._logged: set[str] = set()  # the metrics of the latest step
 
     # What an adapter asks, to spare the work for a step that nobody records.
@@ -116,9 +118,9 @@ class StepAssembler:
     def warn_of_changed_gradients(self, optimizer: object) -> None:
         self.observer.warn(
             "changed gradients",
-            f"a step of {self._counter.name_of(optimizer)!r} has no weight_grad, because the "
-            "gradients of its backward passes were clipped or weighted before they were added up. "
-            "To record it, weight the losses, and clip only the sum.",
+            f"a step of {self._counter.name_of(optimizer)!r} has no weight_grad or grad_norm, "
+            "because the gradients of its backward passes were clipped or weighted before they "
+            "were added up. To record them, weight the losses, and clip only the sum.",
         )
 
     def expect_tap(self, name: str) -> None:
@@ -157,6 +159,8 @@ class StepAssembler:
         """Returns whether it ended a step, which a micro-batch before the last does not."""
         with self._lock:
             name, is_last = self._counter.name_of(update.optimizer), True
+            if update.to_replay and self.observer.wants_incidents:
+                self._examine_updates([*self._micro_batches.get(name, ()), update])
             if update.micro_batches > 1:
                 if update.scalars.get("skipped"):
                     return False  # the optimizer has dropped this one, and waits for another
@@ -170,7 +174,32 @@ class StepAssembler:
                 self._fold(self._micro_batches[name])
             return is_last
 
+    def examine(self, optimizer: object | None, seen: Examination) -> None:
+        """None stands for the latest optimizer, as for a batch that was dropped at the end."""
+        with self._lock, self.observer.guard("examining a step"):
+            name, step = self._latest
+            if optimizer is not None:
+                name = self._counter.name_of(optimizer) or ""
+                step = self._counter.next_step(optimizer)
+            self._dropped[name] += seen.is_dropped
+            if self.observer.wants_incidents:
+                self.observer.examine(name, step, seen)
+
+    def _examine_updates(self, updates: list[Update]) -> None:
+        def micro_batches() -> list[MicroBatch]:
+            return [each for update in updates if update.to_replay for each in update.to_replay()]
+
+        scalars, last = self._scalars(updates), updates[-1]
+        numbers: dict[str, float] = {
+            name: scalars[name] for name in ("loss", "grad_norm") if name in scalars
+        }
+        seen = Examination(numbers, micro_batches, is_scaled="loss_scale" in scalars)
+        seen.is_complete = last.micro_batch == last.micro_batches - 1
+        self.examine(last.optimizer, seen)
+
     def close(self) -> None:
+        if dropped := self._dropped[self._latest[0]]:
+            self.observer.on_dropped_at_end(*self._latest, dropped)
         if self._suspected and not self._counter.total:
             self.observer.warn("suspect", f"no training step was recorded. {self._suspected}")
         unused = [x for x, seen in self._taps.items() if not seen and self.observer.wants_name(x)]
@@ -213,12 +242,13 @@ class StepAssembler:
             draft = draft if self.wants_step(last.optimizer) else None
         optimizer, step = self._counter.advance(last.optimizer)
         self.recorded_last, self._logged = draft is not None, set()
+        self._latest, dropped = (optimizer, step + 1), self._dropped.pop(optimizer, 0)
 
         def report() -> None:
             with self.observer.guard("finding a step's backward passes"):
                 last.on_arrival()
             with self.observer.guard("ending a step"):
-                scalars = self._scalars(updates)
+                scalars = self._scalars(updates) | ({"dropped_batches": dropped} if dropped else {})
                 if not is_deferred:  # after our own wait for the device, theirs take no time
                     self.observer.backlog.clear()
                 self.observer.on_step(optimizer, step, scalars, draft)

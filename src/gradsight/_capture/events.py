@@ -11,7 +11,7 @@ from itertools import count
 from typing import NamedTuple, SupportsFloat
 
 from gradsight._core.facts import LayerFacts, LossFacts, WeightFacts
-from gradsight._core.observer import Again, Draft, Observer
+from gradsight._core.observer import Again, Draft, MicroBatch, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import TARGET, Tensor, Values, as_real, is_complex
 
@@ -26,6 +26,10 @@ def numbered(name: str, call: int) -> str:
 def target_name(place: int, losses: int) -> str:
     """`:target`, or where a pass has several losses `:target:0`, `:target:1`..."""
     return f"{TARGET}:{place}" if losses > 1 else TARGET
+
+
+def rate_name(group: int) -> str:
+    return f"learning_rate:{group}" if group else "learning_rate"
 
 
 class Axes(NamedTuple):
@@ -153,3 +157,5 @@ class Update:
     on_arrival: Callable[[], object] = lambda: None  # may still choose among `passes`
     # Given a trained layer that gave no output, and those that did: the cause, if there is a fault.
     why_unseen: Callable[[str, set[str]], str | None] | None = None
+    # Given if the step can be taken again after its update. Else the adapter has had it examined.
+    to_replay: Callable[[], Sequence[MicroBatch]] | None = None

@@ -27,8 +27,11 @@ class Listener:
     def flush(self) -> None:
         """End a step that has no call to mark its end, as one by hand has none."""
 
+    def conclude(self) -> None:
+        """No step is to come. Called once the hooks have stopped calling."""
+
     def release(self) -> None:
-        """Let go of the program's objects. Called once the hooks have stopped calling."""
+        """Let go of the program's objects. Called after `conclude`."""
 
     def new_op_log(self) -> Any | None:
         """For an eager framework: an object whose `install(patches)` hooks every op."""
@@ -77,7 +80,11 @@ class HookSet(Listeners[L]):
                 self.listeners = others
                 self.sync_op_recording()
                 self._listen(others, install)
-            listener.release()
+            try:
+                with listener.observer.guard("examining the last batches"):
+                    listener.conclude()
+            finally:
+                listener.release()
             listener.steps.close()
 
         def flush() -> None:

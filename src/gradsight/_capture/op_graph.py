@@ -77,10 +77,15 @@ class OpGraphBuilder(ABC):
                     self.add_leaf(value, self.claim(label), "Input", "input")
             self.graph.arguments[label] = [self.tensors[value] for value in values]
 
-    def excuse_arguments(self, measured: Iterable[Value]) -> None:
-        """Those that serve only these losses, whose gradients were not applied, are no fault."""
-        names = [self.tensors[loss] for loss in measured if loss in self.tensors]
-        idle = set(self.graph.upstream(names)) - set(self.graph.upstream(self.graph.losses))
+    def excuse_arguments(self, measured: Iterable[Value], applied: Iterable[Value]) -> None:
+        """One that serves only losses whose gradients were `measured` is not unused."""
+
+        def behind(losses: Iterable[Value]) -> set[str | None]:
+            values = reachable(losses, lambda value: value.node.inputs if value.node else ())
+            return set(map(self.tensors.get, values))
+
+        if idle := behind(measured):
+            idle -= behind(applied)
         arguments = self.graph.arguments.items()
         self.graph.arguments = {x: tensors for x, tensors in arguments if idle.isdisjoint(tensors)}
 

@@ -61,6 +61,9 @@ class StepCounter:
         count = self._counts(optimizer).get(optimizer)
         return count is None or self._wants(count, ahead)
 
+    def next_step(self, optimizer: object) -> int:
+        return self._counts(optimizer)[optimizer].step
+
     def is_new(self, optimizer: object) -> bool:
         return self._counts(optimizer)[optimizer].first is None
 

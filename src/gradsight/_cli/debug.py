@@ -1,6 +1,8 @@
 """`gradsight debug`."""
 
 import re
+from functools import partial
+from pathlib import Path
 
 import click
 
@@ -23,14 +25,26 @@ def size(text: str) -> int:
     show_default=True,
     help="What a step's values may take. Of those that do not fit, statistics are kept.",
 )
-@script_command
-def debug(script: str, args: tuple[str, ...], memory: int) -> None:
+@click.option("--step", type=int, metavar="N", help="With a run's folder: the incident to open.")
+@partial(script_command, dir_okay=True)
+def debug(script: str, args: tuple[str, ...], memory: int, step: int | None) -> None:
     """Stop an unmodified script after its first training step, at a prompt.
 
-    Commands can be piped in. Arguments after SCRIPT go to the script.
+    Commands can be piped in. Arguments after SCRIPT go to the script. Given a run's folder in its
+    place, the prompt opens on that run's first incident.
     """
     from gradsight._api.attachments import WHATEVER_TRAINS
     from gradsight._debugger.api import Debugger
+    from gradsight._debugger.stored import open_incident
 
+    if Path(script).is_dir():
+        later = _after_folder.make_context("debug DIR", list(args)).params["step"]
+        open_incident(Path(script), step if later is None else later)
+        return
+    if step is not None:
+        raise click.UsageError("--step picks an incident of a run's folder, and this is a script.")
     with Debugger(WHATEVER_TRAINS, None, memory):
         run_script(script, args)
+
+
+_after_folder = click.Command(None, params=[click.Option(["--step"], type=int)])

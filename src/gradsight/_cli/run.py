@@ -38,6 +38,14 @@ def _patterns(flag: str, help: str) -> Any:
     metavar="N",
     help="The first step's number, for a resumed job whose optimizer has not kept count.",
 )
+@click.option(
+    "--incidents",
+    type=click.IntRange(0),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="How many steps that went non-finite or spiked to keep whole, with their batch.",
+)
 def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
     """Record an unmodified script, then print the layer table and the findings.
 

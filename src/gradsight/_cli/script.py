@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 
-def script_command(function: Callable[..., None]) -> click.Command:
+def script_command(function: Callable[..., None], dir_okay: bool = False) -> click.Command:
     """A command that ends in SCRIPT [ARGS]. Whatever follows the script is the script's."""
-    command: Any = click.argument("script", type=click.Path(exists=True, dir_okay=False))(
+    command: Any = click.argument("script", type=click.Path(exists=True, dir_okay=dir_okay))(
         click.argument("args", nargs=-1, type=click.UNPROCESSED)(function)
     )
     return click.command(context_settings={"allow_interspersed_args": False})(command)

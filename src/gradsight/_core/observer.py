@@ -81,6 +81,28 @@ class StepHint(NamedTuple):
     is_certain: bool = False  # it is a trainer's count, where a scheduler's may be of epochs
 
 
+@dataclass
+class MicroBatch:
+    """One backward pass of a step, as it can be looked at again."""
+
+    loss: float | None
+    batch: Callable[[], Mapping[str, Array]] = dict
+    # Ways to take it again for an observer, which leave no trace. The likeliest comes first.
+    replays: Sequence[Callable[["Observer"], None]] = ()
+    obstacle: str = ""  # why there is none
+
+
+@dataclass
+class Examination:
+    """A step's numbers, at a time when its micro-batches can still be taken again."""
+
+    scalars: Mapping[str, float]  # `loss` and `grad_norm`, as far as they are known
+    micro_batches: Callable[[], Sequence[MicroBatch]]
+    is_scaled: bool = False  # loss scaling skips it if its gradient overflows
+    is_dropped: bool = False  # the loop went on without applying it
+    is_complete: bool = True  # no further micro-batch is to come
+
+
 class Draft(Protocol):
     """Some tensors of a step that is under way, reduced to what the observer keeps of them."""
 
@@ -124,6 +146,17 @@ class Observer(ABC):
 
     def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:  # noqa: B027
         """Learn of a step that its framework refuses, since no weight has a gradient."""
+
+    @property
+    def wants_incidents(self) -> bool:
+        """Whether to keep each step's batch until it has been examined."""
+        return False
+
+    def examine(self, optimizer: str, step: int, seen: Examination) -> None:  # noqa: B027
+        """Look at a step that is about to end, and take it again if it went wrong."""
+
+    def on_dropped_at_end(self, optimizer: str, step: int, count: int) -> None:  # noqa: B027
+        """Learn of non-finite batches that the loop dropped, and that no step followed."""
 
     def wants_name(self, name: str) -> bool:
         """Whether this tensor is of use. Drafts ask by themselves; adapters ask to save work."""

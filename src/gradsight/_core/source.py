@@ -3,9 +3,8 @@
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -59,9 +58,29 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 def stack_now() -> Stack:
     """The user's frames, but for those of a test that called us to take the step."""
-    frames = takewhile(lambda frame: frame.f_code.co_filename != _TAKES_STEPS, live_frames())
-    own = (frame for frame in frames if is_users(frame.f_code.co_filename))
-    return tuple(Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in own)[::-1]
+    stack = []
+    for frame in live_frames():
+        code = frame.f_code
+        if code is as_if_at.__code__ and (line := frame.f_locals["line"]):
+            stack.append(line)
+        if code is as_if_at.__code__ or code.co_filename == _TAKES_STEPS:
+            break
+        if is_users(code.co_filename):
+            stack.append(Frame(code.co_filename, frame.f_lineno, code.co_name))
+    return tuple(stack[::-1])
+
+
+def line_now() -> Frame | None:
+    """The innermost of the user's frames."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def as_if_at(line: Frame | None, function: Callable[..., Any], *args: Any) -> Any:
+    """For a replay: what the function does is put down to this line."""
+    return function(*args)
 
 
 def call_site() -> int:

@@ -31,6 +31,8 @@ def named_filter(view: View, name: str) -> Filter:
 )
 def run(view: View, times: int | None, no_debug: bool, until: str | None) -> Resume:
     """Train for one more step, or for several, and stop again."""
+    if view.stop.is_stored:
+        raise GradsightError("This step was stored, and no training goes on. Type exit.")
     if until is not None:
         named_filter(view, until)
         if times or no_debug:

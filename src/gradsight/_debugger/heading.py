@@ -18,7 +18,8 @@ def show_heading(view: View) -> None:
     reason = ": interrupted" if stop.was_interrupted else ""
     if stop.passed_filter:
         reason = f": a tensor passed {stop.passed_filter}"
-    title = f"Stopped after step {stop.step} of {stop.optimizer}{loss}{reason}."
+    opening = "The replay of" if stop.is_stored else "Stopped after"
+    title = f"{opening} step {stop.step} of {stop.optimizer}{loss}{reason}."
     view.show("", Text(title, "bold"))  # a progress bar may have left its line open
     if snapshot is None:
         view.show("No tensors were kept. Type run to capture the next step.")

@@ -18,6 +18,7 @@ class Stop:
     passed_filter: str | None = None  # the one that `run -f` was waiting for
     origin: Finding | None = None  # where a NaN or Inf began in this step, if one did
     was_interrupted: bool = False
+    is_stored: bool = False  # it is an incident of a run, so there is no training to go on with
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
-from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Finding
 from gradsight._core.guard import FAILURE
 from gradsight._core.observer import Again, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import STATE_KINDS, Array, Kind, OnDevice, Tensor, joined_batches
+from gradsight._core.tensors import Array, OnDevice, Tensor, joined_batches
 from gradsight._rules.evidence.step.breaks import why_refused
-from gradsight._stats.summary import Summary, summarize
+from gradsight._stats.summary import Summary, summarize, summarize_kept
 from gradsight._stats.tallies import summarize_later
 from .allowance import Allowance, require_bytes
 
@@ -48,22 +47,11 @@ class WholeDraft:
             self.tensors[key] = later
         elif isinstance(earlier, Summary) or isinstance(later, Summary):
             axis = self.feature_axes[key[0]]
-            self.tensors[key] = _summary(earlier, key[1], axis).pooled(
-                _summary(later, key[1], axis)
+            self.tensors[key] = summarize_kept(earlier, key[1], axis).pooled(
+                summarize_kept(later, key[1], axis)
             )
         else:
             self.tensors[key] = self._allowance.count(joined_batches(earlier, later))
-
-
-def _summary(values: Array | Summary, kind: str, feature_axis: int) -> Summary:
-    if isinstance(values, Summary):
-        return values
-    if values.dtype.kind in "OSUc":
-        raise GradsightError(f"Only real numbers have statistics, and this holds {values.dtype}.")
-    is_flattened = kind in STATE_KINDS and values.ndim < 3
-    return summarize(
-        Tensor("", "weight" if is_flattened else cast(Kind, kind), values, feature_axis)
-    )
 
 
 class Collector(Observer):
@@ -118,7 +106,7 @@ class Collector(Observer):
                 names = (x for x in found if x not in ops.weights and (x, kind) not in kept)
                 unkept |= {(name, kind): found[name] for name in names}
         known = optimizer, step, scalars, kept, draft.feature_axes, self._facts, ops
-        self.on_snapshot(Snapshot(*known, self._memory, unkept, _summarize=_summary))
+        self.on_snapshot(Snapshot(*known, self._memory, unkept, _summarize=summarize_kept))
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
-from gradsight._core.observer import Observer, StepHint
+from gradsight._core.observer import Examination, Observer, StepHint
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import WEIGHT_KINDS, Array
 from gradsight._export.tensorboard import EventWriter
@@ -20,6 +20,8 @@ from gradsight._store.rows import Entry, Record
 from . import resuming
 from .draft import RecordDraft
 from .folder import default_folder, remove_if_unused
+from .incidents.keeper import Keeper
+from .incidents.writing import write_incident
 from .schedule import Schedule, is_whole
 from .selection import Selection
 from .sinks.parquet import ParquetSink
@@ -29,17 +31,23 @@ from .sinks.tensorboard import TensorBoardSink
 # By this many recorded steps every model of a GAN has had its turn, and shown its names.
 _STEPS_TO_SEE_ALL_NAMES = 16
 # The topics of warnings that do not mean that the run lacks rows begin with these.
-_NO_GAPS = "attempt", "merge", "non-finite", "other sink"
+_NO_GAPS = "attempt", "merge", "non-finite", "incident", "other sink"
+_DENSE_AFTER_INCIDENT = 8  # steps
+_HEADLINES = {"non-finite": "training went non-finite", "spike": "training spiked"}
 
 
 class Recorder(Observer):
     """Nothing touches the disk before `open`, so a wrong argument leaves no folder behind."""
 
-    def __init__(self, schedule: Schedule, selection: Selection, start_step: int | None) -> None:
+    def __init__(
+        self, schedule: Schedule, selection: Selection, start_step: int | None, incidents: int = 0
+    ) -> None:
         if start_step is not None and not (is_whole(start_step) and start_step >= 0):
             raise GradsightError(f"start_step= takes a step number from 0 up, not {start_step!r}.")
         super().__init__(None if start_step is None else int(start_step))
         self._schedule, self.selection = schedule, selection
+        self._keeper, self._incidents = Keeper(incidents), 0
+        self._dense = range(0)  # the steps just after an incident
         self._description = Description()
         self._parquet: ParquetSink | None = None
         self._sinks: list[Sink] = []
@@ -112,7 +120,7 @@ class Recorder(Observer):
             )
 
     def wants_step(self, step: int, first: int = 0) -> bool:
-        return self._schedule.has(step, first)
+        return self._schedule.has(step, first) or step in self._dense
 
     def first_step(self, optimizer: str, draft: RecordDraft | None, hint: StepHint | None) -> int:
         parquet = self._settled()
@@ -134,6 +142,41 @@ class Recorder(Observer):
         finding = why_refused(ops, weight)
         self.describe("", refusal=asdict(finding))
         self.warn("no gradient", str(finding))
+
+    @property
+    def wants_incidents(self) -> bool:
+        return self._keeper.most_whole > 0
+
+    def examine(self, optimizer: str, step: int, seen: Examination) -> None:
+        parquet = self._settled()
+        self._keeper.has_peers = self.launch.world_size > 1
+        if (caught := self._keeper.examine(optimizer, step, seen)) is None:
+            return
+        self.backlog.clear()
+        self._note_first_step(optimizer, step)
+        self._incidents += 1
+        write_incident(parquet, self._incidents, caught, self)
+        incident = caught.incident
+        if not caught.is_whole:
+            return
+        # A step that only some ranks record would lack the others' parts.
+        if not self._keeper.has_peers or (incident.cause == "non-finite" and not seen.is_dropped):
+            self._dense = range(step + 1, step + 1 + _DENSE_AFTER_INCIDENT)
+        is_first = incident.cause == "non-finite" and "non-finite" not in self.warned
+        self.warn(
+            "non-finite" if is_first else f"incident {self._incidents}",
+            f"{_HEADLINES[incident.cause]} at step {step}. {incident.finding.message} "
+            f"`gradsight diagnose {shlex.quote(str(self.dir))}` says more"
+            + (", and `gradsight debug` opens that step." if incident.snapshot else "."),
+        )
+
+    def on_dropped_at_end(self, optimizer: str, step: int, count: int) -> None:
+        self.backlog.clear()
+        self._put(Entry(optimizer, step, {"dropped_batches": count}))
+
+    def _note_first_step(self, optimizer: str, step: int) -> None:
+        if optimizer not in self._description.first_steps:
+            self._amend(lambda description: description.first_steps.update({optimizer: step}))
 
     def wants_name(self, name: str) -> bool:
         return self.selection.wants(name)
@@ -162,8 +205,7 @@ class Recorder(Observer):
         self, optimizer: str, step: int, scalars: Mapping[str, float], draft: RecordDraft | None
     ) -> None:
         self._settled()
-        if optimizer not in self._description.first_steps:
-            self._amend(lambda description: description.first_steps.update({optimizer: step}))
+        self._note_first_step(optimizer, step)
         records = draft.records if draft else {}
         if not self._series.issuperset(records):
             self._amend(lambda description: description.learn(self._in_forward_order(records)))

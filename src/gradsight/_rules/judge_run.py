@@ -18,20 +18,27 @@ def report_on(
     """`read_facts` makes typed facts of the stored ones, which only the adapters know how to do."""
     description = reader.description()
     optimizers = [reader.optimizer] if reader.optimizer else list(description.first_steps)
-    findings: dict[tuple[str, str | None], Finding] = {}
+    findings: dict[object, Finding] = {}
     unchecked = [] if optimizers else ["all: the run has no training step yet"]
     if (refusal := description.facts.get("", {}).get("refusal")) and refusal["code"] not in ignore:
         findings[refusal["code"], refusal["name"]] = Finding(**refusal)
     for optimizer in optimizers:
         history = History(reader.of(optimizer), description, read_facts(description.facts))
         found, reasons = _judge(history, ignore), history.unchecked
+        caught = [each.finding for each in history.incidents]
         if len(optimizers) > 1:
-            found = [replace(f, message=f"Under {optimizer}: {f.message}") for f in found]
+            found = [f if f in caught else _under(optimizer, f) for f in found]
             reasons = [f"{reason} ({optimizer})" for reason in reasons]
         for finding in found:  # two optimizers may share a forward pass, and so a fault
-            findings.setdefault((finding.code, finding.name), finding)
+            findings.setdefault(
+                finding if finding in caught else (finding.code, finding.name), finding
+            )
         unchecked += reasons
     return Report(findings.values(), unchecked)
+
+
+def _under(optimizer: str, finding: Finding) -> Finding:
+    return replace(finding, message=f"Under {optimizer}: {finding.message}")
 
 
 def _judge(history: History, ignore: Set[str]) -> list[Finding]:
@@ -40,11 +47,12 @@ def _judge(history: History, ignore: Set[str]) -> list[Finding]:
         history.skip("all", f"{steps} steps are too few to call a run healthy")
     found = [f for form in in_order(lambda rule: rule.for_run, ignore) for f in form.apply(history)]
     findings: list[Finding] = []
+    caught = [each.finding for each in history.incidents]  # these stand as `Run.incidents` has them
     for new in sorted(found, key=lambda f: not RULES[f.code].comes_first(f)):
         place = next((i for i, cause in enumerate(findings) if _explains(cause, new)), None)
-        if place is None:
+        if place is None or new in caught:
             findings.append(new)
-        else:
+        elif findings[place] not in caught:
             findings[place] = _absorbed(findings[place], new)
     return findings
 

@@ -87,6 +87,14 @@ def sums(values: Array) -> Sums:
 
 
 @kernel
+def sum_of_squares(values: Array) -> float:
+    total = 0.0
+    for i in range(values.size):
+        total += np.float64(values[i]) ** 2
+    return total
+
+
+@kernel
 def column_sums(values: Array) -> ColumnSums:
     """Each column's sum, sum of squares and zeros, then the min and max of the whole matrix."""
     rows, columns = values.shape

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
+from gradsight._core.errors import GradsightError
 from gradsight._core.tensors import (
     STATE_KINDS,
     WEIGHT_KINDS,
     Array,
     Change,
+    Kind,
     Sparse,
     Tensor,
     dense,
@@ -62,6 +65,18 @@ def summarize(tensor: Tensor) -> Summary:
         return _of_sparse(values, axis is not None, scale)
     found = _of_change(values, scale) if isinstance(values, Change) and axis is None else None
     return found or _of_array(dense(values), axis, scale)
+
+
+def summarize_kept(values: Array | Summary, kind: str, feature_axis: int) -> Summary:
+    """Of a snapshot's tensor."""
+    if isinstance(values, Summary):
+        return values
+    if values.dtype.kind in "OSUc":
+        raise GradsightError(f"Only real numbers have statistics, and this holds {values.dtype}.")
+    is_flattened = kind in STATE_KINDS and values.ndim < 3
+    return summarize(
+        Tensor("", "weight" if is_flattened else cast(Kind, kind), values, feature_axis)
+    )
 
 
 def _of_change(change: Change, scale: float) -> Summary | None:

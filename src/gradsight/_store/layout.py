@@ -14,6 +14,7 @@ from gradsight._core.errors import GradsightError
 FORMAT = 1
 MARKER = "gradsight.json"
 ATTEMPTS, RECORDS, ROLLUPS, TENSORS = "attempts", "records", "rollups", "tensors"
+INCIDENTS = "incidents"
 # What reading a file may raise if it is not as it was written.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
@@ -48,6 +49,12 @@ class Chunk(NamedTuple):
 def sources(run: Path) -> list[Source]:
     found = _numbers(run / ATTEMPTS, r"attempt-(\d+)_rank-(\d+)\.json")
     return sorted(Source(*numbers) for numbers in found)
+
+
+def incidents(run: Path) -> list[tuple[Path, Source]]:
+    """Each process's in the order in which it wrote them."""
+    found = sorted(_numbers(run / INCIDENTS, r"attempt-(\d+)_rank-(\d+)_(\d+)\.json"))
+    return [(run / INCIDENTS / f"{Source(*x[:2])}_{x[2]}.json", Source(*x[:2])) for x in found]
 
 
 def with_rows(run: Path) -> set[Source]:

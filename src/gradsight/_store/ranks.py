@@ -15,6 +15,7 @@ from .shaping import group_starts
 
 NO_END = 2**62
 _IS_LOSS = (pc.field("kind") == SCALAR) & (pc.field("name") == "loss")
+_IS_NORM = (pc.field("kind") == SCALAR) & (pc.field("name") == "grad_norm")
 
 
 class Ranks:
@@ -41,7 +42,8 @@ class Ranks:
         is_shard = is_weight & pc.field("name").isin(pa.array(self._sharded, pa.string()))
         is_plain = pc.field("kind").isin([SCALAR, STEP])
         ways = [
-            ((is_weight & ~is_shard) | (is_plain & ~_IS_LOSS), _of_lowest_rank),
+            ((is_weight & ~is_shard) | (is_plain & ~_IS_LOSS & ~_IS_NORM), _of_lowest_rank),
+            (_IS_NORM, self._norms),
             (_IS_LOSS, self._losses),
             (is_shard, self._shards),
             (~is_weight & ~is_plain, self._activations),
@@ -57,6 +59,20 @@ class Ranks:
                 total = np.add.reduceat(table["value"].to_numpy(), starts)
             losses = _with(losses, {"value": total if self._sums_losses else total / sizes})
         return self._complete(losses, sizes >= (self._world_size if self._sums_losses else 1))
+
+    def _norms(self, table: pa.Table) -> pa.Table:
+        """Where ranks share out the weights, each has a part of the gradient's norm."""
+        stages = model_parallel.stages_of(self._parts)
+        is_split = self._facts.get("", {}).get("grad_norm_is_split")
+        if not (stages or is_split):
+            return _of_lowest_rank(table)
+        table, starts, sizes = _grouped(table)
+        norms = table.take(starts)
+        if "value" in table.column_names:
+            copies = 1 if is_split else self._world_size / len(set(stages.values()))
+            whole = np.hypot.reduceat(table["value"].to_numpy(), starts) / np.sqrt(copies)
+            norms = _with(norms, {"value": whole})
+        return self._complete(norms, sizes >= self._world_size)
 
     def _activations(self, table: pa.Table) -> pa.Table:
         if (teams := self._teams) is not None:

@@ -84,6 +84,13 @@ class Reader:
                 whole.warnings.append(_AMBIGUOUS.format(listing(ambiguous)))
         return whole
 
+    def shows(self, source: Source, optimizer: str, step: int) -> bool:
+        """Whether that process's account of this step is in view."""
+        parts = self._descriptions()
+        is_known = source in parts and optimizer in parts[source].first_steps
+        is_chosen = self._chosen(source) and self.optimizer in (None, optimizer)
+        return is_known and is_chosen and step < _end(parts, source, optimizer)
+
     def awaits_ranks(self) -> bool:
         """Whether a rank of a job of several has yet to close."""
         description = self.description()
@@ -97,9 +104,13 @@ class Reader:
         self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]
     ) -> pa.Table:
         """As `read`, but each rank's rows as it wrote them, with a `rank` column."""
-        columns = _with_keys(["rank", *columns])
+        return _joined(list(self.batches_of_ranks(columns, **wanted)), ["rank", *columns])
+
+    def batches_of_ranks(
+        self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]
+    ) -> Iterator[pa.Table]:
         chunks, parts = self._chunks(), self._descriptions()
-        return _joined(list(self._files(chunks, parts, columns, wanted, math.inf)), columns)
+        return self._files(chunks, parts, _with_keys(["rank", *columns]), wanted, BATCH_BYTES)
 
     def batches(
         self, columns: Sequence[str], **wanted: Sequence[str] | Sequence[int]

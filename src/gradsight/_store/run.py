@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from gradsight._core import patterns
 from gradsight._core.errors import GradsightError, listing
+from gradsight._core.incident import Incident
 from gradsight._core.patterns import ElementPattern, Patterns
 from gradsight._core.tensors import (
     KINDS,
@@ -21,7 +22,7 @@ from gradsight._core.tensors import (
     require_kind,
 )
 from gradsight._stats.histogram import Histogram
-from . import layout
+from . import incidents, layout
 from .model_parallel import NEURON_SHARDS
 from .reader import Reader
 from .rows import HISTOGRAM, NEURON_VALUES, PROFILE, PROFILE_VALUES, SCALAR, STATISTICS, STEP
@@ -138,6 +139,10 @@ class Run:
             names = patterns.select(name, table["name"].unique().to_pylist())
             table = table.filter(pc.field("name").isin(names))
         return in_step_order(table).select(["step", "name", "value", "optimizer"]).to_pandas()
+
+    def incidents(self) -> list[Incident]:
+        """The steps that were not finite, or that spiked, each with its cause and its batch."""
+        return incidents.read(self._reader)
 
     def tensor(self, name: str, kind: str, step: int) -> Array:
         """A whole tensor, where `tensors=` asked for it."""

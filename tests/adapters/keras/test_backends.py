@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_conformance_and_cases(backend):
     files = [f"tests/conformance/test_{name}.py" for name in ("conformance", "branched")]
-    files.append(HERE / "cases.py")
+    files += [HERE / "cases.py", "tests/incidents/test_every_mode.py"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-rp", "-p", "no:cacheprovider", *files],
         cwd=HERE.parents[2],

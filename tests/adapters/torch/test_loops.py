@@ -355,3 +355,10 @@ class TestResuming:
         with pytest.warns(gs.GradsightWarning, match="scheduler"), watch(model, every="auto"):
             train(model, optimizer, 3)
         assert watch.run().steps() == [50_050, 50_051, 50_052]
+
+
+def test_a_closures_first_step_has_its_weights_with_no_target(tmp_path):
+    model, optimizer = job()
+    with watch_program(dir=tmp_path, tensors="*"):
+        optimizer.step(lambda: cross_entropy(model(X), Y).backward())
+    assert_step(gs.load(tmp_path), *plain_step())

@@ -8,9 +8,10 @@ import torch
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Ranks, Restricts, Taps
 from gradsight._core.observer import Observer
 from .ops import dry_run
+from .ops.replay import replay
 from .record import forward, names
 from .record.install import install
-from .record.listener import HOOKS, TorchListener
+from .record.listener import FORWARD_LOG, HOOKS, TorchListener
 from .restrict import step_hooks
 from .tensors import sharding
 
@@ -31,10 +32,18 @@ class TorchAdapter(Adapter, Taps, DryRuns, Restricts, Ranks):
     def attach(
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:
-        listener = TorchListener(observer, targets, optimizers)
+        listener = TorchListener(observer, targets, optimizers, replay=replay)
         if not any(map(torch.nn.parameter.is_lazy, listener.names.weights)):
             observer.announce(listener.names.shapes())
-        return HOOKS.attach(listener, install)
+        attachment = HOOKS.attach(listener, install)
+        if observer.wants_incidents and targets and not any(map(names.is_module, targets)):
+            FORWARD_LOG.enter()  # no model's call will
+
+        def close() -> None:
+            FORWARD_LOG.abandon()
+            attachment.close()
+
+        return Attachment(close, attachment.flush)
 
     def count_optimizers(self) -> int:
         own = (vars(each).get("param_groups") for each in names.living(torch.optim.Optimizer))

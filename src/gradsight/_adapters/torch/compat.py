@@ -3,8 +3,8 @@
 import functools
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
@@ -159,6 +159,12 @@ def wrapped_module(module: Any) -> Any | None:
     return next((module._modules[key] for key in keys if key in module._modules), None)
 
 
+def unwrapped(module: Any) -> Any:
+    while (inner := wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
 def _shard_groups(module: Any) -> list[Any]:
     if not hasattr(type(module), "_get_fsdp_state"):
         return []
@@ -219,6 +225,77 @@ def saved_target(node: Any) -> Any:
 def sparse_entries(tensor: Any) -> tuple[Any, Any]:
     """Positions and values as they are stored. The public way needs `coalesce`, which waits."""
     return tensor._indices(), tensor._values()
+
+
+# What follows is for noting how to take a step again.
+
+COMPILER, ENTERING_COMPILED = "torch._dynamo.eval_frame", "_callback_from_stance"
+norms_of = torch._foreach_norm
+
+
+class OnEachFunction(torch.overrides.TorchFunctionMode):
+    """Within it, each call of torch's Python interface goes to `handle(function, args, kwargs)`."""
+
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        self._handle = handle
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs or {})
+        return self._handle(function, args, kwargs or {})
+
+
+def enter_function_mode(mode: Any) -> None:
+    """Not above one of the user's, whose exit would take ours off. A default device's does not."""
+    others = torch.overrides._get_current_function_mode_stack()
+    if all(type(each).__name__ == "DeviceContext" for each in others):
+        torch.overrides._push_mode(mode)
+
+
+def leave_function_mode(mode: Any) -> bool:
+    """Also from under modes that the user has entered since. Returns whether it was on."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    if mode not in (stack := torch.overrides._get_current_function_mode_stack()):
+        return False
+    _, *above = taken = stack[stack.index(mode) :]
+    for _ in taken:
+        torch.overrides._pop_mode()
+    for other in above:
+        torch.overrides._push_mode(other)
+    return True
+
+
+def devices_in_use() -> dict[str, Any]:
+    """Each kind, with the module that has its generator. To ask an idle one would start it."""
+    found: dict[str, Any] = {"cpu": torch}
+    for kind, module in (("cuda", torch.cuda), ("xpu", torch.xpu)):
+        if module.is_initialized():
+            found[kind] = module
+    return found | {"mps": torch.mps} if _HAS_MPS else found
+
+
+_HAS_MPS = torch.backends.mps.is_available()
+
+
+def hooks_around(modules: Iterable[Any]) -> list[dict[int, Any]]:
+    """Those of these modules, and those that all modules share."""
+    kinds = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+    own = [getattr(module, f"_{kind}") for module in modules for kind in kinds]
+    shared = [getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds]
+    return [hooks for hooks in own + shared if isinstance(hooks, dict) and hooks]
+
+
+@contextmanager
+def without_hooks_on(weights: Iterable[Any]) -> Iterator[None]:
+    found = (
+        x for each in weights for x in (each._backward_hooks, each._post_accumulate_grad_hooks)
+    )
+    with ExitStack() as afterwards:
+        for hooks in filter(None, found):
+            afterwards.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
 
 
 # What follows is for taking a step op by op.

@@ -79,6 +79,12 @@ def first_non_finite(snapshot: Snapshot) -> Finding | None:
     return _locate(snapshot)
 
 
+def origin_of(snapshot: Snapshot) -> Op | None:
+    """The op whose output is the first at fault."""
+    _, kind = next(_harmed(snapshot), (None, None))
+    return _origin(snapshot.ops, kind) if snapshot.ops and kind else None
+
+
 def _locate(step: Snapshot) -> Finding | None:
     harmed = next(_harmed(step), None)
     if harmed is None:
@@ -211,6 +217,14 @@ def _summary(ops: OpGraph, name: str) -> str:
 
 @RULE.on_run(130)
 def in_run(history: History) -> Findings:
+    caught = [each for each in history.incidents if each.cause == "non-finite"]
+    if any(each.finding.name for each in caught):
+        yield from history.findings_of_incidents("non-finite")
+    else:
+        yield from list(_from_statistics(history)) or history.findings_of_incidents("non-finite")
+
+
+def _from_statistics(history: History) -> Findings:
     steps, losses = history.scalar("loss")
     excused = _excused(history)
     bad_losses = np.setdiff1d(steps[~np.isfinite(losses)], excused).tolist()
@@ -226,6 +240,9 @@ def in_run(history: History) -> Findings:
             "Look in the loss for a log, root or division at 0, and in the targets for NaN. Give "
             "the loss logits, not probabilities."
         )
+        if began not in history.recorded:
+            message = "The loss is NaN or Inf, at a step whose tensors were not recorded."
+            fix = "Watch with incidents=3, or with every=1, to see where it arises."
         if row is not None and row["kind"] == "weight":
             message, fix = _describe(row), _fix(row)
     else:
@@ -256,10 +273,12 @@ def _first_recorded(history: History, excused: list[int]) -> int | None:
     ]
     firsts = []
     for wanted in searches:
-        for table in history.reader.batches([], **wanted):
+        # A NaN may lie in one rank's shard alone.
+        for table in history.reader.batches_of_ranks([], **wanted):
             if len(steps := np.setdiff1d(table["step"].to_numpy(), excused)):
                 firsts.append(int(steps[0]))
-                break
+                if history.description.world_size == 1:
+                    break
     return min(firsts, default=None)
 
 

@@ -18,7 +18,7 @@ function finding(found, index) {
   const { code, severity, message, fix } = found;
   return el(
     "details",
-    { class: `finding ${severity}`, open: index === 0, dataset: { code, key: `${code} ${found.name}` } },
+    { class: `finding ${severity}`, open: index === 0, dataset: { code, key: `${code} ${found.name} ${found.step}` } },
     el("summary", null, el("span", { class: "severity" }, severity), " ", el("b", null, code), " ", place(found)),
     el("p", null, message),
     fix && el("p", null, el("b", null, "Fix: "), fix),

@@ -10,6 +10,7 @@ from typing import Any
 from gradsight._capture import provenance
 from gradsight._capture.patches import Original, Patches, temporarily
 from .. import compat as keras_compat
+from .. import optimizers
 from . import compat
 from .forward import Forward
 from .listener import Box, ModelListeners, PassNote, UpdateNote, WeightNote
@@ -39,6 +40,7 @@ class Capture(ABC):
         self._patches = Patches()
         self._passes: list[PassNote] = []
         self._given: dict[PassNote, dict[int, Any]] = {}  # each one's gradients themselves
+        self._as_given: dict[PassNote, dict[int, Any]] = {}  # the same, safe from clipping in place
         self._spent = 0  # how many of the passes came before the latest update
         self._scaled = False
 
@@ -57,6 +59,10 @@ class Capture(ABC):
     @abstractmethod
     def follow(self, tensor: Any, gradient: Box) -> Any:
         """Have its gradient put in the box. Returns the tensor to go on with."""
+
+    def unchanging(self, gradient: Any) -> Any:
+        """A backend whose tensors can be changed in place may have to copy it."""
+        return gradient
 
     def box(self, tensor: Any = None) -> Box:
         self.boxes.append(Box(None if tensor is None else self.kept(tensor)))
@@ -82,6 +88,7 @@ class Capture(ABC):
                 try:
                     yield
                 finally:
+                    self._as_given.clear()
                     self._given.clear()  # JAX's tracers must not outlive their trace
 
     def aside(self) -> AbstractContextManager[None]:
@@ -97,6 +104,7 @@ class Capture(ABC):
                 new.includes.append(earlier)
         self._passes.append(new)
         self._given[new], self._scaled = gradients, False
+        self._as_given[new] = {key: self.unchanging(each) for key, each in gradients.items()}
 
     def begin_update(
         self, optimizer: Any, variables: Sequence[Any], values: Sequence[Any], handed: Sequence[Any]
@@ -117,6 +125,8 @@ class Capture(ABC):
         given = {id(x): g for x, g in zip(values, handed, strict=True) if g is not None}
         if len(passes) > 1:
             self._narrow_down(update, given)
+        with self.listeners.guard("taking the gradient's norm"):
+            self._note_norms(update, dict(zip(map(id, values), variables, strict=True)), given)
         if not self.recording:
             return update
         for variable, value in zip(variables, values, strict=True):
@@ -125,6 +135,34 @@ class Capture(ABC):
             gradient = self.box(None if is_known else given.get(key))
             update.weights.append(WeightNote(variable, before, self.box(), key, gradient))
         return update
+
+    def _note_norms(
+        self, update: UpdateNote, variables: dict[int, Any], given: dict[int, Any]
+    ) -> None:
+        ops, inner = compat.keras().ops, keras_compat.inner_optimizer(update.optimizer)
+        count = inner.gradient_accumulation_steps
+        scale = update.scalars["loss_scale"].tensor if "loss_scale" in update.scalars else None
+
+        def squares(gradients: dict[int, Any], limit: float | None = None) -> Box:
+            found = []
+            for key in given:
+                gradient = ops.cast(ops.convert_to_tensor(gradients[key], sparse=False), "float32")
+                gradient = gradient if scale is None else gradient / scale
+                if count and inner.built:
+                    so_far = ops.convert_to_tensor(
+                        optimizers.accumulated_gradient(inner, variables[key])
+                    )
+                    gradient = (gradient + so_far) / count
+                gradient = ops.clip(gradient, -limit, limit) if limit else gradient
+                found.append(ops.vdot(ops.ravel(gradient), ops.ravel(gradient)))
+            return self.box(ops.stack(found))
+
+        if given:
+            own = self._as_given[update.passes[0]] if len(update.passes) == 1 else given
+            own = {key: own.get(key, gradient) for key, gradient in given.items()}
+            is_changed = any(own[key] is not gradient for key, gradient in given.items())
+            first, is_same = squares(own), not (is_changed or inner.clipvalue)
+            update.squares = [first, first if is_same else squares(given, inner.clipvalue)]
 
     def _narrow_down(self, update: UpdateNote, given: dict[int, Any]) -> None:
         """A gradient that is handed on as it is shows its passes. Others must be sampled."""

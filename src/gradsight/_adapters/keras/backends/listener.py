@@ -1,6 +1,6 @@
 """Turns the notes of `train_step` into events, for each observer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +9,9 @@ from gradsight._capture import provenance
 from gradsight._capture.events import BackwardPass, WeightUpdate
 from gradsight._capture.hook_set import Listeners
 from gradsight._core.identity import IdentityMap
+from gradsight._core.observer import MicroBatch
 from gradsight._core.tensors import TARGET, Array, Change
-from .. import layers
+from .. import layers, optimizers
 from ..calls import WiredCall, add_calls
 from ..compat import inner_optimizer
 from ..listener import KerasListener
@@ -63,25 +64,44 @@ class UpdateNote:
     scalars: dict[str, Box]
     passes: list[PassNote]
     weights: list[WeightNote]  # none on a step that is not recorded
+    squares: list[Box] = field(default_factory=list)  # of each gradient, then as it was handed on
     # Where only values can tell which of the passes count: a few handed gradients, then each one's.
     probes: list[dict[int, Box]] = field(default_factory=list)
 
 
+# Given a listener and a step's loss: that step, as it can be taken again.
+ToReplay = Callable[["FitListener", float | None], MicroBatch]
+
+
 class FitListener(KerasListener):
-    def receive(self, notes: list[UpdateNote], logs: Any) -> None:
-        if sum(map(self._receive, notes)):
+    is_replaying = False  # a micro-batch, which is then a step by itself
+
+    def receive(self, notes: list[UpdateNote], logs: Any, to_replay: ToReplay | None) -> None:
+        if sum(self._receive(note, to_replay) for note in notes):
             self.log_metrics(logs)
 
-    def _receive(self, note: UpdateNote) -> bool:
+    def _receive(self, note: UpdateNote, to_replay: ToReplay | None) -> bool:
         """Whether this update ends a recorded step."""
         if not self.follows(note.optimizer, note.variables):
             return False
         scalars = {name: float(box.array()) for name, box in note.scalars.items()}
         update, scale = self.new_update(note.optimizer, scalars), scalars.get("loss_scale", 1.0)
+        if self.is_replaying:
+            update.micro_batches, update.micro_batch = 1, 0
+            update.scalars = {**update.scalars, "skipped": 0}
         is_recorded = bool(note.weights) and self.steps.wants_step(update.optimizer)
         with self.observer.guard("reading a training step"):  # the count survives a failure here
             passes, is_plain = self._applied(note, update.optimizer)
             update.passes = [self._backward_pass(each, scale, is_recorded) for each in passes]
+            if note.squares and is_plain:
+                squares = (box.array().tolist() for box in note.squares)
+                norms = optimizers.norm_scalars(update.optimizer, *squares)
+                update.scalars = {**update.scalars, **norms}
+            if to_replay:
+                losses = [
+                    float(x.loss) / float(x.scale) for x in update.passes if x.loss is not None
+                ]
+                update.to_replay = lambda: [to_replay(self, sum(losses) if losses else None)]
             if is_recorded:
                 self.names.discover([], note.variables)
                 update.weights = self._weight_updates(note, passes, is_plain, scale)
@@ -170,7 +190,13 @@ class ModelListeners(Listeners[FitListener]):
     def wants(self, subject: Any) -> bool:
         return any(listener.names.wants(subject) for listener in self.listeners)
 
-    def receive(self, updates: list[UpdateNote], logs: Any) -> None:
+    @property
+    def wants_incidents(self) -> bool:
+        return any(listener.observer.wants_incidents for listener in self.listeners)
+
+    def receive(
+        self, updates: list[UpdateNote], logs: Any, to_replay: ToReplay | None = None
+    ) -> None:
         if not updates:
             self.warn(
                 "no update",
@@ -178,4 +204,6 @@ class ModelListeners(Listeners[FitListener]):
                 "optimizer's apply or stateless_apply, outside any jax.lax.cond or scan.",
             )
         self._optimizers.update((inner_optimizer(update.optimizer), None) for update in updates)
-        self.broadcast("reading a training step", lambda each: each.receive(updates, logs))
+        self.broadcast(
+            "reading a training step", lambda each: each.receive(updates, logs, to_replay)
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.numpy import inexact
 from gradsight._capture.patches import temporarily
 from gradsight._core.errors import GradsightError, GradsightWarning
 from ..compat import built_on
-from . import compat
+from . import compat, examining
 from .capture import Capture
 from .listener import Box, ModelListeners
 
@@ -44,21 +45,23 @@ class _Step:
     def __init__(self, model: Any, listeners: ModelListeners) -> None:
         self._model, self._listeners = model, listeners
         self._follows_layers = True
+        self._keeps_state = listeners.wants_incidents and examining.fits(model)
         self._run: Callable[..., Any] = self._noted
         if model.jit_compile and not model.run_eagerly:
-            self._run = jax.jit(self._noted, donate_argnums=0, static_argnums=(2, 3))
+            self._run = jax.jit(self._noted, donate_argnums=0, static_argnums=(2, 3, 4))
 
     def __call__(self, state: Any, batch: Any) -> Any:
         recording = self._listeners.wants_step()
         try:
-            result = self._run(state, batch, recording, recording and self._follows_layers)
+            with_layers = recording and self._follows_layers
+            result = self._run(state, batch, recording, with_layers, self._keeps_state)
         except GradsightWarning:
             raise
         except Exception as error:
             if not (recording and self._follows_layers):
                 raise
             # The step is pure, so it can be taken again. An error of the user's comes again too.
-            result = self._run(state, batch, recording, False)
+            result = self._run(state, batch, recording, False, self._keeps_state)
             self._follows_layers = False
             self._listeners.warn(
                 "layers",
@@ -66,17 +69,30 @@ class _Step:
                 f"differentiate up to every layer ({error}). Leave the layers that come before "
                 "that operation out with exclude=.",
             )
-        logs, state, traced, tensors = result
+        logs, state, traced, tensors, before = result
+        again: Any = "its weights are too large to be kept at each step"
+        if before is not None:
+            again = partial(self._take_again, (*before, *state[2:]), batch)
         _fill(traced.capture.boxes, tensors)
-        self._listeners.receive(traced.capture.updates, logs)
+        to_replay = partial(examining.micro_batch, data=batch, again=again)
+        self._listeners.receive(traced.capture.updates, logs, to_replay)
         _empty(traced.capture.boxes)
         return logs, state
 
-    def _noted(self, state: Any, batch: Any, recording: bool, with_layers: bool) -> Any:
-        capture = _Capture(self._listeners, recording)
+    def _noted(
+        self, state: Any, batch: Any, recording: bool, with_layers: bool, keeps: bool
+    ) -> Any:
+        capture, before = _Capture(self._listeners, recording), state[:2] if keeps else None
         with capture.hooked(with_layers):
             logs, state = self._model.train_step(state, batch)
-        return logs, state, _Traced(capture), _empty(capture.boxes)
+        return logs, state, _Traced(capture), _empty(capture.boxes), before
+
+    def _take_again(self, state: Any, batch: Any, listeners: ModelListeners) -> None:
+        """The step is pure. Only its update would need the optimizer's earlier state."""
+        capture = _Capture(listeners, True)
+        with capture.hooked(self._follows_layers):
+            self._model.train_step(state, batch)
+        listeners.receive(capture.updates, {})
 
 
 class _Capture(Capture):

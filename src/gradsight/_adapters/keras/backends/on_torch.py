@@ -1,6 +1,7 @@
 """Takes a step on torch: Keras's own function, with hooks around it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ import torch
 
 from gradsight._capture.patches import temporarily
 from ..compat import built_on
-from . import compat
+from . import compat, examining
 from .capture import Capture
 from .listener import Box, ModelListeners
 
@@ -23,9 +24,14 @@ def train_function(model: Any, original: Any, listeners: ModelListeners) -> Call
             "loss, gradients and activations.",
         )
 
+    can_be_kept = examining.fits(model)
+
     def step(batch: Any) -> Any:
         capture = _Capture(listeners, listeners.wants_step())
         capture.model = model
+        again: Any = "it runs in torch.compile, or its weights are too large to be kept"
+        if listeners.wants_incidents and can_be_kept and not compiled:
+            again = partial(_take_again, model, original, batch, _state_of(model))
         if compiled:
             weights = model.trainable_weights
             unseen = [None] * len(weights)
@@ -33,7 +39,8 @@ def train_function(model: Any, original: Any, listeners: ModelListeners) -> Call
         else:
             with capture.hooked(with_layers=capture.recording):
                 logs = original([batch])
-        listeners.receive(capture.updates, logs)
+        to_replay = partial(examining.micro_batch, data=batch, again=again)
+        listeners.receive(capture.updates, logs, to_replay)
         return logs
 
     def steps(batches: Any) -> Any:
@@ -43,6 +50,35 @@ def train_function(model: Any, original: Any, listeners: ModelListeners) -> Call
         return logs
 
     return steps
+
+
+def _state_of(model: Any, variables: Any = None) -> tuple[list[tuple[Any, Any]], Any]:
+    variables = model.variables if variables is None else variables
+    return [(x.value, x.value.detach().clone()) for x in variables], torch.get_rng_state()
+
+
+def _load(state: Any) -> None:
+    for tensor, values in state[0]:
+        tensor.data.copy_(values)
+    torch.set_rng_state(state[1])
+
+
+def _take_again(model: Any, original: Any, batch: Any, state: Any, listeners: Any) -> None:
+    everything = [*model.variables, *model.optimizer.variables, *model.metrics_variables]
+    now, capture = _state_of(model, everything), _Capture(listeners, True)
+    gradients = [(each.value, each.value.grad) for each in model.trainable_weights]
+    capture.model = model
+    try:
+        _load(state)
+        for weight, _ in gradients:
+            weight.grad = None
+        with capture.hooked(with_layers=True):
+            original([batch])
+    finally:
+        _load(now)
+        for weight, gradient in gradients:
+            weight.grad = gradient
+    listeners.receive(capture.updates, {})
 
 
 class _Capture(Capture):
@@ -57,6 +93,10 @@ class _Capture(Capture):
     def kept(self, tensor: Any) -> Any:
         tensor = keras.ops.convert_to_tensor(tensor).detach()
         return tensor.to_dense() if tensor.is_sparse else tensor.clone()
+
+    def unchanging(self, gradient: Any) -> Any:
+        is_keras_own = type(self.model).train_step.__module__.startswith("keras.")
+        return gradient if is_keras_own else self.kept(gradient)
 
     def is_differentiating(self) -> bool:
         return bool(torch.is_grad_enabled())

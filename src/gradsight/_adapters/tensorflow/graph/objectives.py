@@ -107,6 +107,17 @@ class GraphObjective:
                 return loss, scale
         return None
 
+    def applied_gradients(self) -> dict[Variable, tuple[Term, ...]]:
+        """What each fused update is given."""
+        applied: dict[Variable, tuple[Term, ...]] = {}
+        for write in self.updates:
+            is_fused = (
+                write.rule and not is_call(write.op) and write.variable not in self.restricted
+            )
+            if is_fused and (gradient := argument(write.op, "grad", "delta")) is not None:
+                applied[write.variable] = (Term(gradient, argument(write.op, "indices")),)
+        return applied
+
     @property
     def optimizer(self) -> str:
         if rule := next((write.rule for write in self.updates if write.rule), None):

@@ -137,14 +137,21 @@ class Activations:
         """The tensors that depend on the values of these, and not only on their shapes."""
         return set(reachable(edges, lambda edge: filter(_has_values, self._onward[edge])))
 
-    def _ends(self, fed: Container[Edge]) -> dict[Edge, str]:
-        """The one fed batch that goes on to meet weights, and the one that does not."""
+    def ends_among(self, data: Iterable[Edge]) -> dict[str, list[Edge]]:
+        """The inputs go on to meet weights, and the targets do not."""
         roles = defaultdict(list)
-        for edge in self._objective.forward:
-            numeric = edge.dtype.is_floating or edge.dtype.is_integer
-            if edge in fed and "Placeholder" in edge.op.type and numeric and edge.shape.rank:
+        for edge in data:
+            if edge in self._onward and (edge.dtype.is_floating or edge.dtype.is_integer):
                 meets_weights = not self._layers.isdisjoint(self._downstream([edge]))
                 roles[INPUT if meets_weights else TARGET].append(edge)
+        return roles
+
+    def _ends(self, fed: Container[Edge]) -> dict[Edge, str]:
+        """The one fed batch that goes on to meet weights, and the one that does not."""
+        placeholders = (
+            e for e in self._objective.forward if e in fed and "Placeholder" in e.op.type
+        )
+        roles = self.ends_among([edge for edge in placeholders if edge.shape.rank])
         if INPUT not in roles:
             return {}
         return {edges[0]: role for role, edges in roles.items() if len(edges) == 1}

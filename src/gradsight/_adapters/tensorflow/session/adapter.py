@@ -31,7 +31,7 @@ class SessionAdapter(Adapter, Taps, DryRuns, Restricts, ReadsGraphs):
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:
         """Every train op that the sessions run is a step, so `optimizers` is not needed."""
-        return run_hook.attach(observer, targets)
+        return run_hook.attach(observer, targets, dry_run.dry_run)
 
     def tap(self, value: Any, name: str) -> None:
         if tf.is_symbolic_tensor(value) and not value.graph.building_function:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -12,7 +12,7 @@ import tensorflow as tf
 from gradsight._capture.events import BackwardPass, Update
 from gradsight._capture.hook_set import Listener
 from gradsight._core.errors import listing
-from gradsight._core.observer import Observer
+from gradsight._core.observer import MicroBatch, Observer, StepCall
 from gradsight._core.ops import OpGraph
 from ..framework import SESSION
 from ..graph import compat
@@ -60,8 +60,9 @@ class Step:
 
 
 class SessionListener(Listener):
-    def __init__(self, observer: Observer, targets: Sequence[Any]) -> None:
+    def __init__(self, observer: Observer, targets: Sequence[Any], dry_run: Any = None) -> None:
         super().__init__(observer, SESSION)
+        self._dry_run = dry_run
         self._targets = list(targets)
         self._plans: dict[Hashable, tuple[list[StepPlan], object]] = {}
         self._optimizers: dict[Hashable, Hashable] = {}  # one object for equal identities
@@ -114,6 +115,7 @@ class SessionListener(Listener):
             backward = BackwardPass(self.observer, scalars.pop("loss", None))
             backward.sees_layers = False  # the plan has said what it lacks
             update = Update(step.optimizer, [backward], None, scalars)
+            update.to_replay = partial(self._micro_batches, step.plan, results, request, backward)
             if step.is_wanted:
                 with self.observer.guard("recording a step"):
                     backward.tensors = self.observer.draft()
@@ -125,6 +127,33 @@ class SessionListener(Listener):
                 ops = cache(partial(self._ops, capture, results, start, step.dumped))
                 update.ops, update.again = ops, lambda: capture.again(ops(), start)
             self.steps.update(update)
+
+    def _micro_batches(
+        self, plan: StepPlan, results: Results, request: Request, backward: BackwardPass
+    ) -> list[MicroBatch]:
+        graph, feeds = request.session.graph, dict(request.feeds or {})
+        drawn = {edge: results[edge] for edge in plan.drawn}
+        keys = (key for key in feeds if isinstance(key, str | tf.Tensor))
+        fed = {graph.as_graph_element(key): feeds[key] for key in keys}
+        loss = None if backward.loss is None else float(backward.loss)
+        found = MicroBatch(loss, partial(plan.batch, fed | drawn))
+
+        def replay(observer: Observer) -> None:
+            """In a private session. The optimizer's later state matters only to the update."""
+            now = Saved.of(request.session, request.read)
+            weights = {name: results[reader] for reader, name in plan.state.items()}
+            start = replace(now, variables={**now.variables, **weights})
+            updates = [write.op for write in plan.objective.updates]
+            call = StepCall(updates, kwargs={"feed_dict": feeds | drawn, "session": start})
+            assert self._dry_run
+            with self._dry_run(observer, call) as take:
+                take()
+
+        if plan.state and self._dry_run:
+            found.replays = [replay]
+        else:
+            found.obstacle = "its weights are too large to be fetched at each step"
+        return [found]
 
     def _ops(
         self, capture: OpCapture, results: Results, start: Saved, dumped: Dumped | None

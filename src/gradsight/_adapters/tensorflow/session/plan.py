@@ -1,5 +1,6 @@
 """What to fetch for one objective's step, and how the results become named tensors."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -9,13 +10,32 @@ import numpy as np
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import NamedWeight, WeightUpdate
 from gradsight._core.errors import listing
-from gradsight._core.tensors import INPUT, TARGET, Change, Sparse, Tensor, Values, as_real, total
+from gradsight._core.tensors import (
+    INPUT,
+    TARGET,
+    Array,
+    Change,
+    Sparse,
+    Tensor,
+    Values,
+    as_real,
+    dense,
+    total,
+)
+from gradsight._stats.kernels import sum_of_squares
 from ..graph.gradients import Gradient, Term, edges_of
 from ..graph.objectives import GraphObjective
-from ..graph.wiring import Edge, Results, constant, enclosed
+from ..graph.variables import Variable
+from ..graph.wiring import Edge, Results, ancestors, constant, enclosed, origin
+from ..ops.graph.saved import pulled_tensors
+from ..ops.roles import role_of
 from ..rnn.graph_states import Recurrence
+from ..shapes import full_shape
 from .activations import Activations
 from .fetching import Fetches, RunAnatomy
+
+_MOST_STATE = 2**28  # bytes of weights, which are fetched before each step
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -42,6 +62,7 @@ class StepPlan:
         for name in self._recurrence.missed:
             self._miss(_NO_PROFILE, name)
         self._named: dict[str, NamedWeight] = {}
+        self._found = Activations(objective, run.fed)
         self._activations = self._find_activations()
         self._weights = self._find_weights()
         scalars = [edge for edges in self._scalars.values() for edge in edges]
@@ -51,7 +72,13 @@ class StepPlan:
         self.full = run.schedule([*scalars, *self._scale, *gradients, *activations, *states])
         self.full.after = [probe.value for probe in self._weights]
         self.full.before += self.full.after
-        self.light = run.schedule(scalars)
+        self._gradients = self._find_gradients()
+        self._applied = self._find_applied()
+        self.state, self.drawn = self._find_state() if self._observer.wants_incidents else ({}, [])
+        every_step = edges_of(*self._gradients.values(), *self._applied.values())
+        every_step += [*self._scale, *self.drawn] if every_step or self.drawn else []
+        always = run.schedule([*scalars, *every_step]) + Fetches(before=list(self.state))
+        self.light, self.full = always, self.full + always
         if run.draws_in_functions():
             self.light = Fetches(self.light.before, self.full.pinned, self.full.during)
 
@@ -63,10 +90,71 @@ class StepPlan:
         return " ".join(text.format(listing(names)) for text, names in missed.items()) or None
 
     def scalars(self, results: Results) -> dict[str, float]:
-        return self._constants | {
+        scalars = self._constants | {
             name: sum(float(np.sum(results[edge], dtype=np.float64)) for edge in edges)
             for name, edges in self._scalars.items()
         }
+        if self._gradients:
+            with self._observer.guard("taking the gradient's norm"):
+                scale = self._loss_scale(results)
+                norm = scalars["grad_norm"] = self._norm(self._gradients, results) / scale
+                factor = self._norm(self._applied, results) / norm if self._applied and norm else 1
+                if factor < 1 - _ROUNDING:
+                    scalars["clip_factor"] = factor
+        return scalars
+
+    def _norm(self, gradients: Mapping[Variable, tuple[Term, ...]], results: Results) -> float:
+        squares = 0.0
+        for variable, terms in gradients.items():
+            probe = _Probe(variable.name, variable.handle, terms)
+            if (values := self._gradient(probe, full_shape(variable), results)) is not None:
+                held = values.values if isinstance(values, Sparse) else values
+                squares += sum_of_squares(dense(as_real(held)).ravel())
+        return math.sqrt(squares)
+
+    def _find_gradients(self) -> dict[Variable, tuple[Term, ...]]:
+        """Of all the weights, or of none. They are fetched at every step."""
+        variables = self.objective.variables
+        if not (self.objective.passes and all(v.shape.is_fully_defined() for v in variables)):
+            return {}
+        found = {variable: self.objective.weight_gradient(variable) for variable in variables}
+        known = {variable: terms for variable, terms in found.items() if terms is not None}
+        edges = edges_of(*known.values())
+        return known if len(known) == len(found) and self.run.usable(edges) == set(edges) else {}
+
+    def _find_applied(self) -> dict[Variable, tuple[Term, ...]]:
+        """As the optimizer gets them, if the graph changes them on the way."""
+        found = self.objective.applied_gradients()
+        edges = edges_of(*found.values())
+        is_known = found.keys() == self._gradients.keys() and self.run.usable(edges) == set(edges)
+        own = set(map(origin, edges_of(*self._gradients.values())))
+        return found if is_known and not own.issuperset(map(origin, edges)) else {}
+
+    def _find_state(self) -> tuple[dict[Edge, str], list[Edge]]:
+        """What a replay needs: each weight's reader and name, and what the step pulls or draws."""
+        variables, fed = self.objective.variables, self.run.fed
+        readers = {variable.reader(): variable.name for variable in variables}
+        sizes = (variable.shape.num_elements() or 0 for variable in variables)
+        ops = ancestors((loss.op for loss in self.objective.losses), fed)
+        draws = (op.outputs[0] for op in ops if role_of(op.type) == "random")
+        drawn = self.run.fetchable([*pulled_tensors(ops, fed), *draws]) - fed
+        drawn = {edge for edge in drawn if edge.graph.is_feedable(edge)}
+        is_kept = None not in readers and 4 * sum(sizes) <= _MOST_STATE
+        return readers if is_kept else {}, list(drawn)
+
+    def batch(self, values: Mapping[Edge, Array]) -> dict[str, Array]:
+        """Of what was fed and pulled."""
+        arrays = {edge: np.array(x) for edge, x in values.items() if np.ndim(x)}
+        data = [edge for edge in arrays if role_of(edge.op.type) != "random"]
+        batch: dict[str, Array] = {}
+        for end, edges in self._found.ends_among(data).items():
+            parts = (
+                [""]
+                if len(edges) == 1
+                else [f":{edge.op.name}:{edge.value_index}" for edge in edges]
+            )
+            batch |= {end + part: arrays[edge] for part, edge in zip(parts, edges, strict=True)}
+        return dict(sorted(batch.items()))
 
     def activations(self, results: Results) -> Iterator[Tensor]:
         scale = self._loss_scale(results)
@@ -136,7 +224,7 @@ class StepPlan:
         return probes
 
     def _find_activations(self) -> list[_Probe]:
-        found, wants = Activations(self.objective, self.run.fed), self._observer.wants_name
+        found, wants = self._found, self._observer.wants_name
         names = {e: name for e, name in (found.names | found.optional).items() if wants(name)}
         fetchable, hidden = self.run.fetchable(names), enclosed(edge.op for edge in names)
         for edge, name in names.items():

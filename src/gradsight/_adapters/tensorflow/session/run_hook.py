@@ -23,8 +23,9 @@ _HOOKS: HookSet[SessionListener] = HookSet()
 SEEN_GRAPHS: WeakSet[tf.Graph] = WeakSet()  # those in which a listener has seen something run
 
 
-def attach(observer: Observer, sessions: Sequence[Any]) -> Attachment:
-    return _HOOKS.attach(SessionListener(observer, sessions), _install)
+def attach(observer: Observer, sessions: Sequence[Any], dry_run: Any = None) -> Attachment:
+    """`dry_run` is for replays."""
+    return _HOOKS.attach(SessionListener(observer, sessions, dry_run), _install)
 
 
 def _install(patches: Patches) -> None:

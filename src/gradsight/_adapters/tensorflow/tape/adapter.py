@@ -7,6 +7,7 @@ from gradsight._adapters.keras import layers
 from gradsight._core.adapter import Adapter, Attachment, DryRuns, Restricts, Taps
 from gradsight._core.observer import Observer
 from ..ops.eager import dry_run
+from ..ops.eager.replay import replay
 from ..restrict import keras_optimizer
 from . import forward, install, names, updates
 from .hook_set import HOOKS
@@ -28,7 +29,7 @@ class TapeAdapter(Adapter, Taps, DryRuns, Restricts):
     def attach(
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:
-        listener = TapeListener(observer, targets, optimizers)
+        listener = TapeListener(names.Names(observer, targets), optimizers, replay)
         if all(names.is_variable(t) or (layers.is_a(t, "Layer") and t.built) for t in targets):
             observer.announce(listener.names.shapes())
         attachment = HOOKS.attach(listener, install.install)

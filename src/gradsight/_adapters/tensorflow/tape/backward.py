@@ -16,7 +16,8 @@ from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
 from ..distribute import replicas
 from ..rnn import keras_loop
-from . import compat, forward, functions, hook_set, samples
+from . import compat, forward, forward_log, functions, hook_set, norms, samples
+from .examining import Recipe
 from .forward import TapeLog, this_thread
 from .hook_set import HOOKS
 from .step_outputs import BackwardNote, Loop, Place, StepOutput
@@ -57,6 +58,8 @@ def _gradient(
     if log is None or this_thread.unseen:
         return original(tape, target, sources, output_gradients, unconnected_gradients)
 
+    if log.forward_log:
+        log.forward_log.latest = forward_log.this_thread.unused = None
     note, extras, found, full = None, [], [], False
     with HOOKS.guard("preparing a backward pass"):
         note = _note_for(tape, log, target, sources)
@@ -83,6 +86,15 @@ def _gradient(
             this_thread.unconnected = None if note.reached else tf.nest.flatten(target)[0]
             scalars = _scalars(log, target, output_gradients)
             step_output = StepOutput(note, scalars, samples.probed(note.weights, gradients))
+            with HOOKS.guard("taking the gradient's norm"):
+                step_output.extras[norms.OWN] = norms.halved_squares(gradients)
+            if log.forward_log:
+                with HOOKS.guard("noting how to take a pass again"):
+                    loss = next((x for scaled, _, x in log.scales if scaled is target), target)
+                    roots = loss, output_gradients
+                    recipe = Recipe.of(log.forward_log, roots, note.weights, gradients)
+                    step_output.extras |= recipe.symbolic()
+                    note.recipe = recipe
             if full:
                 with HOOKS.guard("reading a backward pass"):  # the loss survives a failure here
                     by_id = dict(zip(map(id, extras), found, strict=True))
@@ -166,7 +178,7 @@ def _filled(
     gradients: list[Any],
     found: dict[int, Any],
 ) -> StepOutput:
-    step_output = StepOutput(note, light.scalars, light.probes)
+    step_output = StepOutput(note, light.scalars, light.probes, light.extras)
     put = step_output.put
     note.gradients = [None if gradient is None else put(gradient) for gradient in gradients]
     note.hidden = list(log.hidden)

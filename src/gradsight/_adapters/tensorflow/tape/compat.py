@@ -11,7 +11,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import mirrored_run, mirrored_strategy, values
 from tensorflow.python.eager import backprop, context, core, execute, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.framework import auto_control_deps_utils, ops
+from tensorflow.python.framework import auto_control_deps_utils, op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
     custom_gradient,
@@ -35,6 +35,7 @@ LOOP_GRADIENT = while_v2, while_v2._grad_fn.__name__
 stop_recording = record.stop_recording
 in_save_context = save_context.in_save_context
 EagerTensorBase = ops._EagerTensorBase
+op_definition = op_def_registry.get
 next_tensor_id = ops.uid
 _call_flat = ConcreteFunction._call_flat
 _gradient_function = backprop._gradient_function
@@ -171,6 +172,11 @@ def call_with_captures(concrete: Any, arguments: list[Any], captures: list[Any])
     return concrete._inference_function.call_preflattened([*arguments, *captures])
 
 
+def call_with_its_captures(concrete: Any) -> list[Any]:
+    """Past all hooks on functions."""
+    return list(concrete._inference_function.call_flat(*concrete.captured_inputs))
+
+
 def keep_running(concrete: Any, extended: Any) -> None:
     """Let `concrete` run on the kernels of `extended` for good, dropping the extras."""
     pack = concrete.function_type.pack_output
@@ -257,6 +263,41 @@ def hook_variable_reads(patches: Patches, around: Callable[..., Any]) -> None:
 
 def hook_numpy_functions(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(script_ops, "py_func_common", around)
+
+
+def hear_ops(callback: Callable[..., None], is_on: bool) -> None:
+    """On this thread, after each eager op that takes the fast path."""
+    callbacks = context.context().op_callbacks
+    if is_on and callback not in callbacks:
+        callbacks.append(callback)
+    elif not is_on and callback in callbacks:
+        callbacks.remove(callback)
+
+
+def hear_slow_ops(patches: Patches, callback: Callable[..., None]) -> None:
+    def run(original: Original, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(*args, **kwargs)
+        if callback in context.context().op_callbacks:
+            op = EagerOp(*args, **kwargs)
+            callback(op.op_name, op.inputs, op.attrs, outputs)
+        return outputs
+
+    patches.wrap(execute, "execute", run)
+
+
+def captured_from(handle: Any) -> Any:
+    """The eager handle behind one in a trace, if it was captured."""
+    while tf.is_symbolic_tensor(handle):
+        outer = next((x for x, inner in handle.graph.captures if inner is handle), None)
+        if outer is None:
+            break
+        handle = outer
+    return handle
+
+
+def is_for_xla() -> bool:
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    return graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)
 
 
 def tensor_id(tensor: Any) -> int:

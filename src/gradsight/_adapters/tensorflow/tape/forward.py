@@ -18,7 +18,9 @@ from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import TARGET
-from . import compat, functions, hook_set
+from ..distribute import replicas
+from . import compat, forward_log, functions, hook_set
+from .forward_log import ForwardLog
 from .hook_set import HOOKS
 from .step_outputs import Loop
 
@@ -30,6 +32,7 @@ class TapeLog:
     hidden: list[Any] = field(default_factory=list)
     widened: bool = False  # we made the tape watch something that it would not have
     scales: list[tuple[Any, Any, Any]] = field(default_factory=list)  # scaled loss, scale, loss
+    forward_log: ForwardLog | None = None
     # Tokens, which outlive its tensors: its own, and each target's by its id.
     token: object = field(default_factory=object)
     targets: dict[int, tuple[Any, object]] = field(default_factory=dict)
@@ -115,17 +118,29 @@ def _tape_on(original: Callable[[Any], None], tape: Any) -> None:
     graph = functions.current_graph()
     if fresh or tape not in logs:
         logs[tape] = TapeLog(graph)
+    unused, forward_log.this_thread.unused = forward_log.this_thread.unused, None
+    if hook_set.wants_incidents() and replicas.under_way() is None:
+        outer = forward_log.this_thread.log
+        shared = outer if outer and outer.graph is graph else None
+        logs[tape].forward_log = logs[tape].forward_log or shared or ForwardLog(graph)
     this_thread.tapes.append(tape)
-    for outer in functions.enclosing(graph):
-        functions.Trace.of(outer).watched = True
+    for each in functions.enclosing(graph):
+        functions.Trace.of(each).watched = True
     if graph is None:
+        unused = None if unused is logs[tape].forward_log else unused
         hook_set.settle()
-        HOOKS.broadcast("noting a tape", lambda listener: listener.note_eager_tape())
+        HOOKS.broadcast("noting a tape", lambda listener: listener.note_eager_tape(unused))
+    forward_log.open_log(logs[tape].forward_log)
 
 
 def _tape_off(original: Callable[[Any], None], tape: Any) -> None:
     original(tape)
     this_thread.tapes[:] = [other for other in this_thread.tapes if other is not tape]
+    if tape in logs and not this_thread.unseen:
+        closed, still_open = logs[tape].forward_log, this_thread.tapes
+        forward_log.open_log(logs[still_open[-1]].forward_log if still_open else None)
+        if closed and closed.latest and closed.graph is None and not still_open:
+            forward_log.this_thread.unused = closed
 
 
 def _call_layer(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +170,7 @@ def _observe(subject: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> An
     calls.append(call := Call(subject, arguments=(args, kwargs), is_outermost=not calls))
     call.is_repeated = any(layers.repeats_over_time(each.subject) for each in calls[:-1])
     try:
-        result = run()
+        result = forward_log.noting_call(subject, True, args, kwargs, run)
     finally:
         calls.pop()
     if (this_thread.tapes or not calls) and not this_thread.unseen:

@@ -145,18 +145,24 @@ def _call(
             concrete, extended, tensor_inputs, captured_inputs
         )
     except _XLA_FAILURES as error:
-        if not (full and first_time and graph is None and compat.is_compiled_by_xla(concrete)):
+        if not (first_time and graph is None and compat.is_compiled_by_xla(concrete)):
             raise
         # An XLA function that fails has changed nothing. If the fault is the user's, this raises.
-        trace.too_much, full = True, False
-        result, extras = compat.call_with_more_outputs(
-            concrete, _variant(concrete, trace, full), tensor_inputs, captured_inputs
-        )
+        if full:
+            trace.too_much = True
+        else:
+            trace.step_outputs, trace.variants = [], {}
+        result = _call(original, concrete, tensor_inputs, captured_inputs)
         hook_set.warn(
             "tensors",
-            f"XLA cannot run the step with its tensors read out ({error.message[:200]}), so only "
-            "the loss is recorded. Leave out the layers in question with exclude=.",
+            f"XLA cannot run the step with its tensors read out ({error.message[:200]}), so "
+            + (
+                "only the loss is recorded. Leave out the layers in question with exclude=."
+                if trace.step_outputs
+                else "it is not recorded. Try incidents=0, or the step without jit_compile."
+            ),
         )
+        return result
     with HOOKS.guard("reading a tf.function's results"):
         _forward(trace.step_outputs, extras, full)
     if graph is None:
@@ -194,13 +200,13 @@ def _report_if_unseen_step(concrete: Any, trace: Trace, inputs: list[Any]) -> No
 
 
 def _runs_full(concrete: Any, trace: Trace) -> bool:
+    if trace.too_much:
+        return False
     if trace.pinned is None:
         # Each function has its own random kernels, so changing between two would replay draws.
         trace.pinned = draws_from_seeded_kernels(concrete)
         if trace.pinned:
             compat.keep_running(concrete, _variant(concrete, trace, full=True))
-    if trace.too_much:
-        return False
     notes = [step_output.note for step_output in trace.step_outputs]
     return trace.pinned or replicas.is_ahead() or hook_set.wants(notes)
 
@@ -233,6 +239,11 @@ def _switch_to_callbacks(graph: Any) -> None:
 
 
 def _call_back(step_output: StepOutput) -> None:
+    if recipe := getattr(step_output.note, "recipe", None):
+        recipe.obstacle = "it ran inside a traced loop or branch, which goes on meanwhile"
+        weights = {held for _, held in recipe.state}
+        step_output.extras = {x: y for x, y in step_output.extras.items() if x not in weights}
+
     def receive(*contents: Any) -> bool:
         hook_set.receive(step_output.refilled(contents))
         return hook_set.may_record()

@@ -4,6 +4,7 @@ A gradient that comes straight from a tape, or through TensorFlow's clipping, is
 Whatever else the loop has made of several passes is told by a few of its values.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from copy import copy
@@ -15,10 +16,13 @@ from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import BackwardPass, NamedWeight
 from gradsight._core.observer import Draft
 from gradsight._core.tensors import Values
+from . import norms
+from .examining import Kept
 from .samples import Samples
 from .step_outputs import BackwardNote
 
 _MOST_APART = 32  # passes that wait. Older ones are pooled, so that their memory is bounded
+_MOST_KEPT = 224  # of those, with their batches
 _OLDEST = 256  # updates, after which a pass is forgotten. It would keep a finished model alive
 
 
@@ -29,6 +33,8 @@ class TapeGradients:
     note: BackwardNote
     events: list[BackwardPass]  # one for each local replica
     samples: Samples
+    kept: list[Kept]  # of each micro-batch
+    squares: dict[int, float]  # each gradient's squared norm, without the scale
     gradients: dict[int, tuple[NamedWeight, Values]] = field(default_factory=dict)
     reduced: dict[int, Draft] = field(default_factory=dict)  # in their place, once another has come
     applied: set[int] = field(default_factory=set)
@@ -39,6 +45,10 @@ class TapeGradients:
     @property
     def scale(self) -> float:
         return float(self.events[0].scale)
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {"loss": sum(x.loss or 0 for x in self.kept), "grad_norm": norms.total(self.squares)}
 
 
 class Taken(NamedTuple):
@@ -51,6 +61,9 @@ class WaitingPasses:
 
     def __init__(self, steps: StepAssembler) -> None:
         self._steps = steps
+        self.dropped: list[
+            TapeGradients
+        ] = []  # not finite, and not applied. For the caller to empty
         self._waiting: list[TapeGradients] = []
         self._habits: dict[
             int, list[int]
@@ -64,12 +77,19 @@ class WaitingPasses:
             else:
                 old.is_passed_over |= old.note.enclosed and not new.note.enclosed
                 self._reduce(old)
+                if not old.is_passed_over:
+                    old.kept[-1].share_weights_of(new.kept[-1])
         self._waiting.append(new)
         if len(self._waiting) > _MOST_APART:
             self._pool_oldest()
 
     def awaits(self, weight: object) -> bool:
         return any(id(weight) in each.note.reached - each.applied for each in self._waiting)
+
+    def is_descent(self, moves: Samples) -> bool:
+        """Whether these go down the latest pass's gradient."""
+        own = self._waiting[-1].samples.read(moves.keys()) if self._waiting else {}
+        return bool(sum(values @ own[key] for key, values in moves.read(own).items()) > 0)
 
     def take(self, weights: set[int], sources: Sequence[BackwardNote], given: Samples) -> Taken:
         """`sources` are the passes that gave all of its gradients, if that is known."""
@@ -92,7 +112,20 @@ class WaitingPasses:
             else:
                 each.is_passed_over = True
                 self._reduce(each)
+                if taken.passes is not None and weights <= each.note.reached:
+                    self._note_if_dropped(each)
         return taken
+
+    def give_up(self) -> None:
+        """No update is to come."""
+        for each in self._waiting:
+            if not (each.applied or each.is_passed_over):
+                self._note_if_dropped(each)
+        self._waiting = []
+
+    def _note_if_dropped(self, unused: TapeGradients) -> None:
+        if not (unused.note.enclosed or all(map(math.isfinite, unused.numbers.values()))):
+            self.dropped.append(unused)
 
     def _told_by_values(
         self, found: list[TapeGradients], weights: set[int], given: Samples
@@ -172,6 +205,9 @@ class WaitingPasses:
         first, second = self._waiting[:2]
         is_alike = first.note.reached == second.note.reached
         if is_alike and not (first.is_passed_over or first.applied):
+            second.kept = [*first.kept, *second.kept]
+            for kept in second.kept[-_MOST_KEPT - 1 : -_MOST_KEPT]:
+                kept.forget()
             second.events = self.events_of([first, second])
             second.samples.add(first.samples)
             second.count, second.reduced = first.count + 1, {}

@@ -28,7 +28,8 @@ class Receiver(KerasListener, ABC):
     def settle(self) -> None: ...
 
     @abstractmethod
-    def note_eager_tape(self) -> None: ...
+    def note_eager_tape(self, unused: Any | None) -> None:
+        """`unused` is the forward log of the one before, if no gradient was asked of that."""
 
     @abstractmethod
     def explain_no_gradient(self, optimizer: Any, weights: Sequence[Any], loss: Any) -> None:
@@ -42,6 +43,10 @@ def wants(notes: Sequence[Note]) -> bool:
     with HOOKS.guard("choosing the steps to record"):
         return any(listener.wants(notes) for listener in HOOKS.listeners)
     return False
+
+
+def wants_incidents() -> bool:
+    return any(listener.observer.wants_incidents for listener in HOOKS.listeners)
 
 
 def may_record() -> bool:

@@ -6,13 +6,23 @@ from gradsight._adapters.keras.compat import flavours
 from gradsight._capture.patches import Patches
 from ..distribute import strategy
 from ..rnn import keras_calls, keras_loop
-from . import backward, clipping, fit, forward, functions, losses, updates
+from . import backward, clipping, fit, forward, forward_log, functions, losses, updates
 from .hook_set import HOOKS
 
 
 def install(patches: Patches) -> None:
     patches.callback(fit.forget_callbacks)
-    for hooks in (forward, losses, backward, clipping, keras_loop, updates, functions, strategy):
+    for hooks in (
+        forward,
+        forward_log,
+        losses,
+        backward,
+        clipping,
+        keras_loop,
+        updates,
+        functions,
+        strategy,
+    ):
         hooks.install(patches)
     follow_keras(patches)
 

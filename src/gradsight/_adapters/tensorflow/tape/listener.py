@@ -1,17 +1,20 @@
 """Turns step outputs into events, for one observer."""
 
+import math
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
+from gradsight._adapters.keras import optimizers
 from gradsight._adapters.keras.compat import inner_optimizer
 from gradsight._adapters.keras.names import short_name
 from gradsight._capture.events import BackwardPass, Update, WeightUpdate
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import MANUAL, Observer
+from gradsight._core.observer import MANUAL, Examination, MicroBatch
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import Change
 from ..framework import TAPE
@@ -20,8 +23,10 @@ from ..ops.eager.op_graph import TapeGraphBuilder
 from ..ops.eager.op_log import OpLog
 from ..ops.eager.outline_log import OutlineLog
 from ..ops.graph import paths
-from . import updates
+from . import forward_log, norms, updates
 from .activations import add_activations
+from .examining import Kept, Recipe
+from .forward_log import ForwardLog
 from .grad_accumulation import Taken, TapeGradients, WaitingPasses
 from .hook_set import HOOKS, Receiver
 from .left_out import LeftOut
@@ -31,14 +36,20 @@ from .samples import Samples
 from .step_outputs import BackwardNote, Note, StepOutput, UpdateNote
 
 _ROUNDING_BY_HAND = 1e-2
+_MOST_UNUSED = 64
 
 
 class TapeListener(Receiver):
-    def __init__(self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]):
-        super().__init__(Names(observer, targets), optimizers, TAPE)
+    def __init__(
+        self, names: Names, only: Sequence[Any], replay: Callable[..., None] | None = None
+    ) -> None:
+        super().__init__(names, only, TAPE)
+        self._replay_pass = replay and partial(replay, names)
+        self._threads: set[int] = set()
+        self._unused: list[Kept] = []  # losses that were not finite, and had no backward pass
         self._assigned: list[StepOutput] = []  # of an unfinished step by hand
         self._held = HeldAssignments(lambda: bool(updates.living_optimizers()))
-        self._has_seen_tape = False
+        self._has_seen_tape = self._has_replicas = False
         self._trained: IdentityMap[None] = IdentityMap()
         self._passes = WaitingPasses(self.steps)
         self._left_out = LeftOut(self.names, self.steps)
@@ -79,13 +90,41 @@ class TapeListener(Receiver):
             if is_ours and not self._held.hold(step_output):
                 self._assign(step_output)
         elif self.follows(note.optimizer, note.weights):
-            self._replay(self._held.release(note.weights))
+            self._take_in(self._held.release(note.weights))
             read = {name: float(value) for name, value in step_output.scalars.items()}
             self._report(self.new_update(note.optimizer, read), [step_output])
         else:
             self._take([step_output], 1.0)
 
-    def note_eager_tape(self) -> None:
+    def conclude(self) -> None:
+        """The last batches may have been dropped, or may have ended the program."""
+        self._note_unused(forward_log.this_thread.unused)
+        self._passes.give_up()
+        self._examine_dropped(None)
+
+    def _note_unused(self, log: ForwardLog | None) -> None:
+        if log and log.latest and not math.isfinite(loss := float(log.latest[1])):
+            weights = [x for x in self.names.weights if id(x.handle) in log.state and x.trainable]
+            if (weights or self.names.discovering) and len(self._unused) < _MOST_UNUSED:
+                recipe = Recipe((log.latest[0], None), weights, list(log.state.values()))
+                self._unused.append(Kept(recipe, {}, loss, 1.0))
+
+    def _examine_dropped(self, optimizer: object | None) -> None:
+        found = [({"loss": each.loss or 0}, [each], False) for each in self._unused]
+        found += [(each.numbers, each.kept, each.scale != 1) for each in self._passes.dropped]
+        self._unused, self._passes.dropped = [], []
+        for numbers, kept, is_scaled in found:
+            seen = Examination(numbers, partial(self._micro_batches, kept), is_scaled, True)
+            self.steps.examine(optimizer, seen)
+
+    def _micro_batches(self, kept: Sequence[Kept]) -> list[MicroBatch]:
+        obstacle = "other threads train beside it" if len(self._threads) > 1 else ""
+        if tf.distribute.has_strategy() or self._has_replicas:
+            obstacle = "it ran under a tf.distribute strategy"
+        return [each.micro_batch(self._replay_pass, obstacle) for each in kept]
+
+    def note_eager_tape(self, unused: ForwardLog | None) -> None:
+        self._note_unused(unused)
         if not self._has_seen_tape and HOOKS.op_log is None:
             HOOKS.record_ops(log := OutlineLog())
             log.begin_step()
@@ -105,12 +144,14 @@ class TapeListener(Receiver):
         self.observer.on_no_gradient(ops, name)
 
     def settle(self) -> None:
-        self._replay(self._held.release() if self._held.is_overdue else [])
+        # A debugger must stop after the step itself. Sharpness-aware steps begin by climbing.
+        is_urgent = self.observer.wants_ops() and self._passes.is_descent(self._held.moves())
+        self._take_in(self._held.release() if is_urgent or self._held.is_overdue else [])
 
     def flush(self) -> None:
-        self._replay(self._held.release())
+        self._take_in(self._held.release())
 
-    def _replay(self, held: Sequence[StepOutput | TapeGradients]) -> None:
+    def _take_in(self, held: Sequence[StepOutput | TapeGradients]) -> None:
         """The op log cannot tell several steps apart."""
         has_ops = all(isinstance(each, StepOutput) for each in held)
         for each in held:
@@ -141,7 +182,14 @@ class TapeListener(Receiver):
             events[0].loss = total / (len(replicas) if note.over_replicas == "mean" else 1)
         if note.over_replicas == "sum":
             self.observer.describe("", rank_losses="sum")
-        new = TapeGradients(note, events, Samples((each.probes for each in replicas), scale))
+        self._threads.add(threading.get_ident())
+        self._has_replicas |= note.over_replicas is not None
+        loss = None if events[0].loss is None else float(events[0].loss) / scale
+        kept, squares = Kept(note.recipe, step_output.extras, loss, scale), {}
+        if norms.OWN in step_output.extras and note.over_replicas is None:
+            squares = norms.squares_by_weight(step_output.extras[norms.OWN], note.weights, scale)
+        samples = Samples((each.probes for each in replicas), scale)
+        new = TapeGradients(note, events, samples, [kept], squares)
         if is_recorded:
             with self.observer.guard("reading a backward pass"):
                 outermost = (call.subject for call in note.calls if call.is_outermost)
@@ -190,6 +238,11 @@ class TapeListener(Receiver):
         if taken.passes is None:
             self.steps.warn_of_unknown_passes(update.optimizer)
         update.passes = self._passes.events_of(taken.passes or [])
+        self._examine_dropped(update.optimizer)
+        by_tape = {(id(x.note.tape), x.count, x.kept[-1].loss): x for x in taken.passes or ()}
+        kept = [each for backward in by_tape.values() for each in backward.kept]
+        update.to_replay = partial(self._micro_batches, kept)
+        update.scalars = {**update.scalars, **self._norm_scalars(update, step_outputs, taken)}
         weights = [weight for each in step_outputs for weight in each.note.weights]
         is_read = all(getattr(each.note, "after", None) and each.tensors for each in step_outputs)
         if is_read and self.steps.wants_step(update.optimizer):
@@ -198,6 +251,28 @@ class TapeListener(Receiver):
             self._left_out.report()
             self.remember_weights(update.optimizer, weights)
         return taken.passes or []
+
+    def _norm_scalars(
+        self, update: Update, step_outputs: list[StepOutput], taken: Taken
+    ) -> dict[str, float]:
+        if taken.passes is None or self._has_replicas:
+            return {}
+        first = step_outputs[0]
+        vectors = {
+            x: norms.squares_by_weight(y, first.note.weights) for x, y in first.extras.items()
+        }
+        given, squares = vectors.get(norms.UNCLIPPED), {}
+        for key in {id(weight) for each in step_outputs for weight in each.note.weights}:
+            own = [each for each in taken.passes if key in each.note.reached]
+            if len(own) == 1 and own[0].count == update.micro_batches == 1 and own[0].squares:
+                squares[key] = own[0].squares[key]
+            elif given is not None and (taken.is_plain or update.micro_batches > 1):
+                squares[key] = given[key]
+            elif own:
+                self.steps.warn_of_changed_gradients(update.optimizer)
+                return {}
+        handed = vectors.get(norms.HANDED) or given or squares
+        return optimizers.norm_scalars(update.optimizer, squares.values(), handed.values())
 
     def _weight_updates(
         self, update: Update, step_outputs: list[StepOutput], taken: Taken, handed_scale: float

@@ -12,7 +12,7 @@ from gradsight._adapters.keras import layers
 from gradsight._adapters.vocabulary import loss_facts
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
-from . import forward, hook_set
+from . import forward, forward_log, hook_set
 from .hook_set import HOOKS
 
 # By the names that Keras has for them.
@@ -54,7 +54,11 @@ def _call(
     if _this_thread.in_loss or not forward.this_thread.tapes:
         return original(*args, **kwargs)
     with temporarily(_this_thread, in_loss=True):
-        result = original(*args, **kwargs)
+        run = partial(original, *args, **kwargs)
+        if read is _of_object:
+            result = forward_log.noting_call(args[0], False, args[1:], kwargs, run)
+        else:
+            result = run()
     with HOOKS.guard("capturing the targets"):
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         forward.note_targets(*read(given))

@@ -33,6 +33,10 @@ class HeldAssignments:
     def is_overdue(self) -> bool:
         return sum(isinstance(each, TapeGradients) for each in self._held) >= _MOST_PASSES
 
+    def moves(self) -> Samples:
+        """What the assignments so far have taken off the weights."""
+        return Samples(each.probes for each in self._held if isinstance(each, StepOutput))
+
     def hold(self, event: StepOutput | TapeGradients) -> bool:
         """An assignment, or a pass that follows one. False if it need not wait."""
         if not self._held and (isinstance(event, TapeGradients) or self._is_step(event)):

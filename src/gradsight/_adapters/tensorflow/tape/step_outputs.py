@@ -56,6 +56,7 @@ class BackwardNote:
     gradients: list[Place | None] = field(default_factory=list)
     calls: list[WiredCall] = field(default_factory=list)
     hidden: list[Any] = field(default_factory=list)  # subjects called where the tape cannot see
+    recipe: Any = None  # by which it can be taken again
     over_replicas: Literal["sum", "mean"] | None = None  # how their losses make the whole loss
 
 
@@ -83,6 +84,7 @@ class StepOutput:
     note: Note
     scalars: dict[str, Any] = field(default_factory=dict)
     probes: dict[Any, Any] = field(default_factory=dict)  # as `samples.probed` gives them
+    extras: dict[Any, Any] = field(default_factory=dict)  # vectors of norms, and a recipe's values
     tensors: list[Any] = field(default_factory=list)  # empty on a step that nobody records
     others: list["StepOutput"] = field(default_factory=list)  # from the other local replicas
     _places: dict[int, int] = field(default_factory=dict)
@@ -122,18 +124,21 @@ class StepOutput:
         terms = [part.get(place) for part, place in places if place is not None]
         return reduce(total, terms) if terms else None
 
+    def _light(self) -> list[dict[Any, Any]]:
+        return [self.scalars, self.probes, self.extras]
+
     def contents(self, full: bool) -> list[Any]:
         """The light form, which every step sends, is a prefix of the full."""
         parts = self.replicas()
-        light = [x for part in parts for x in (*part.scalars.values(), *part.probes.values())]
+        light = [x for part in parts for each in part._light() for x in each.values()]
         return light + [tensor for part in parts for tensor in part.tensors] if full else light
 
     def refilled(self, contents: Sequence[Any]) -> "StepOutput":
         """The same note with other tensors, given in the order of `contents`."""
         rest, parts = iter(contents), []
         for part in self.replicas():
-            scalars, probes = ({key: next(rest) for key in x} for x in (part.scalars, part.probes))
-            parts.append(StepOutput(part.note, scalars, probes))
+            scalars, probes, extras = ({key: next(rest) for key in x} for x in part._light())
+            parts.append(StepOutput(part.note, scalars, probes, extras))
         for new, part in zip(parts, self.replicas(), strict=True):
             new.tensors = list(islice(rest, len(part.tensors)))
         parts[0].others = parts[1:]

@@ -13,7 +13,7 @@ import tensorflow as tf
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._capture.patches import Original, Patches, temporarily
 from ..distribute import replicas
-from . import backward, clipping, compat, forward, functions, hook_set, samples
+from . import backward, clipping, compat, forward, functions, hook_set, norms, samples
 from .hook_set import HOOKS
 from .step_outputs import BackwardNote, StepOutput, UpdateNote
 
@@ -161,6 +161,12 @@ def _observe(
     return result
 
 
+def pretend_to_apply(gradients: Sequence[Any], weights: Sequence[Any]) -> None:
+    """End a replayed step, which moves nothing."""
+    pairs = list(zip(gradients, weights, strict=True))
+    _observe(tf.compat.v1.train.GradientDescentOptimizer(0.0), pairs, lambda: None)
+
+
 def _is_updating() -> bool:
     this = replicas.this_thread.round
     return _this_thread.updating or bool(this and this.is_part_of_update)
@@ -196,6 +202,13 @@ def _before(
             functions.drop_probes(note.sources)
         else:
             step_output.probes = samples.probed(weights, gradients)
+        if optimizer is not None and replicas.under_way() is None:
+            # Keras 3 is handed scaled gradients, and tf_keras unscaled ones.
+            scale = (
+                step_output.scalars.get("loss_scale") if hasattr(optimizer, "scale_loss") else None
+            )
+            is_direct = bool(note.sources)
+            step_output.extras = norms.of_update(optimizer, pairs, gradients, is_direct, scale)
         if functions.needs_tensors(note):
             put = step_output.put
             # A read is a reference. The update then copies on write, and leaves us the old values.

@@ -37,7 +37,7 @@ def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object
     log.arguments = call.arrays(_is_array)
 
     def take() -> None:
-        with _recorded_by(listener, log, undo):
+        with recorded_by(listener, log, undo):
             call.call_function()
 
     with Undo([call.step, call.args, call.kwargs]) as undo:
@@ -49,7 +49,7 @@ def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     if not (callable(loss) and isinstance(x, torch.Tensor)):
         return None
     listener, log = TorchListener(observer, [], []), OpLog(HOOKS, is_dry_run=True)
-    with Undo([loss, x]) as undo, _recorded_by(listener, log, undo):
+    with Undo([loss, x]) as undo, recorded_by(listener, log, undo):
         undo.callback(listener.release)
         with log.aside():
             start, log.traced = log.read(x), x
@@ -72,7 +72,7 @@ def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
 
 
 @contextmanager
-def _recorded_by(listener: TorchListener, log: OpLog, undo: Undo) -> Iterator[None]:
+def recorded_by(listener: TorchListener, log: OpLog, undo: Undo) -> Iterator[None]:
     with (
         HOOKS.alone(listener, install),
         torch.compiler.set_stance("force_eager"),

@@ -46,7 +46,8 @@ class TorchGraphBuilder(OpGraphBuilder):
             self.add_arguments({x: self._first(y) for x, y in log.arguments.items()}, lifted)
         self.add_ops(nodes)
         graph.losses = [self.name(loss) for loss in losses]
-        self.excuse_arguments(x for each in log.passes if each not in passes for x in each.losses)
+        measured = (x for each in log.passes if each not in passes for x in each.losses)
+        self.excuse_arguments(measured, losses)
         # Part of the gradient of a view that was written to goes by way of the whole tensor.
         split = {x for node in nodes if node.type == "overwritten" for x in node.inputs[1:]}
         for taken in passes:

@@ -9,7 +9,7 @@ import torch
 from gradsight._capture.patches import Original, Patches
 from .. import compat
 from . import running, scaling
-from .listener import HOOKS
+from .listener import FORWARD_LOG, HOOKS, wants_incidents
 
 
 def install(patches: Patches) -> None:
@@ -71,6 +71,10 @@ def _observe(
     if len(roots) != len(seeds) or not all(isinstance(each, torch.Tensor) for each in roots):
         return run()
     backward = running.Backward(roots, seeds, keeps_graph, inputs)
+    FORWARD_LOG.leave()
+    if is_logged := wants_incidents():
+        with HOOKS.guard("noting a backward pass"):
+            backward.noted = FORWARD_LOG.take(roots, seeds)
     with HOOKS.guard("reading the loss scale"):
         scaling.find_scale(backward)
     HOOKS.broadcast("preparing a backward pass", lambda each: each.begin_backward(backward))
@@ -80,6 +84,8 @@ def _observe(
     finally:
         del running.backward_passes[threading.get_ident()]
     HOOKS.broadcast("reading a backward pass", lambda each: each.end_backward(backward, result))
+    if is_logged and (FORWARD_LOG.has_no_model or keeps_graph):
+        FORWARD_LOG.enter()
     return result
 
 

@@ -10,6 +10,7 @@ import torch
 from gradsight._core.tensors import OUTPUT
 from .. import compat
 from ..framework import TORCH
+from .forward_log import ForwardLog
 from .names import Names, living
 
 TRANSFORM = (
@@ -25,6 +26,10 @@ DEEPSPEED = (
     "of the weights and keeps the gradients to itself. Use fully_shard or "
     "DistributedDataParallel."
 )
+KERAS = (
+    "a Keras model that a torch optimizer trains has only its loss recorded. Train it by fit, with "
+    "a train_step of your own if need be."
+)
 _SCRIPT = "They run in TorchScript, which calls no hook. Leave it unscripted to see inside it."
 _FORWARD = "Their forward method is called directly. Call the module itself."
 
@@ -35,8 +40,8 @@ def uses_deepspeed() -> bool:
 
 
 class Causes:
-    def __init__(self, names: Names) -> None:
-        self._names = names
+    def __init__(self, names: Names, log: ForwardLog) -> None:
+        self._names, self._log = names, log
         self.compiled: set[str] = set()  # modules that were called through the compiler
         self.has_compiled_nodes = False  # in an autograd graph
         self.has_transforms = False
@@ -51,7 +56,8 @@ class Causes:
             return _SCRIPT
         if self.has_transforms:
             return TRANSFORM
-        may_be_compiled = caller in self.compiled or (caller is None and compat.has_compiled())
+        has_compiled = self._log.has_run_compiled is not False and compat.has_compiled()
+        may_be_compiled = caller in self.compiled or (caller is None and has_compiled)
         if may_be_compiled or self.has_compiled_nodes:
             return TORCH.wording.hidden_layers
         is_bypassed = caller is not None and _calls_forward(self._names.module(caller))

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 
 from gradsight._capture.patches import Patches
+from gradsight._core.identity import IdentityMap
 from .. import compat
-from .listener import HOOKS
-from .running import is_off_limits, this_thread
+from .listener import FORWARD_LOG, HOOKS, wants_incidents
+from .running import backward_pass, is_off_limits, this_thread
+
+_has_weights: IdentityMap[bool] = IdentityMap()
 
 
 def install(patches: Patches) -> None:
@@ -34,7 +37,7 @@ class _Detour:
             return None
         is_compiled = torch.compiler.is_compiling() or compat.compiler_callback()
         # The compiler's guards read it too, and must find what they found before the watch.
-        if is_compiled or not _is_anyone_awake() or not compat.is_calling(sys._getframe(1)):
+        if is_compiled or not _is_of_interest() or not compat.is_calling(sys._getframe(1)):
             return module.__dict__.get(compat.DETOUR)
         return partial(_call, module)
 
@@ -43,7 +46,9 @@ class _Detour:
         module.__dict__[compat.DETOUR] = compiled
 
 
-def _is_anyone_awake() -> bool:
+def _is_of_interest() -> bool:
+    if not this_thread.modules and wants_incidents():
+        return _can_read()
     return any(listener.is_awake for listener in HOOKS.listeners) and _can_read()
 
 
@@ -55,8 +60,21 @@ def _can_read() -> bool:
 
 
 def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if this_thread.modules or not (wants_incidents() and _is_model(module)) or backward_pass():
+        return _observe(module, args, kwargs)
+    return FORWARD_LOG.call_model(module, args, kwargs, partial(_observe, module, args, kwargs))
+
+
+def _is_model(module: Any) -> bool:
+    """One without weights, such as a loss, is noted op by op."""
+    if module not in _has_weights:
+        _has_weights[module] = next(module.parameters(), None) is not None
+    return _has_weights[module]
+
+
+def _observe(module: Any, args: Any, kwargs: Any) -> Any:
     task, ends = f"capturing a {type(module).__name__}", []
-    for listener in HOOKS.listeners:
+    for listener in (each for each in HOOKS.listeners if each.is_awake):
         with listener.observer.guard(task), compat.without_modes():
             ends.append((listener, listener.calls.begin(module, args, kwargs)))
     this_thread.modules.append(module)

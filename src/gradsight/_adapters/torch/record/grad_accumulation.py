@@ -12,34 +12,18 @@ from gradsight._capture import provenance
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import LayerCall, NamedWeight
 from gradsight._core.identity import IdentityMap
-from gradsight._core.observer import Draft
 from .. import compat
 from ..tensors import sharding
+from ..tensors.norms import Norms
 from ..tensors.values import sample_of, values_of
 from . import running, targets
+from .applied import Applied, GradHistory, Mark, in_order, mark_of
 from .attribution import Attribution, since_zeroed
 from .passes import Differentiation, Forward, exact, size_in_bytes
 
 _EARLY = 12  # recorded passes, after which a loop has shown its habits
 _MOST_WAITING = 256  # passes that are in no `.grad`, and that a step may yet turn out to apply
 _LEAST_ROOM = 2**20  # bytes for gradients that may have to be added up
-
-Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
-
-
-@dataclass
-class GradHistory:
-    """The passes that reached one parameter since its last step."""
-
-    stored: list[Differentiation] = field(default_factory=list)  # since `.grad` was None
-    others: list[Differentiation] = field(default_factory=list)  # returned, or thrown away
-    mark: Mark = None  # as the last stored one left it
-    is_whole: bool = True  # the first stored one was added to nothing, or to a leftover
-    total: Any | None = None  # of the stored ones, whatever was done to `.grad` between them
-    leftover: Any | None = None  # the norm of what the first stored one was added to
-
-    def has_samples_of(self, parameter: Any) -> bool:
-        return all(id(parameter) in each.after for each in (*self.stored, *self.others))
 
 
 @dataclass
@@ -49,6 +33,7 @@ class _Running:
     own: set[int]  # the ids of its leaves, where there are several threads
     leftovers: dict[int, Any] = field(default_factory=dict)
     reached: list[Any] = field(default_factory=list)
+    early_norms: list[Norms] = field(default_factory=list)  # of gradients applied inside the pass
     room: int = 0
 
 
@@ -63,7 +48,7 @@ class GradAccumulation:
     ) -> None:
         self._steps, self._observer = steps, steps.observer
         self._wanted, self._owners = wanted, owners
-        self._recorded = 0
+        self._recorded = self._passes = 0
         self._is_edited = False  # the loop changes `.grad` between micro-batches
         self._threads: set[int] = set()
         self._trainers: dict[int, int] = {}  # where there are several: by each parameter's id
@@ -76,16 +61,20 @@ class GradAccumulation:
     def is_early(self) -> bool:
         return self._recorded <= _EARLY
 
+    @property
+    def has_threads(self) -> bool:
+        return len(self._threads) > 1
+
     def clear(self) -> None:
         for known in (self.histories, self.probes, self.applied):
             known.clear()
 
     def begin(self, backward: running.Backward, new: Differentiation, parameters: Any) -> None:
         self._threads.add(threading.get_ident())
-        self._recorded += new.is_recorded
-        own = set(map(id, targets.leaves(backward.roots) if len(self._threads) > 1 else ()))
+        self._recorded, self._passes = self._recorded + new.is_recorded, self._passes + 1
+        own = set(map(id, targets.leaves(backward.roots) if self.has_threads else ()))
         self._trainers |= dict.fromkeys(own, threading.get_ident())
-        marks = {id(x): (x, _mark(x)) for x in parameters if self._is_ours(id(x), own)}
+        marks = {id(x): (x, mark_of(x)) for x in parameters if self._is_ours(id(x), own)}
         current = self._running[backward] = _Running(new, marks, own)
         if new.is_recorded:
             weights = sum(size_in_bytes(x) for x, _ in marks.values() if x.requires_grad)
@@ -139,6 +128,7 @@ class GradAccumulation:
                 if (found := current.marks.pop(id(parameter), None)) and parameter.grad is not None:
                     self._store(current, parameter, found[1])
                     self._reduce(current.backward, parameter, parameter.grad)
+                    current.early_norms.append(Norms({id(parameter): parameter.grad}))
 
     def end(self, backward: running.Backward, results: Any, withheld: Sequence[Any]) -> list[Any]:
         """Returns the parameters that it reached. The `withheld` get their gradients later."""
@@ -157,7 +147,7 @@ class GradAccumulation:
             for key, (parameter, before) in current.marks.items():
                 if not self._is_ours(key, current.own):
                     continue
-                if key in waiting or _mark(parameter) not in (None, before):
+                if key in waiting or mark_of(parameter) not in (None, before):
                     self._store(current, parameter, before)
                     gradients[key] = parameter.grad
                 elif (history := self.histories.get(parameter)) and history.total is not None:
@@ -166,7 +156,12 @@ class GradAccumulation:
         with self._observer.guard("sampling the gradients"):
             self._sample(new, reached, gradients)
         for parameter in reached:
+            if not new.is_returned:
+                with self._observer.guard("adding up the gradients"):
+                    gradients[id(parameter)] = self._summed(new, parameter)
             self._reduce(new, parameter, gradients[id(parameter)])
+        with self._observer.guard("taking the gradient's norm"):
+            new.norms = Norms({id(x): gradients[id(x)] for x in reached}, current.early_norms)
         self._end_forwards(new)
         return current.reached
 
@@ -185,7 +180,7 @@ class GradAccumulation:
         if history.stored:
             history.stored[-1].reduced.pop(id(parameter), None)
         history.stored.append(current.backward)
-        history.mark = _mark(parameter)
+        history.mark = mark_of(parameter)
         current.reached.append(parameter)
 
     def _sample(self, new: Differentiation, reached: list[Any], gradients: dict[int, Any]) -> None:
@@ -204,20 +199,25 @@ class GradAccumulation:
                 if owner is None:
                     new.weights[id(probe)] = sample_of(probe)
 
+    def _summed(self, new: Differentiation, parameter: Any) -> Any:
+        """The gradient so far. Where the loop may clip between passes, we keep a sum of our own."""
+        history, gradient = self.histories[parameter], parameter.grad
+        total, history.total = history.total, None
+        if gradient.is_sparse:
+            return gradient
+        if total is not None:
+            history.total = _with_gradient(total, parameter)
+            return history.total
+        may_be_edited = self._is_edited or self._passes <= _EARLY
+        if len(history.stored) == 1 and (may_be_edited or (new.is_recorded and self.is_early)):
+            history.total = sharding.readable(gradient.detach()).clone()
+        return gradient
+
     def _reduce(self, new: Differentiation, parameter: Any, gradient: Any) -> None:
-        history = self.histories[parameter]
-        if not (new.is_recorded and (weight := self._wanted(parameter))):
-            history.total = history.total if new.is_returned else None
-            return
-        with self._observer.guard(f"reading the gradient of {weight.name!r}"):
-            if not new.is_returned and not gradient.is_sparse:
-                total, history.total = history.total, None
-                if total is not None:
-                    gradient = history.total = _with_gradient(total, parameter)
-                elif len(history.stored) == 1 and (self.is_early or self._is_edited):
-                    history.total = sharding.readable(gradient.detach()).clone()
-            values = values_of(gradient)
-            new.reduced[id(parameter)] = self._steps.reduce_gradient(weight, values, new.scale)
+        if new.is_recorded and (weight := self._wanted(parameter)):
+            with self._observer.guard(f"reading the gradient of {weight.name!r}"):
+                values = values_of(gradient)
+                new.reduced[id(parameter)] = self._steps.reduce_gradient(weight, values, new.scale)
 
     def _end_forwards(self, new: Differentiation) -> None:
         for forward in [each for each in new.forwards if isinstance(each, Forward)]:
@@ -230,16 +230,16 @@ class GradAccumulation:
                             new.draft_of(call).add(tensor)
         new.kept = {(call, part): x for (call, part), x in new.kept.items() if part in call.axes}
 
-    def attribute(self, parameters: Sequence[Any], is_by_hand: bool = False) -> "Applied":
+    def attribute(self, parameters: Sequence[Any], is_by_hand: bool = False) -> Applied:
         """Call as a step is about to apply these parameters' gradients, or has done by hand."""
         histories = {id(x): self.histories.pop(x) for x in parameters if x in self.histories}
         stored = {each for history in histories.values() for each in history.stored}
         others = {each for history in histories.values() for each in history.others} - stored
-        found = Attribution(_in_order(stored | others), _in_order(stored), is_by_hand=is_by_hand)
+        found = Attribution(in_order(stored | others), in_order(stored), is_by_hand=is_by_hand)
         probes = [each for each in parameters if each in self.probes and id(each) in histories]
         # A pass says nothing of a parameter that became a probe after it.
         probes = [x for x in probes if histories[id(x)].has_samples_of(x)] or probes
-        marks = [(histories[id(each)], _mark(each)) for each in probes]
+        marks = [(histories[id(each)], mark_of(each)) for each in probes]
         is_as_left = all(x.stored and x.is_whole and x.mark == mark for x, mark in marks)
         is_returned = any(each.is_returned for each in others)
         if others and not (stored and is_as_left and not (is_by_hand and is_returned)):
@@ -254,58 +254,11 @@ class GradAccumulation:
             history.total = None
         return Applied(found, histories, is_summed)
 
-    def note_step(self, parameters: Sequence[Any], applied: "Applied") -> None:
+    def note_step(self, parameters: Sequence[Any], applied: Applied) -> None:
         self._is_edited |= applied.attribution.is_edited
         for parameter in parameters:
-            self.applied[parameter] = _mark(parameter)
-
-
-@dataclass
-class Applied:
-    """What one step applied."""
-
-    attribution: Attribution
-    histories: dict[int, GradHistory]  # by the parameters' ids
-    is_summed: set[int]  # those whose micro-batches we added up by ourselves
-
-    @property
-    def is_changed(self) -> bool:
-        """Whether what was applied is other than the plain sum of its passes' gradients."""
-        return self.attribution.is_edited or self.attribution.fitted is not None
-
-    def leftover(self, parameters: Sequence[Any]) -> Any | None:
-        """The norm of one gradient that an earlier step applied, and this step's was added to."""
-        found = (self.histories[id(x)].leftover for x in parameters if id(x) in self.histories)
-        return next((each for each in found if each is not None), None)
-
-    def gradient(self, parameter: Any) -> Draft | bool:
-        """As its passes gave it. Else whether `.grad` can stand for it."""
-        history, found = self.histories.get(id(parameter)), self.attribution
-        if history is None or found.passes is None:
-            return found.passes is not None
-        own = [each for each in (*history.others, *history.stored) if each in found.passes]
-        if not own:
-            return True
-        if found.fitted is None:
-            is_right = not found.is_edited or id(parameter) in self.is_summed
-        else:
-            is_right = len(own) == 1 and not own[0].before
-        if is_right and (reduced := _in_order(own)[-1].reduced.get(id(parameter))) is not None:
-            return reduced
-        return bool(found.fitted and found.fitted.is_plain)
-
-
-def _in_order(passes: Any) -> list[Differentiation]:
-    return sorted(passes, key=lambda each: each.turn)
+            self.applied[parameter] = mark_of(parameter)
 
 
 def _with_gradient(total: Any, parameter: Any) -> Any | None:
     return None if parameter.grad is None else total.add_(sharding.local(parameter.grad.detach()))
-
-
-def _mark(parameter: Any) -> Mark:
-    gradient = parameter.grad
-    if gradient is None:
-        return None
-    # `fully_shard` adds to the local tensor, which counts its versions apart.
-    return id(gradient), compat.version(gradient), compat.version(sharding.local(gradient))

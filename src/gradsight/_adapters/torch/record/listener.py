@@ -2,59 +2,60 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from gradsight._capture.events import NamedWeight, Update, WeightUpdate
+from gradsight._capture.events import NamedWeight, Update, rate_name
 from gradsight._capture.hook_set import HookSet, Listener
 from gradsight._core.facts import LayerFacts, WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Observer, StepHint
 from gradsight._core.source import live_frames
-from gradsight._core.tensors import dense
-from gradsight._core.walk import reachable
 from .. import compat
 from ..framework import TORCH
 from ..ops.op_graph import TorchGraphBuilder
 from ..ops.op_log import OpLog
-from ..restrict.step_hooks import RESTRICTED
 from ..tensors import sharding
-from ..tensors.values import as_number, change_of, fetch_later, values_of
+from ..tensors.norms import Norms
+from ..tensors.values import as_number, is_awaited
 from . import causes, resuming, running, targets
+from .applied import in_order
 from .calls import Calls
-from .grad_accumulation import Applied, GradAccumulation
+from .examining import Examiner
+from .forward_log import ForwardLog
+from .grad_accumulation import GradAccumulation
 from .manual_updates import ManualUpdate
-from .names import Names, living
-from .passes import Differentiation, loss_of, with_sums
+from .names import Names, is_keras_weight, living
+from .passes import Differentiation, loss_of
 from .running import Backward, this_thread
-
-
-@dataclass
-class _BegunStep:
-    parameters: list[Any]
-    before: dict[int, Any] | None  # copies, by the parameters' ids. None if it is not recorded
-    scalars: dict[str, Any] = field(default_factory=dict)
-    applied: Applied | None = None  # None if a closure is yet to run
-    versions: Sequence[int] = ()
-    successors: dict[int, Any] = field(default_factory=dict)  # tensors that took their places
+from .step import Step, with_heads
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.passes: deque[Differentiation] = deque(maxlen=64)  # since its last step
-        self.closure_step: _BegunStep | None = None
+        self.closure_step: Step | None = None
         self.has_evaluated = False  # the closure has run
 
 
 class TorchListener(Listener):
-    def __init__(self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]):
+    def __init__(
+        self,
+        observer: Observer,
+        targets: Sequence[Any],
+        optimizers: Sequence[Any],
+        names: Names | None = None,
+        replay: Callable[..., None] | None = None,
+    ) -> None:
         super().__init__(observer, TORCH)
-        self.names = Names(targets)
-        self.causes = causes.Causes(self.names)
+        self.names = names or Names(targets)
+        self.examiner: Examiner = Examiner(
+            self.steps, FORWARD_LOG, replay and partial(replay, self.names)
+        )
+        self.causes = causes.Causes(self.names, FORWARD_LOG)
         # Lightning and Accelerate hand out wrappers, which do not step by themselves.
         self.only = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
         self._owners: IdentityMap[int] = IdentityMap()  # the id of each parameter's optimizer
@@ -63,11 +64,12 @@ class TorchListener(Listener):
             self.steps, self.names, self.causes, self._gradients, self._begin_forward
         )
         self._manual: ManualUpdate | None = None
-        self._begun: IdentityMap[_BegunStep] = IdentityMap()  # by optimizer
-        self._within: IdentityMap[dict[str, _BegunStep]] = IdentityMap()  # by backward pass
+        self._begun: IdentityMap[Step] = IdentityMap()  # by optimizer
+        self._within: IdentityMap[dict[str, Step]] = IdentityMap()  # by backward pass
         self._schedulers: IdentityMap[tuple[Callable[[], int], int]] = IdentityMap()
         self._this_thread = _Thread()
-        self._splits_passes = self._is_blind = False
+        self._splits_passes = self._is_blind = self._clips_unmarked = False
+        self._expected: IdentityMap[None] = IdentityMap()
         for optimizer in living(torch.optim.Optimizer):
             self.expect(optimizer)
 
@@ -78,6 +80,14 @@ class TorchListener(Listener):
 
     def new_op_log(self) -> OpLog:
         return OpLog(HOOKS)
+
+    def conclude(self) -> None:
+        """The last batches may have been dropped, or may have ended the program."""
+        for optimizer in list(self._expected):
+            passes = self._gradients.attribute(_parameters_of(optimizer)).attribution.candidates
+            if self.observer.wants_incidents and self.examiner.may_have_dropped(passes):
+                self._count(optimizer)
+                self.examiner.examine_dropped(optimizer, passes)
 
     def release(self) -> None:
         """`swap_tensors` refuses a parameter that has a weak reference."""
@@ -90,6 +100,7 @@ class TorchListener(Listener):
         if "param_groups" in vars(optimizer):  # a wrapper has none of its own
             self._owners.update((each, id(optimizer)) for each in _parameters_of(optimizer))
             if self._follows(optimizer):
+                self._expected[optimizer] = None
                 self.steps.expect_optimizer(optimizer)
 
     def lose(self, optimizer: Any) -> None:
@@ -130,6 +141,10 @@ class TorchListener(Listener):
         self._this_thread.passes.append(new)
         self._this_thread.has_evaluated = True
         self._gradients.begin(backward, new, self.names.weights)
+        if self.observer.wants_incidents and backward.noted:
+            self.examiner.hold(new, backward.noted)
+            if self._gradients.has_threads or backward.in_pipeline:
+                self.examiner.obstacle = "other threads or pipeline stages train beside it"
         if new.is_recorded:
             new.forwards |= dict.fromkeys(self.calls.loose())
             new.forwards[targets.of_losses(backward.roots, self.observer)] = None
@@ -161,6 +176,7 @@ class TorchListener(Listener):
     def end_backward(self, backward: Backward, results: Any) -> None:
         reached = self._gradients.end(backward, results, self.names.withheld())
         for name, step in self._within.pop(backward, {}).items():
+            self._apply(name, step, obstacle="its weights were updated inside the backward pass")
             self._report(name, step, step.parameters)
         unheld = [each for each in reached if each not in self._owners]
         if unheld and not self.only:
@@ -168,6 +184,14 @@ class TorchListener(Listener):
             known = list({id(each): each for each in (*earlier, *unheld)}.values())
             self._manual = None  # so that there is one copy at a time
             self._manual = ManualUpdate(known, self._copies(known) if self.steps.is_due else None)
+            if len(unheld) == len(reached):  # the update will be noticed only when it is over
+                self._examine_by_hand(self._this_thread.passes[-1])
+
+    def _examine_by_hand(self, latest: Differentiation) -> None:
+        if self.observer.wants_incidents and not (latest.is_returned and latest.keeps_graph):
+            self.steps.count_steps(MANUAL, MANUAL)
+            self.examiner.examine_dropped(MANUAL, [])
+            self.examiner.examine(MANUAL, [latest], latest.gradient_norm(), "")
 
     def _is_reevaluating(self) -> bool:
         """LBFGS calls its closure again after it has moved the weights. The first call counts."""
@@ -189,16 +213,51 @@ class TorchListener(Listener):
             return
         self._count(optimizer)
         unheld = self._take_unheld()
-        step = self._begun[optimizer] = _BegunStep([*own, *unheld], None, _rate_of(optimizer))
+        step = self._begun[optimizer] = Step([*own, *unheld], None, _rates_of(optimizer))
         self._this_thread.closure_step, self._this_thread.has_evaluated = None, False
         if not has_closure:
-            step.applied = self._gradients.attribute(step.parameters)
+            self._apply(optimizer, step)
         elif not _wraps_another(optimizer):  # that applies what the closure's last call leaves
             step.versions, self._this_thread.closure_step = list(map(compat.version, own)), step
         if self.steps.wants_step(optimizer):
+            self.names.discover(own, self._owners.ids)  # a closure has yet to call the model
             step.before = self._copies(step.parameters)
             for each in unheld:
                 self.steps.describe(self.names.of(each) or "", WeightFacts(held=False))
+
+    def end_closure(self, optimizer: Any) -> None:
+        step = self._this_thread.closure_step
+        if step and step is self._begun.get(optimizer) and step.applied is None:
+            self._apply(optimizer, step)
+
+    def _apply(self, optimizer: Any, step: Step, obstacle: str = "") -> None:
+        """The gradients are as they will be applied, and the weights as they were."""
+        step.applied = applied = self._gradients.attribute(step.parameters)
+        with self.observer.guard("taking the gradient's norm"):
+            # Clipping through `.data` leaves no mark, so on some steps the values must tell.
+            is_due = self._clips_unmarked or self.steps.is_due
+            if is_due or not applied.is_as_left(step.parameters):
+                gradients = {id(x): x.grad for x in step.parameters if x.grad is not None}
+                applied.norms = Norms(gradients)
+            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+                step.scale = as_number(scale)  # a fused optimizer divides by itself
+        if self.observer.wants_incidents or not is_awaited(applied.awaited()):
+            with self.observer.guard("examining a step"):
+                found = applied.attribution
+                passes = with_heads(found.passes or [])
+                FORWARD_LOG.abandon()
+                unused = [] if found.passes is None else set(found.candidates) - set(passes)
+                self.examiner.examine_dropped(optimizer, in_order(unused))
+                self.examiner.examine(
+                    optimizer, passes, step.norm_scalars.get("grad_norm"), obstacle
+                )
+                self._clips_unmarked |= "clip_factor" in step.norm_scalars
+
+    def report_replay(self, weights: list[Any]) -> None:
+        """End a step that has taken its gradients, and updates nothing."""
+        self._manual = None
+        self.steps.count_steps(MANUAL, MANUAL)
+        self._report(MANUAL, Step(weights, {id(x): x.detach() for x in weights}), weights)
 
     def end_update(self, optimizer: Any, skipped: Any) -> None:
         self._this_thread.closure_step = None
@@ -210,7 +269,7 @@ class TorchListener(Listener):
             has_moved = manual.has_moved()
             successors = {} if has_moved else self.names.successors(manual.parameters)
             if has_moved or successors:
-                self._manual, step = None, _BegunStep(manual.parameters, manual.before)
+                self._manual, step = None, Step(manual.parameters, manual.before)
                 step.applied = self._gradients.attribute(step.parameters, is_by_hand=True)
                 step.successors = successors
                 self.steps.count_steps(MANUAL, MANUAL)
@@ -228,8 +287,8 @@ class TorchListener(Listener):
         name, steps = type(optimizer).__name__, self._within.setdefault(backward, {})
         if name not in steps:
             self.steps.count_steps(name, name, resuming.own_count(optimizer))
-            steps[name] = _BegunStep([], {} if self.steps.wants_step(name) else None)
-            steps[name].scalars = _rate_of(optimizer)
+            steps[name] = Step([], {} if self.steps.wants_step(name) else None)
+            steps[name].scalars = _rates_of(optimizer)
         steps[name].parameters += own
         self._gradients.note_applied(backward, own)
         if (before := steps[name].before) is not None:
@@ -294,17 +353,19 @@ class TorchListener(Listener):
             return {id(each): each.detach().clone() for each in filter(self._wanted, parameters)}
         return {}
 
-    def _report(self, optimizer: Any, step: _BegunStep, held: list[Any], skipped: Any = 0) -> None:
-        applied = step.applied or self._gradients.attribute(step.parameters)
+    def _report(self, optimizer: Any, step: Step, held: list[Any], skipped: Any = 0) -> None:
+        applied = step.applied = step.applied or self._gradients.attribute(step.parameters)
         update = Update(optimizer, [], scalars=step.scalars, why_unseen=self.causes.why_unseen)
         log = HOOKS.op_log
         with self.observer.guard("reading a training step"):
-            self._fill(update, step, applied, skipped)
+            step.fill(update, self.steps, self._wanted, skipped)
             # `zero_grad` never reaches what the optimizer was not given, which is another fault.
             if (leftover := applied.leftover(held)) is not None:
                 step.scalars["leftover_gradient"] = as_number(leftover)
             if self.steps.is_first_step(optimizer):
-                self._remember(optimizer, step.parameters)
+                step.introduce(optimizer, self.steps, self._wanted)
+                if any(map(is_keras_weight, step.parameters[:1])):
+                    self.observer.warn("keras", causes.KERAS)
             if log:
                 update.ops = TorchGraphBuilder(log, self.names, held).build
         self._this_thread.passes.clear()
@@ -313,63 +374,21 @@ class TorchListener(Listener):
             self.steps.update(update)
         finally:
             self._gradients.note_step(step.parameters, applied)
+            self.examiner.end_step(applied.attribution.candidates)
             if log:
                 log.end_step()
             HOOKS.sync_op_recording()
 
-    def _fill(self, update: Update, step: _BegunStep, applied: Applied, skipped: Any) -> None:
-        found = applied.attribution
-
-        def choose() -> list[Differentiation]:
-            if found.passes is None:
-                self.steps.warn_of_unknown_passes(update.optimizer)
-            update.passes = passes = _with_heads(found.passes or [])
-            return passes
-
-        candidates = _with_heads(found.candidates)
-        if scaled := [x for x in candidates if isinstance(x.scale_as_given, torch.Tensor)]:
-            step.scalars |= {"loss_scale": scaled[-1].scale, "skipped": as_number(skipped > 0)}
-        if step.before is not None and self.steps.wants_step(update.optimizer):
-            update.passes = with_sums(choose(), self.observer)
-            update.weights = self._weight_updates(update.optimizer, step, applied)
-        else:
-            numbers = (number for each in candidates for number in (each.loss, each.scale))
-            update.is_ready = fetch_later([*step.scalars.values(), *numbers, *found.samples()])
-            update.on_arrival = choose
-
-    def _weight_updates(
-        self, optimizer: Any, step: _BegunStep, applied: Applied
-    ) -> Iterator[WeightUpdate]:
-        """One at a time, since to read a tensor may be to copy it."""
-        for parameter in step.parameters:
-            copy = (step.before or {}).pop(id(parameter), None)
-            if copy is None or not (weight := self._wanted(parameter)):
-                continue
-            update = None
-            with self.observer.guard(f"reading {weight.name!r}"):
-                if parameter in RESTRICTED:
-                    self.steps.describe(weight.name, WeightFacts(restricted=True))
-                before = sharding.local(copy)
-                after = sharding.local(step.successors.get(id(parameter), parameter))
-                update = WeightUpdate(weight, values_of(before), change_of(before, after.detach()))
-                gradient = applied.gradient(parameter)
-                if not isinstance(gradient, bool):
-                    update = update._replace(reduced_gradient=gradient)
-                elif gradient and parameter.grad is not None:  # set by hand, or left from before
-                    update = update._replace(gradient=values_of(parameter.grad))
-                elif applied.is_changed:
-                    self.steps.warn_of_changed_gradients(optimizer)
-            if update:
-                yield update
-
-    def _remember(self, optimizer: Any, parameters: list[Any]) -> None:
-        plain = (each for each in parameters if not sharding.is_distributed(each))
-        named = {weight.name: x.detach() for x in plain if (weight := self._wanted(x))}
-        sizes = {name: tensor.numel() for name, tensor in named.items()}
-        self.steps.remember_weights(optimizer, sizes, lambda name: partial(_read, named[name]))
-
 
 HOOKS: HookSet[TorchListener] = HookSet()
+FORWARD_LOG = ForwardLog(
+    HOOKS.guard,
+    lambda loss: HOOKS.broadcast("noting a loss", lambda each: each.examiner.note_unused(loss)),
+)
+
+
+def wants_incidents() -> bool:
+    return any(listener.observer.wants_incidents for listener in HOOKS.listeners)
 
 
 def is_stepping() -> bool:
@@ -381,20 +400,11 @@ def _parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _rate_of(optimizer: Any) -> dict[str, Any]:
-    rate = optimizer.param_groups[0].get("lr")
-    return {} if rate is None else {"learning_rate": as_number(rate)}
+def _rates_of(optimizer: Any) -> dict[str, Any]:
+    rates = enumerate(group.get("lr") for group in optimizer.param_groups)
+    return {rate_name(place): as_number(rate) for place, rate in rates if rate is not None}
 
 
 def _wraps_another(optimizer: Any) -> bool:
     """As a sharpness-aware one does."""
     return any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values())
-
-
-def _with_heads(passes: Sequence[Differentiation]) -> list[Differentiation]:
-    whole = reachable(passes, lambda each: [each.head] if each.head else [])
-    return sorted(whole, key=lambda each: each.turn)
-
-
-def _read(tensor: Any) -> Any:
-    return dense(values_of(tensor))

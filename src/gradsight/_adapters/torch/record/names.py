@@ -34,7 +34,7 @@ class Names(NameTree):
         self._originals: IdentityMap[weakref.ref[Any]] = IdentityMap()  # by what replicas share
         self._guessed: IdentityMap[None] = IdentityMap()  # tensors that only a variable speaks for
         self._holders: IdentityMap[tuple[weakref.ref[Any], str]] = IdentityMap()  # by parameter
-        models = [unwrapped(target) for target in targets if is_module(target)]
+        models = [compat.unwrapped(target) for target in targets if is_module(target)]
         for model in models:
             self._adopt(model, is_alone=len(models) == 1)
         for tensor in (target for target in targets if not is_module(target)):
@@ -70,7 +70,7 @@ class Names(NameTree):
     def of(self, thing: Any) -> str | None:
         """A wrapper around a root has that root's name."""
         name = super().of(thing)
-        return super().of(unwrapped(thing)) if name is None and is_module(thing) else name
+        return super().of(compat.unwrapped(thing)) if name is None and is_module(thing) else name
 
     def original(self, module: Any) -> Any:
         """What a replica is a copy of. nn.DataParallel makes new ones at each call."""
@@ -81,7 +81,7 @@ class Names(NameTree):
 
     def module(self, name: str) -> Any | None:
         found = (x for x, its in list(self._names.items()) if its == name and is_module(x))
-        return next(map(unwrapped, found), None)
+        return next(map(compat.unwrapped, found), None)
 
     def is_trained(self, tensor: Any, held: Container[Any]) -> bool:
         """Whether it is meant as a weight. An input may require a gradient too."""
@@ -115,7 +115,7 @@ class Names(NameTree):
         self._holders.clear()
 
     def is_root(self, module: Any) -> bool:
-        return unwrapped(module) in self.roots
+        return compat.unwrapped(module) in self.roots
 
     def withheld(self) -> list[Any]:
         """The parameters whose `.grad` a backward pass leaves alone for now."""
@@ -139,7 +139,7 @@ class Names(NameTree):
         if holders := [model for model, ids in held.items() if own <= ids]:
             model = max(holders, key=lambda each: len(held[each]))
             others = any(ids & trained and not ids & held[model] for ids in held.values())
-            self._adopt(unwrapped(model), is_alone=not (others or self.roots))
+            self._adopt(compat.unwrapped(model), is_alone=not (others or self.roots))
         elif isinstance(thing, torch.Tensor):
             self._adopt_tensor(thing, fallback="parameter" if id(thing) in trained else None)
             if not isinstance(thing, torch.nn.Parameter) and id(thing) not in trained:
@@ -162,12 +162,6 @@ def is_module(thing: Any) -> bool:
     """Keras's layers are modules too on its torch backend, and have an adapter of their own."""
     is_keras = any(cls.__module__.startswith("keras.") for cls in type(thing).__mro__)
     return issubclass(type(thing), torch.nn.Module) and not is_keras
-
-
-def unwrapped(module: Any) -> Any:
-    while (inner := compat.wrapped_module(module)) is not None:
-        module = inner
-    return module
 
 
 def living(kind: type) -> list[Any]:
@@ -198,6 +192,10 @@ def _variables() -> Iterator[tuple[str, Any]]:
 
 def _variable_name(thing: Any) -> str | None:
     return next((name for name, value in _variables() if value is thing), None)
+
+
+def is_keras_weight(tensor: Any) -> bool:
+    return id(tensor) in _keras_tensors()
 
 
 def _keras_tensors() -> set[int]:

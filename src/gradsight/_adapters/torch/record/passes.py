@@ -8,12 +8,14 @@ from typing import Any, SupportsFloat
 import torch
 
 from gradsight._capture.events import BackwardPass, ForwardPass, LayerCall, next_turn
+from gradsight._capture.rerun import Work
 from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import Array
 from ..rnn.side_pass import Loop
 from ..tensors import reduction, sharding
+from ..tensors.norms import Norms
 from ..tensors.values import as_number, values_of
 from .running import Backward
 
@@ -44,9 +46,19 @@ class Differentiation(BackwardPass):
         self.before: Samples = {}
         self.after: Samples = {}
         self.weights: Samples = {}
+        self.norms = Norms({})  # of the same
+        self.keeps_graph, self.is_examined = backward.keeps_graph, False
+        self.roots: Any = None  # as the forward log has them, with the works that made them
+        self.works: list[Work] = []
         self.reduced: dict[int, Draft] = {}  # whole gradients in the place of `after`
         # Gradients of outputs, where another pass may add to them or a recurrent layer needs them.
         self.kept: dict[tuple[LayerCall, str], Any] = {}
+
+    def unscaled_loss(self) -> float | None:
+        return None if self.loss is None else float(self.loss) / float(self.scale)
+
+    def gradient_norm(self) -> float:
+        return math.sqrt(sum(self.norms.squares.values())) / float(self.scale)
 
     def ends_at(self, root: Any) -> bool:
         """A pass may be carried on for a part of its batch at a time."""

@@ -21,6 +21,7 @@ class Backward:
     inputs: Sequence[Any] | None = None  # of `autograd.grad`, which leaves `.grad` alone
     scale: Any = 1.0  # that is yet to be divided out. A GradScaler's is a tensor
     in_pipeline: bool = False
+    noted: Any = None  # what stands for the roots and the seeds in the forward log
 
     @property
     def has_outside_seed(self) -> bool:

@@ -55,6 +55,12 @@ def _marked(scale: Original, scaler: Any, scaled: Any) -> Any:
     return scaled
 
 
+def mark(losses: list[Any], scale: Any) -> None:
+    """They hold this scale, though no scaler was seen to make them."""
+    if isinstance(scale, torch.Tensor):
+        losses[0].grad_fn.metadata[_MARK] = scale
+
+
 def find_scale(backward: running.Backward) -> None:
     if _scalers:
         backward.scale = _scalers_scale(backward)

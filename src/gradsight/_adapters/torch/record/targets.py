@@ -61,6 +61,10 @@ def is_compiled(node: Any) -> bool:
     return _kind(node) in ("CompiledFunction", "Graphed")
 
 
+def is_reentrant(node: Any) -> bool:
+    return _kind(node) == "CheckpointFunction"
+
+
 def of_losses(roots: list[Any], observer: Observer) -> ForwardPass:
     """A call for each built-in loss that the roots are made of, whose output is its target."""
     nodes = terms_of(roots)

@@ -1,5 +1,6 @@
 """Tells the listeners when an optimizer begins and ends a step."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from gradsight._capture.patches import Original, Patches
 from gradsight._core.guard import is_own_code
 from .. import compat
 from . import causes
-from .listener import HOOKS, is_stepping
+from .listener import FORWARD_LOG, HOOKS, is_stepping, wants_incidents
 from .running import is_capturing, is_off_limits, this_thread
 
 
@@ -25,17 +26,40 @@ def install(patches: Patches) -> None:
 
 
 @compat.uncompiled
-def _before(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _before(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """Optimizers wrap and extend one another, and only the outermost call is the step."""
     if torch.compiler.is_compiling() or is_own_code() or is_stepping():
-        return
+        return None
+    FORWARD_LOG.leave()
     this_thread.steps_begun += 1
     if is_capturing():
         HOOKS.warn("capture", causes.CAPTURE)
-        return
+        return None
     this_thread.step_frame = compat.step_frame()
     has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
     HOOKS.broadcast("beginning a step", lambda each: each.begin_update(optimizer, has_closure))
+    if not has_closure:
+        return None
+    followed = partial(_followed, optimizer)
+    return (args[0], *map(followed, args[1:])), {key: followed(x) for key, x in kwargs.items()}
+
+
+def _followed(optimizer: Any, closure: Any) -> Any:
+    """The end of a closure is the last moment before the weights move."""
+
+    @compat.skip_frame
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _end_closure(optimizer)
+        return loss
+
+    return evaluate if callable(closure) else closure
+
+
+@compat.uncompiled
+def _end_closure(optimizer: Any) -> None:
+    if not torch.compiler.is_compiling():
+        HOOKS.broadcast("reading a closure's gradients", lambda each: each.end_closure(optimizer))
 
 
 @compat.uncompiled
@@ -57,6 +81,8 @@ def _note_compiled(optimizer: Any) -> None:
 @compat.uncompiled
 def _end(optimizer: Any, skipped: Any) -> None:
     HOOKS.broadcast("reading a training step", lambda each: each.end_update(optimizer, skipped))
+    if FORWARD_LOG.has_no_model and wants_incidents():
+        FORWARD_LOG.enter()
 
 
 @compat.skip_frame

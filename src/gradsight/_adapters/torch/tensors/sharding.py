@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,6 +48,14 @@ def readable(tensor: Any) -> torch.Tensor:
             "take a collective. Leave it out with exclude=."
         )
     return local(tensor)
+
+
+def shares(weights: Sequence[Any]) -> list[float]:
+    """What each counts for on this rank, so that the ranks' squares add up to the whole."""
+    if not (may_be_used() and any(map(is_distributed, weights))):
+        return [1.0] * len(weights)
+    found = (facts(each) if is_distributed(each) else None for each in weights)
+    return [((x and x.shards) or 1) / torch.distributed.get_world_size() for x in found]
 
 
 def tensor_parallel_place(weight: Any) -> list[int] | None:

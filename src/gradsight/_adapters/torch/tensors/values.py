@@ -16,7 +16,7 @@ from . import device, sharding, transfer
 
 
 def values_of(tensor: Any) -> Values:
-    if _is_ordinary(tensor):
+    if is_ordinary(tensor):
         return as_numpy(tensor)
     tensor = _plain(tensor)
     if device.is_remote(tensor):
@@ -30,7 +30,7 @@ def values_of(tensor: Any) -> Values:
 
 
 def change_of(before: Any, after: Any) -> Values:
-    if not _is_ordinary(after):
+    if not is_ordinary(after):
         before, after = _plain(before), _plain(after)
     if device.is_remote(after):
         return device.Dense(after, before)
@@ -46,7 +46,7 @@ def as_number(value: Any) -> SupportsFloat:
 
 def sample_of(tensor: Any) -> Callable[[], Array]:
     """A few elements as they are now, from the same places in any tensor of this shape."""
-    if _is_ordinary(tensor):
+    if is_ordinary(tensor):
         values = as_numpy(tensor).flat[:: stride_for(tensor.numel())]
         return lambda: values
     tensor = sharding.local(tensor.detach())
@@ -55,6 +55,12 @@ def sample_of(tensor: Any) -> Callable[[], Array]:
     flat = (tensor.real if tensor.is_complex() else tensor).flatten()
     picked = device.exact(flat[:: stride_for(len(flat))], copy=True)
     return transfer.Result(picked) if device.is_remote(picked) else picked.numpy
+
+
+def array_of(tensor: Any) -> Array:
+    """A copy on the host, in its own dtype where NumPy has that."""
+    plain = _plain(tensor).cpu()
+    return _array(plain.to_dense() if plain.is_sparse else plain).copy()
 
 
 def as_numpy(tensor: Any) -> Array:
@@ -86,7 +92,11 @@ def fetch_later(numbers: Iterable[object]) -> Callable[[], bool] | None:
     return lambda: all(each.has_arrived() for each in awaited)
 
 
-def _is_ordinary(tensor: Any) -> bool:
+def is_awaited(numbers: Iterable[object]) -> bool:
+    return any(isinstance(each, transfer.Result) for each in numbers)
+
+
+def is_ordinary(tensor: Any) -> bool:
     """Most tensors are, and each question that the others need costs them a little."""
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
     return is_dense and tensor.dtype is torch.float32 and not device.is_remote(tensor)

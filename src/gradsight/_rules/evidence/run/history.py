@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from gradsight._core.facts import Facts, LayerFacts, WeightFacts
+from gradsight._core.findings import Finding
+from gradsight._core.incident import Cause, Incident
 from gradsight._core.tensors import KINDS, WEIGHT_KINDS, Array
-from gradsight._store import rollups
+from gradsight._store import incidents, rollups
 from gradsight._store.description import Description
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STATISTICS, STEP
@@ -21,6 +23,7 @@ from gradsight._store.shaping import group_starts
 # single steps, so that most small files are left unopened. Of a large one its rollup is read.
 _FIRST, _LAST, _STRETCHES, _STRETCH = 160, 64, 24, 8
 _COLUMNS = [*STATISTICS, "cosine"]
+_MOST_INCIDENTS = 3
 
 # What lies before a zero-initialised layer waits a step for each, and a warm-up may start at 0.
 STEPS_TO_WAKE = 8
@@ -130,6 +133,14 @@ class History:
     def shape(self, name: str) -> tuple[int, ...]:
         """At the first recorded step. Empty if it is not known."""
         return self._shapes.get(name, ())
+
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        return incidents.read(self.reader, with_arrays=False)
+
+    def findings_of_incidents(self, cause: Cause) -> list[Finding]:
+        """The first few. `Run.incidents` has them all."""
+        return [each.finding for each in self.incidents if each.cause == cause][:_MOST_INCIDENTS]
 
     def skip(self, code: str, reason: str) -> None:
         """Say what a rule could not judge, and why."""

@@ -39,11 +39,11 @@ def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
 def _dry_run(observer: Observer, call: StepCall) -> Iterator[Callable[[], object]]:
     step, arguments = step_calls.prepared(call)
     is_model = layers.is_model(call.step)
-    listener = TapeListener(observer, [call.step] if is_model else [], call.optimizers)
+    listener = TapeListener(names.Names(observer, [call.step] if is_model else []), call.optimizers)
     listener.steps.framework = FIT if is_model else TAPE
 
     def take() -> None:
-        with _recorded_by(listener, undo) as log:
+        with recorded_by(listener, undo) as log:
             log.arguments = arguments
             step()
 
@@ -55,8 +55,8 @@ def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
     is_variable = names.is_variable(x)
     if not (callable(loss) and (is_variable or isinstance(x, tf.Tensor))):
         return None
-    listener = TapeListener(observer, [], [])
-    with Undo() as undo, _recorded_by(listener, undo) as log:
+    listener = TapeListener(names.Names(observer, []), [])
+    with Undo() as undo, recorded_by(listener, undo) as log:
         with tf.GradientTape() as tape:
             if not is_variable and x.dtype.is_floating:
                 tape.watch(x)
@@ -75,7 +75,7 @@ def trace(observer: Observer, loss: Any, x: Any) -> tuple[OpGraph, str] | None:
 
 
 @contextmanager
-def _recorded_by(listener: TapeListener, undo: Undo) -> Iterator[OpLog]:
+def recorded_by(listener: TapeListener, undo: Undo) -> Iterator[OpLog]:
     # The step's modules were made before we came, so every class of them is followed.
     classes = reachable([tf.Module], lambda module: module.__subclasses__())
     with HOOKS.alone(listener, install.install), compat.recording_allowed(), Patches() as patches:

@@ -57,7 +57,8 @@ class TapeGraphBuilder(OpGraphBuilder):
             graph.loss_scale = float(taken.scale)
             for value, gradient in taken.gradients.items():
                 graph.gradients[self.name(value)] = (self.term(*gradient),)
-        self.excuse_arguments(x for each in log.passes if each not in passes for x in each.losses)
+        measured = (x for each in log.passes if each not in passes for x in each.losses)
+        self.excuse_arguments(measured, (x for each in passes for x in each.losses))
         for handle, (given, _) in self._updated.items():
             if weight := graph.weights.get(self.tensors.get(handle, "")):
                 weight.is_held, weight.applied = True, (self.term(*given),) if given else ()

@@ -255,6 +255,8 @@ class OpLog:
         if self._pass is not None:  # recomputation takes gradients inside a backward pass
             return original(tape, target, sources, *args, **kwargs)
         losses = [self.value(x) for x in tf.nest.flatten(target) if isinstance(x, tf.Tensor)]
+        if (args[0] if args else kwargs.get("output_gradients")) is not None:
+            losses = []  # no tensors add up to what is differentiated
         scales = forward.logs[tape].scales if tape in forward.logs else []
         taken = TapePass(losses, tf.nest.flatten(sources), scales[-1][1] if scales else 1)
         self._in_step = True

@@ -11,7 +11,7 @@ from gradsight._core.tensors import Array
 from ...graph.gradients import Term, edges_of
 from ...graph.objectives import GraphObjective, find_objectives
 from ...graph.variables import RESTRICTING, objects_for, trainable_variables
-from ...graph.wiring import Edge, Results, argument, has_value, is_call, sources
+from ...graph.wiring import Edge, Results, has_value, sources
 from ...session.fetching import RunAnatomy
 from ..float64.step import of_graph
 from .insides import Insides
@@ -108,13 +108,7 @@ class OpCapture:
         return {name: values[name] for name in self._listing.specs if name in values}
 
     def _describe_weights(self) -> dict[str, neutral.Weight]:
-        applied: dict[str, tuple[neutral.Term, ...]] = {}
-        for write in self._objective.updates:
-            fused = write.rule and not is_call(write.op)
-            fused = fused and write.variable not in self._objective.restricted
-            if fused and (gradient := argument(write.op, "grad", "delta")) is not None:
-                term = Term(gradient, argument(write.op, "indices"))
-                applied[write.variable.name] = _named((term,))
+        applied = {x.name: _named(y) for x, y in self._objective.applied_gradients().items()}
         held = set(self._objective.variables)
         return {
             variable.name: neutral.Weight(

@@ -1,0 +1,109 @@
+"""What a step applied: the passes behind each parameter's gradient, and that gradient's norm."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradsight._core.observer import Draft
+from .. import compat
+from ..tensors import sharding
+from ..tensors.norms import Norms
+from .attribution import Attribution
+from .passes import Differentiation
+
+_ROUNDING = 1e-5
+
+Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
+
+
+@dataclass
+class GradHistory:
+    """The passes that reached one parameter since its last step."""
+
+    stored: list[Differentiation] = field(default_factory=list)  # since `.grad` was None
+    others: list[Differentiation] = field(default_factory=list)  # returned, or thrown away
+    mark: Mark = None  # as the last stored one left it
+    is_whole: bool = True  # the first stored one was added to nothing, or to a leftover
+    total: Any | None = None  # of the stored ones, whatever was done to `.grad` between them
+    leftover: Any | None = None  # the norm of what the first stored one was added to
+
+    def has_samples_of(self, parameter: Any) -> bool:
+        return all(id(parameter) in each.after for each in (*self.stored, *self.others))
+
+
+@dataclass
+class Applied:
+    attribution: Attribution
+    histories: dict[int, GradHistory]  # by the parameters' ids
+    is_summed: set[int]  # those whose micro-batches we added up by ourselves
+    norms: Norms | None = None  # of each `.grad` as it was applied, where that may differ
+
+    def is_as_left(self, parameters: Sequence[Any]) -> bool:
+        """Whether each `.grad` is as its last pass left it, as far as its mark shows."""
+        marks = ((self.histories.get(id(each)), mark_of(each)) for each in parameters)
+        return all(mark == (history and history.mark) for history, mark in marks)
+
+    def awaited(self) -> list[object]:
+        """All that may be on its way from a device."""
+        passes, found = self.attribution.candidates, self.attribution.samples()
+        found += [x for each in passes for x in (each.loss, each.scale, *each.norms.awaited)]
+        return found + (self.norms.awaited if self.norms else [])
+
+    def leftover(self, parameters: Sequence[Any]) -> Any | None:
+        """The norm of one gradient that an earlier step applied, and this step's was added to."""
+        found = (self.histories[id(x)].leftover for x in parameters if id(x) in self.histories)
+        return next((each for each in found if each is not None), None)
+
+    def gradient(self, parameter: Any) -> Draft | bool:
+        """As its passes gave it. Else whether `.grad` can stand for it."""
+        source = self._source(id(parameter))
+        if isinstance(source, bool):
+            return source
+        fitted = self.attribution.fitted
+        return source.reduced.get(id(parameter)) or bool(fitted and fitted.is_plain)
+
+    def norm_scalars(self, parameters: Sequence[Any], scale: float) -> dict[str, float]:
+        """`grad_norm` and `clip_factor`, if they are known. `scale` is still in each `.grad`."""
+        handed = self.norms.squares if self.norms else {}
+        total = before = after = 0.0
+        for key, share in zip(map(id, parameters), sharding.shares(parameters), strict=True):
+            source = self._source(key)
+            if source is False:
+                return {}
+            square = handed.get(key, 0) / scale**2
+            if isinstance(source, Differentiation):
+                square = source.norms.squares.get(key, 0) / float(source.scale) ** 2
+            total += share * square
+            if key in handed:
+                before, after = before + square, after + handed[key] / scale**2
+        scalars = {"grad_norm": math.sqrt(total)}
+        if math.inf > before > 0 and (factor := math.sqrt(after / before)) < 1 - _ROUNDING:
+            scalars["clip_factor"] = factor
+        return scalars
+
+    def _source(self, key: int) -> Differentiation | bool:
+        """The pass that has the whole gradient. Else whether `.grad` can stand for it."""
+        history, found = self.histories.get(key), self.attribution
+        if history is None or found.passes is None:
+            return found.passes is not None
+        own = [each for each in (*history.others, *history.stored) if each in found.passes]
+        if not own:
+            return True
+        if found.fitted is None:
+            is_right = not found.is_edited or key in self.is_summed
+        else:
+            is_right = len(own) == 1 and not own[0].before
+        return in_order(own)[-1] if is_right else bool(found.fitted and found.fitted.is_plain)
+
+
+def in_order(passes: Any) -> list[Differentiation]:
+    return sorted(passes, key=lambda each: each.turn)
+
+
+def mark_of(parameter: Any) -> Mark:
+    gradient = parameter.grad
+    if gradient is None:
+        return None
+    # `fully_shard` adds to the local tensor, which counts its versions apart.
+    return id(gradient), compat.version(gradient), compat.version(sharding.local(gradient))

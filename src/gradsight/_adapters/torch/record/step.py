@@ -1,0 +1,105 @@
+"""One step, from when its optimizer begins it until it has become an `Update`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from gradsight._capture.assembler import StepAssembler
+from gradsight._capture.events import NamedWeight, Update, WeightUpdate
+from gradsight._core.facts import WeightFacts
+from gradsight._core.tensors import Array, dense
+from gradsight._core.walk import reachable
+from ..restrict.step_hooks import RESTRICTED
+from ..tensors import sharding
+from ..tensors.values import as_number, change_of, fetch_later, values_of
+from .applied import Applied
+from .passes import Differentiation, with_sums
+
+Wanted = Callable[[Any], NamedWeight | None]
+
+
+@dataclass
+class Step:
+    parameters: list[Any]
+    before: dict[int, Any] | None  # copies, by the parameters' ids. None if it is not recorded
+    scalars: dict[str, Any] = field(default_factory=dict)
+    applied: Applied | None = None  # None if a closure is yet to run
+    scale: Any = 1.0  # that is still in `.grad`
+    versions: Sequence[int] = ()
+    successors: dict[int, Any] = field(default_factory=dict)  # tensors that took their places
+
+    @cached_property
+    def norm_scalars(self) -> dict[str, float]:
+        """To ask is to wait for the device."""
+        assert self.applied
+        return self.applied.norm_scalars(self.parameters, float(self.scale))
+
+    def fill(self, update: Update, steps: StepAssembler, wanted: Wanted, skipped: Any) -> None:
+        assert self.applied
+        found = self.applied.attribution
+
+        def choose() -> list[Differentiation]:
+            if found.passes is None:
+                steps.warn_of_unknown_passes(update.optimizer)
+            elif "grad_norm" not in self.norm_scalars:
+                steps.warn_of_changed_gradients(update.optimizer)
+            self.scalars |= self.norm_scalars
+            update.passes = passes = with_heads(found.passes or [])
+            return passes
+
+        candidates = with_heads(found.candidates)
+        if scaled := [x for x in candidates if isinstance(x.scale_as_given, torch.Tensor)]:
+            self.scalars |= {"loss_scale": scaled[-1].scale, "skipped": as_number(skipped > 0)}
+        if self.before is not None and steps.wants_step(update.optimizer):
+            update.passes = with_sums(choose(), steps.observer)
+            update.weights = self._weight_updates(self.applied, steps, wanted)
+        else:
+            numbers = [number for each in candidates for number in (each.loss, each.scale)]
+            numbers += [*self.scalars.values(), self.scale]
+            update.is_ready = fetch_later([*numbers, *self.applied.awaited()])
+            update.on_arrival = choose
+
+    def _weight_updates(
+        self, applied: Applied, steps: StepAssembler, wanted: Wanted
+    ) -> Iterator[WeightUpdate]:
+        """One at a time, since to read a tensor may be to copy it."""
+        for parameter in self.parameters:
+            copy = (self.before or {}).pop(id(parameter), None)
+            if copy is None or not (weight := wanted(parameter)):
+                continue
+            update = None
+            with steps.observer.guard(f"reading {weight.name!r}"):
+                if parameter in RESTRICTED:
+                    steps.describe(weight.name, WeightFacts(restricted=True))
+                before = sharding.local(copy)
+                after = sharding.local(self.successors.get(id(parameter), parameter))
+                update = WeightUpdate(weight, values_of(before), change_of(before, after.detach()))
+                gradient = applied.gradient(parameter)
+                if not isinstance(gradient, bool):
+                    update = update._replace(reduced_gradient=gradient)
+                elif gradient and parameter.grad is not None:  # set by hand, or left from before
+                    update = update._replace(gradient=values_of(parameter.grad))
+            if update:
+                yield update
+
+    def introduce(self, optimizer: object, steps: StepAssembler, wanted: Wanted) -> None:
+        """At its optimizer's first step."""
+        plain = [each for each in self.parameters if not sharding.is_distributed(each)]
+        if len(plain) < len(self.parameters):
+            steps.observer.describe("", grad_norm_is_split=True)
+        named = {weight.name: x.detach() for x in plain if (weight := wanted(x))}
+        sizes = {name: tensor.numel() for name, tensor in named.items()}
+        steps.remember_weights(optimizer, sizes, lambda name: partial(_read, named[name]))
+
+
+def with_heads(passes: Sequence[Differentiation]) -> list[Differentiation]:
+    """With the passes that these carry on."""
+    whole = reachable(passes, lambda each: [each.head] if each.head else [])
+    return sorted(whole, key=lambda each: each.turn)
+
+
+def _read(tensor: Any) -> Array:
+    return dense(values_of(tensor))
