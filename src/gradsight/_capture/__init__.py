@@ -8,4 +8,5 @@ Read in this order:
 3. `names`: gives a model's layers and weights the names that events go by.
 4. `hook_set` and `patches`: keep a framework's hooks in place while anyone listens.
 5. `op_log` and `op_graph`: a step op by op, for a framework that runs eagerly.
+6. `rerun`: a forward pass, noted so that an incident can replay it.
 """

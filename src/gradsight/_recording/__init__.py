@@ -1,5 +1,6 @@
 """The observers: `recorder` writes a run, and `collector` keeps whole steps in memory.
 
 For a recorder, `schedule` says which steps and `selection` which tensors. A `draft` reduces those
-to records, which go to the `sinks` in a `folder`. A collector stays within its `allowance`.
+to records, which go to the `sinks` in a `folder`. It also keeps `incidents`, and finds the step for
+`resuming`. A collector stays within its `allowance`.
 """

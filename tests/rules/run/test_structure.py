@@ -19,7 +19,7 @@ STRUCTURAL = (
     "shape-broadcast", "output-loss-mismatch", "replica-drift", "identical-neurons", "no-gradient",
     "not-updated", "unscaled-inputs", "linear-stack", "dead-neurons", "saturated-neurons",
 )  # fmt: skip
-RULES = {code: all_rules()[code].for_run[0].judge for code in STRUCTURAL}
+RULES = {code: all_rules()[code].for_run[0].apply for code in STRUCTURAL}
 
 FUNCTIONS = {
     "linear": lambda x: x,

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import gradsight as gs
-from gradsight._rules.codes.wrong_gradient import in_step
+from gradsight._rules.codes.wrong_gradient import RULE
 from gradsight._rules.evidence.step.case import Case
 
 v1 = tf.compat.v1
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cannot fetch from inside a loo
 
 def judged(step, *args, **kwargs):
     with Case(gs.snapshot(step, *args, ops=True, **kwargs), set(), lambda: None) as case:
-        return list(in_step(case)), case.unchecked
+        return RULE.for_step[0].apply(case), case.unchecked
 
 
 def normal(*shape, seed=0):

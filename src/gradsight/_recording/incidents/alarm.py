@@ -30,8 +30,8 @@ class Alarms:
 class _Alarm:
     """For one series. A spike is `factor` times its level or more, and far more if it is noisy.
 
-    A series that has never left its level by more than r times must leave it by r^1.5 more. One
-    that is not always positive, as a critic's loss is not, is judged by the width of its range.
+    One that has strayed r times above its level must leap r^1.5 times further. One that is not
+    always positive, as a critic's loss is not, is judged by the width of its range.
     """
 
     def __init__(self, factor: float) -> None:

@@ -6,4 +6,6 @@
 3. What they find is sent as `step_outputs`, out of any `tf.function` (`functions`).
 4. Each `listener` pairs backward passes with updates (`grad_accumulation`, `clipping`, `samples`,
    `manual_updates`), and makes the events (`activations`, `left_out`).
+5. For incidents, `norms` measures each gradient, `forward_log` notes how to take its pass again,
+   and `examining` keeps that until after the update.
 """
