@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradsight as gs
-from gradsight._recording.collector import _summary
+from gradsight._stats.summary import summarize_kept
 from tests.synthetic import write_run
 
 ODD = "<b>&amp;'\""
@@ -32,7 +32,7 @@ def test_a_snapshot_is_a_table_of_its_tensors():
     }
     unkept = {("large", "weight"): None}
     rows = rows_of(
-        gs.Snapshot("adam", 0, {}, tensors, {}, {}, None, 9, unkept, _summarize=_summary)
+        gs.Snapshot("adam", 0, {}, tensors, {}, {}, None, 9, unkept, _summarize=summarize_kept)
     )
     assert rows[1:] == [
         [ODD, "activation", "(1, 5)", "2.5", "-4", "3", "2", "1", "0"],

@@ -253,7 +253,7 @@ class StepAssembler:
                     self.observer.backlog.clear()
                 self.observer.on_step(optimizer, step, scalars, draft)
 
-        is_deferred = draft is None and last.is_ready is not None
+        is_deferred = last.is_ready is not None
         try:
             if is_deferred:
                 self.observer.backlog.add(report, last.is_ready)

@@ -14,9 +14,12 @@ Cause = Literal["non-finite", "spike"]
 class Incident:
     """A step whose loss or gradient was not finite, or leapt far out of its recent range.
 
-    >>> x[5, 1] = float("nan")
-    >>> with gs.watch(model, dir="runs/nan"):
-    ...     train_step(x, y)
+    >>> layer, batch = torch.nn.Linear(2, 1), torch.ones(8, 2)
+    >>> batch[5, 1] = float("nan")
+    >>> with gs.watch(layer, dir="runs/nan"):
+    ...     sgd = torch.optim.SGD(layer.parameters())
+    ...     layer(batch).mean().backward()
+    ...     sgd.step()
     >>> [incident] = gs.load("runs/nan").incidents()
     >>> incident.cause, incident.finding.name, incident.examples
     ('non-finite', ':input', [5])

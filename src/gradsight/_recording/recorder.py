@@ -124,7 +124,7 @@ class Recorder(Observer):
 
     def first_step(self, optimizer: str, draft: RecordDraft | None, hint: StepHint | None) -> int:
         parquet = self._settled()
-        records = draft.records.values() if draft else ()
+        records = draft.records.values() if draft and parquet.source.attempt else ()
         weights = {each.name: each.summary.moments for each in records if each.kind == "weight"}
         found = resuming.resumed_at(parquet.run, parquet.source, optimizer, weights, hint)
         if found and found.step and self.launch.rank == 0:

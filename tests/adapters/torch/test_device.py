@@ -230,7 +230,12 @@ def stream(monkeypatch):
 
 
 @pytest.fixture
-def loop(monkeypatch, tmp_path):
+def incidents():
+    return 0
+
+
+@pytest.fixture
+def loop(monkeypatch, tmp_path, incidents):
     """A watched model with a sparse gradient, whose steps 0 and 5 are recorded."""
     monkeypatch.setattr(device, "CPU_IS_HOST", False)
     monkeypatch.setattr(observer, "PATIENCE", math.inf)
@@ -247,7 +252,7 @@ def loop(monkeypatch, tmp_path):
 
     real = Recorder.on_step
     monkeypatch.setattr(Recorder, "on_step", lambda *args: reported.append(args[2]) or real(*args))
-    with gs.watch(model, dir=tmp_path, every=5) as watcher:
+    with gs.watch(model, dir=tmp_path, every=5, incidents=incidents) as watcher:
         yield SimpleNamespace(
             step=step, model=model, watcher=watcher, losses=losses, reported=reported
         )
@@ -262,6 +267,18 @@ def test_each_step_makes_one_copy_and_only_a_recorded_one_waits(stream, transfer
         assert loop.reported == list(range(step // 5 * 5 + 1))
     loop.watcher.close()
     assert loop.reported == list(range(7))
+
+
+@pytest.mark.parametrize("incidents", [3])
+def test_to_look_for_incidents_each_step_waits_once(stream, loop):
+    for step in range(7):
+        with Ops() as ops:
+            loop.step()
+        assert (ops.waits, stream.waits) == (0, step + 1)
+    loop.watcher.close()
+    run = gs.load(loop.watcher.dir)
+    assert (loop.reported, run.steps()) == (list(range(7)), [0, 5])
+    assert run.scalars("loss")["value"].tolist() == [loss.item() for loss in loop.losses]
 
 
 def test_steps_are_reported_in_order_once_ready_and_logs_keep_their_step(stream, loop):
@@ -307,7 +324,7 @@ def test_a_packed_lstm_under_autocast_is_recorded_as_on_the_host(monkeypatch, tr
         model = torch.nn.ModuleList([torch.nn.LSTM(2, 3), torch.nn.Linear(3, 2)])
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         batch = torch.nn.utils.rnn.pack_sequence([torch.randn(4, 2), torch.randn(2, 2)])
-        with gs.watch(model, dir=tmp_path / str(on_host)) as watcher:
+        with gs.watch(model, dir=tmp_path / str(on_host), incidents=0) as watcher:
             states = model[0](batch)[0].data
             with torch.autocast("cpu"):
                 loss = model[1](states).float().square().sum()

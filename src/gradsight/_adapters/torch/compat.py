@@ -239,6 +239,7 @@ class OnEachFunction(torch.overrides.TorchFunctionMode):
     def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
         self._handle = handle
 
+    @uncompiled  # as a frame of its own, it would be compiled for one function and used for all
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs or {})

@@ -32,15 +32,17 @@ def test_a_step_with_its_names_and_facts(graph):
     feed, _, loss = network()
     step = v1.train.get_or_create_global_step()
     train = SGD(v1.train.exponential_decay(0.5, step, 1, 0.5)).minimize(loss, step)
+    norm = v1.global_norm(v1.gradients(loss, v1.trainable_variables()))
     with session() as sess:
         sess.run(train, feed)
-        before, expected = sess.run([v1.trainable_variables()[0], loss], feed)
+        before, expected, norm = sess.run([v1.trainable_variables()[0], loss, norm], feed)
         with watching(sess) as seen:
             sess.run(loss, feed)
             sess.run(train, feed)
         after = sess.run(v1.trainable_variables()[0])
     assert seen.steps == [("GradientDescent", 1)]
-    assert seen.scalars == [pytest.approx({"loss": expected, "learning_rate": 0.25})]
+    scalars = {"loss": expected, "learning_rate": 0.25, "grad_norm": norm}
+    assert seen.scalars == [pytest.approx(scalars)]
     (found,) = seen.tensors
     expected_names = ":input MatMul add hidden out :target sub Square loss"
     assert found.names("activation") == expected_names.split()

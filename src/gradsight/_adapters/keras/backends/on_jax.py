@@ -45,6 +45,7 @@ class _Step:
     def __init__(self, model: Any, listeners: ModelListeners) -> None:
         self._model, self._listeners = model, listeners
         self._follows_layers = True
+        self._rest_of_state: Any = ()  # the latest, since each call donates the one before
         self._keeps_state = listeners.wants_incidents and examining.fits(model)
         self._run: Callable[..., Any] = self._noted
         if model.jit_compile and not model.run_eagerly:
@@ -72,7 +73,8 @@ class _Step:
         logs, state, traced, tensors, before = result
         again: Any = "its weights are too large to be kept at each step"
         if before is not None:
-            again = partial(self._take_again, (*before, *state[2:]), batch)
+            self._rest_of_state = state[2:]
+            again = partial(self._take_again, before, batch)
         _fill(traced.capture.boxes, tensors)
         to_replay = partial(examining.micro_batch, data=batch, again=again)
         self._listeners.receive(traced.capture.updates, logs, to_replay)
@@ -87,11 +89,11 @@ class _Step:
             logs, state = self._model.train_step(state, batch)
         return logs, state, _Traced(capture), _empty(capture.boxes), before
 
-    def _take_again(self, state: Any, batch: Any, listeners: ModelListeners) -> None:
+    def _take_again(self, weights: Any, batch: Any, listeners: ModelListeners) -> None:
         """The step is pure. Only its update would need the optimizer's earlier state."""
         capture = _Capture(listeners, True)
         with capture.hooked(self._follows_layers):
-            self._model.train_step(state, batch)
+            self._model.train_step((*weights, *self._rest_of_state), batch)
         listeners.receive(capture.updates, {})
 
 

@@ -85,7 +85,7 @@ def _observe(
         del running.backward_passes[threading.get_ident()]
     HOOKS.broadcast("reading a backward pass", lambda each: each.end_backward(backward, result))
     if is_logged and (FORWARD_LOG.has_no_model or keeps_graph):
-        FORWARD_LOG.enter()
+        FORWARD_LOG.enter_without_model()
     return result
 
 

@@ -69,6 +69,11 @@ class ForwardLog:
             self.follow_compiler()
             compat.enter_function_mode(self._mode)
 
+    def enter_without_model(self) -> None:
+        """After a backward pass or a step, which a compiled function may have called."""
+        if not compat.has_compiled():
+            self.enter()
+
     def follow_compiler(self) -> None:
         """As soon as the program has imported it."""
         patches, compiler = self._patches, sys.modules.get(compat.COMPILER)

@@ -72,7 +72,9 @@ class GradAccumulation:
     def begin(self, backward: running.Backward, new: Differentiation, parameters: Any) -> None:
         self._threads.add(threading.get_ident())
         self._recorded, self._passes = self._recorded + new.is_recorded, self._passes + 1
-        own = set(map(id, targets.leaves(backward.roots) if self.has_threads else ()))
+        # The first pass says whose its weights are too, since a second thread may begin during it.
+        is_claiming = self.has_threads or self._passes == 1
+        own = set(map(id, targets.leaves(backward.roots) if is_claiming else ()))
         self._trainers |= dict.fromkeys(own, threading.get_ident())
         marks = {id(x): (x, mark_of(x)) for x in parameters if self._is_ours(id(x), own)}
         current = self._running[backward] = _Running(new, marks, own)

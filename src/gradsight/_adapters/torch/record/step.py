@@ -14,7 +14,14 @@ from gradsight._core.tensors import Array, dense
 from gradsight._core.walk import reachable
 from ..restrict.step_hooks import RESTRICTED
 from ..tensors import sharding
-from ..tensors.values import as_number, change_of, fetch_later, values_of
+from ..tensors.values import (
+    as_number,
+    change_of,
+    fetch_all_later,
+    fetch_later,
+    is_awaited,
+    values_of,
+)
 from .applied import Applied
 from .passes import Differentiation, with_sums
 
@@ -41,26 +48,31 @@ class Step:
         assert self.applied
         found = self.applied.attribution
 
-        def choose() -> list[Differentiation]:
+        def add_norms() -> None:
             if found.passes is None:
                 steps.warn_of_unknown_passes(update.optimizer)
             elif "grad_norm" not in self.norm_scalars:
                 steps.warn_of_changed_gradients(update.optimizer)
             self.scalars |= self.norm_scalars
-            update.passes = passes = with_heads(found.passes or [])
-            return passes
+
+        def add_passes_and_norms() -> None:
+            update.passes = with_heads(found.passes or [])
+            add_norms()
 
         candidates = with_heads(found.candidates)
         if scaled := [x for x in candidates if isinstance(x.scale_as_given, torch.Tensor)]:
             self.scalars |= {"loss_scale": scaled[-1].scale, "skipped": as_number(skipped > 0)}
         if self.before is not None and steps.wants_step(update.optimizer):
-            update.passes = with_sums(choose(), steps.observer)
+            update.passes = with_sums(with_heads(found.passes or []), steps.observer)
+            update.on_arrival = add_norms
             update.weights = self._weight_updates(self.applied, steps, wanted)
+            if steps.observer.wants_incidents and is_awaited(self.applied.awaited()):
+                update.is_ready = fetch_all_later()  # it has had its one wait, to be examined
         else:
             numbers = [number for each in candidates for number in (each.loss, each.scale)]
             numbers += [*self.scalars.values(), self.scale]
             update.is_ready = fetch_later([*numbers, *self.applied.awaited()])
-            update.on_arrival = choose
+            update.on_arrival = add_passes_and_norms
 
     def _weight_updates(
         self, applied: Applied, steps: StepAssembler, wanted: Wanted

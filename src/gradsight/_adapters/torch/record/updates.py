@@ -82,7 +82,7 @@ def _note_compiled(optimizer: Any) -> None:
 def _end(optimizer: Any, skipped: Any) -> None:
     HOOKS.broadcast("reading a training step", lambda each: each.end_update(optimizer, skipped))
     if FORWARD_LOG.has_no_model and wants_incidents():
-        FORWARD_LOG.enter()
+        FORWARD_LOG.enter_without_model()
 
 
 @compat.skip_frame

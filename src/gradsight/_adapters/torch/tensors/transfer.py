@@ -30,9 +30,7 @@ class Result:
 
     def __call__(self) -> Array:
         if self._place is None:
-            with _lock:
-                unsent = list(_unsent[self.device])
-            send(unsent)
+            send([each for each in unsent() if each.device == self.device])
         assert self._place
         shipment, start, end = self._place
         return shipment.read(start, end).view(self._dtype).reshape(self._shape)
@@ -50,13 +48,18 @@ class Result:
         return self._place[2]
 
 
+def unsent() -> list[Result]:
+    with _lock:
+        return [result for results in _unsent.values() for result in results]
+
+
 def send(results: Sequence[Result]) -> None:
     """Start one copy for each device. One that has no streams is waited for."""
     with _lock:
         for device in {result.device for result in results}:
-            if unsent := [each for each in set(results) if each in _unsent[device]]:
-                shipment, start = Shipment(unsent), 0
-                for result in unsent:
+            if waiting := [each for each in set(results) if each in _unsent[device]]:
+                shipment, start = Shipment(waiting), 0
+                for result in waiting:
                     start = result.board(shipment, start)
 
 

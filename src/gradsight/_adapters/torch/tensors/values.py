@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -90,6 +91,12 @@ def fetch_later(numbers: Iterable[object]) -> Callable[[], bool] | None:
     # A device without streams cannot copy in the background. Its numbers stay until they are due.
     transfer.send([each for each in awaited if each.stream])
     return lambda: all(each.has_arrived() for each in awaited)
+
+
+def fetch_all_later() -> Callable[[], bool]:
+    """The same for all that the devices hold by the time that the test is first made."""
+    start = cache(lambda: fetch_later(transfer.unsent()))
+    return lambda: (has_arrived := start()) is None or has_arrived()
 
 
 def is_awaited(numbers: Iterable[object]) -> bool:
