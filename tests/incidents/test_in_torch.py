@@ -215,6 +215,20 @@ def test_a_row_of_ignored_labels_under_the_trainer(tmp_path):
     np.testing.assert_array_equal(incident.batch[":target"], labels[8:])
 
 
+def test_ignored_labels_that_the_model_takes_as_an_argument(tmp_path):
+    class WithLoss(nn.Linear):
+        def forward(self, x, y):
+            return cross_entropy(super().forward(x).mT, y, ignore_index=-1)
+
+    model = WithLoss(4, 3)
+    with gs.watch(model, dir=tmp_path):
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(2, 5, 4), torch.full((2, 5), -1)).backward()
+        optimizer.step()
+    [incident] = gs.load(tmp_path).incidents()
+    assert incident.finding.name == ":target" and "ignore_index" in incident.finding.message
+
+
 def test_past_the_limits_on_size_statistics_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(keeper, "LARGEST_BATCH", 100)
     monkeypatch.setattr(replay, "MEMORY", 100)

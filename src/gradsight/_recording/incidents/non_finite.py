@@ -141,7 +141,7 @@ def _of_labels(suspect: Suspect, found: Replay, only: int | None = None) -> Verd
 
 
 def _unlabelled(batch: Batch, layout: Layout) -> list[int]:
-    labels = (x for name, x in batch.items() if name.startswith(TARGET) and x.dtype.kind == "i")
+    labels = (x for x in list(batch.values())[1:] if x.dtype.kind == "i")  # a model may take them
     for rows in (each for each in map(layout.rows, labels) if each is not None):
         # A language model's first label is never predicted.
         ignored = np.isin(rows[:, 1:] if rows.shape[1] > 2 else rows, (_IGNORED, -1))

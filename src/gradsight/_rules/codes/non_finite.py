@@ -153,7 +153,10 @@ def _explain(ops: OpGraph, op: Op, harmed: str) -> tuple[Op, str, str]:
     made = "NaN" if _makes_nan(ops, op) else "Inf"
     if op.role in ("input", "weight", "constant"):
         evidence = _summary(ops, op.outputs[0])
-        return op, f"The {op.role} already holds {made}: {evidence}.", _FIXES[op.role]
+        message = f"The {op.role} already holds {made}: {evidence}."
+        if op.role == "constant" and (takers := ops.consumers[op.outputs[0]]):
+            message += f" {mention(takers[0])} takes it in."  # a constant has no line of its own
+        return op, message, _FIXES[op.role]
     if _is_masked_out(ops, op):
         return op, f"{mention(op)} made NaN, as a whole row is masked with -inf.", _MASK_FIX
     blamed = ops.ops.get(op.differentiates or "", op)

@@ -71,7 +71,8 @@ class ForwardLog:
 
     def enter_without_model(self) -> None:
         """After a backward pass or a step, which a compiled function may have called."""
-        if not compat.has_compiled():
+        has_run = self.has_run_compiled
+        if not (compat.has_compiled() if has_run is None else has_run):
             self.enter()
 
     def follow_compiler(self) -> None:
