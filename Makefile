@@ -12,10 +12,10 @@ demo: .venv/demo.installed
 	@echo "\nTo open this run in a browser: $(BIN)/gradsight view runs/demo"
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadscope -rfEs
+	$(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder -rfEs
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadscope -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder -m "not slow"
 
 oldest: build/oldest/installed
 	build/oldest/bin/python -m pytest -q tests/conformance

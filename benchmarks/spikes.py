@@ -52,7 +52,7 @@ def main(steps: int) -> None:
             rows = torch.randint(len(x), (size,))
             for factor in (10, 1) if step % 500 == 499 else (1,):
                 optimizer.zero_grad()
-                (loss := loss_of(model(factor * x[rows]), y[rows - (factor > 1)])).backward()
+                (loss := loss_of(model(factor * x[rows]), y[rows - int(factor > 1)])).backward()
                 norm = nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
                 numbers = {"loss": loss.item(), "grad_norm": norm.item()}
                 if factor > 1:
