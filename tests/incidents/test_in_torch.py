@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import gradsight as gs
+from gradsight._adapters.torch.ops import op_log
 from gradsight._adapters.torch.tensors import device, transfer
 from gradsight._recording.incidents import keeper, replay
 from tests.incidents import in_torch, job
@@ -332,3 +333,10 @@ def test_it_outlives_a_kill_and_opens_with_no_framework(tmp_path):
     assert "torch.log(10 + x[:, :1])" in shown and "nan" in shown
     assert shown.count("Error") == 1 and "no training goes on" in shown
     assert "--step takes one of 43" in command("debug", tmp_path, "--step", 7).stderr
+
+
+def test_a_replay_that_fails_to_see_its_ops_names_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(op_log.OpLog, "_add", lambda *_: 1 / 0)
+    (incident,) = train(tmp_path, nan_at(3), steps=5).incidents()
+    assert not incident.reproduced
+    assert "ZeroDivisionError" in incident.finding.message

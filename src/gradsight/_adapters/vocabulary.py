@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import Literal
 
-from gradsight._core.facts import LayerFacts, Loss, LossFacts
+from gradsight._core.facts import LayerFacts, Loss, LossFacts, OptimizerFacts
 from gradsight._core.roles import LayerRole
 
 # In each table the first pattern that fits counts.
@@ -43,6 +43,8 @@ _LOSSES: dict[Loss, str] = {
     "likelihood": r"^nllloss$",
     "distance": r"^mean(squared|absolute)|^(mse|mae|huber|smoothl1|l1|logcosh)(loss)?$",
 }
+# By whether they are adaptive.
+_OPTIMIZERS = {True: r"(?i)ada|rms|lion|lamb|muon|rprop", False: r"SGD|GradientDescent|Momentum"}
 
 
 def role_named(class_or_op: str, tensor: str = "") -> LayerRole | None:
@@ -73,6 +75,13 @@ def loss_facts(loss: str, from_logits: bool | None = None) -> LossFacts:
     plain = loss.lower().replace("_", "")
     kind = next((kind for kind, fits in _LOSSES.items() if re.search(fits, plain)), None)
     return LossFacts(loss, kind, from_logits)
+
+
+@cache
+def optimizer_facts(optimizer_class: type, weight_decay: float | None) -> OptimizerFacts:
+    names = " ".join(each.__name__ for each in optimizer_class.__mro__)
+    found = (is_adaptive for is_adaptive, fits in _OPTIMIZERS.items() if re.search(fits, names))
+    return OptimizerFacts(next(found, None), weight_decay)
 
 
 def weight_purpose(label: str) -> Literal["bias", "recurrent"] | None:

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import SupportsFloat
 
 from gradsight._core.errors import listing
-from gradsight._core.facts import AnyFacts, TensorFacts, stored_form
+from gradsight._core.facts import AnyFacts, OptimizerFacts, TensorFacts, optimizer_key, stored_form
 from gradsight._core.framework import Framework
 from gradsight._core.guard import FAILURE
 from gradsight._core.observer import Draft, Examination, MicroBatch, Observer, StepHint
@@ -24,7 +24,16 @@ from gradsight._core.tensors import (
     split,
     total,
 )
-from .events import BackwardPass, LayerCall, NamedWeight, Update, WeightUpdate, numbered
+from . import labels
+from .events import (
+    BackwardPass,
+    LayerCall,
+    NamedWeight,
+    Update,
+    WeightUpdate,
+    numbered_calls,
+    seen_in_some,
+)
 from .provenance import choose_probes
 from .step_counter import StepCounter
 
@@ -241,6 +250,7 @@ class StepAssembler:
                 self._counter.settle(last.optimizer, draft)
             draft = draft if self.wants_step(last.optimizer) else None
         optimizer, step = self._counter.advance(last.optimizer)
+        self._describe_optimizer(optimizer, last)
         self.recorded_last, self._logged = draft is not None, set()
         self._latest, dropped = (optimizer, step + 1), self._dropped.pop(optimizer, 0)
 
@@ -261,6 +271,17 @@ class StepAssembler:
                 report()
         finally:
             self._counter.look_ahead()
+
+    def _describe_optimizer(self, optimizer: str, update: Update) -> None:
+        if update.facts:
+            self.describe(optimizer_key(optimizer), update.facts)
+        if optimizer != self._latest[0]:
+            is_back = (
+                optimizer_key(optimizer),
+                OptimizerFacts(alternates=False),
+            ) in self._described
+            for name in (optimizer, self._latest[0]) if is_back else [optimizer]:
+                self.describe(optimizer_key(name), OptimizerFacts(alternates=is_back))
 
     def _scalars(self, updates: list[Update]) -> dict[str, float]:
         is_mean = self.framework.micro_batch_losses == "mean"
@@ -305,15 +326,17 @@ class StepAssembler:
         for each in passes:
             for call, gradient in each.gradients.items():
                 gradients[call].append(gradient)
-        names = _numbered_calls(passes)
-        if partial_layers := _seen_in_some(passes):
+        names = numbered_calls(passes)
+        if partial_layers := seen_in_some(passes):
             names = {call: name for call, name in names.items() if call.layer not in partial_layers}
         for call, name in names.items():
             rename = str if name == call.name else partial(_renamed, call.name, name)
             for part in (call.draft, *gradients[call]):
                 draft.absorb(part, rename)
             self._describe_call(call, names)
+        draft.readings += [(call.layer, read) for call in names for read in call.measures]
         for each in passes:
+            draft.readings += labels.readings_of(each)
             if each.tensors is not None:
                 draft.absorb(each.tensors)
         return {call.layer for call in names}.union(*(each.called for each in passes))
@@ -380,30 +403,6 @@ class StepAssembler:
                     f"the activations of {listing(by_cause[cause], 20)} are not captured. Weights "
                     f"and their gradients are still recorded. {cause}",
                 )
-
-
-def _numbered_calls(passes: Sequence[BackwardPass]) -> dict[LayerCall, str]:
-    """Calls are counted within each pass, so micro-batches share their names. So do replicas."""
-    names: dict[LayerCall, str] = {}
-    for each in passes:
-        counts: Counter[object] = Counter()
-        calls = ((call, forward) for forward in each.forwards for call in forward.calls)
-        for call, forward in sorted(calls, key=lambda pair: pair[0].turn):
-            counts[key := (call.layer, forward.is_replica and forward)] += 1
-            names.setdefault(call, numbered(call.layer, counts[key]))
-    return names
-
-
-def _seen_in_some(passes: Sequence[BackwardPass]) -> set[str]:
-    """Layers that ran out of sight in some micro-batches. The others cannot stand for the step."""
-    if len(passes) < 2 or not any(each.hidden for each in passes):
-        return set()
-    seen = [{call.layer for forward in x.forwards for call in forward.calls} for x in passes]
-    anywhere, found = set[str]().union(*seen), set[str]()
-    for each, own in zip(passes, seen, strict=True):
-        if not (anywhere - own).isdisjoint(each.hidden):
-            found |= anywhere - own
-    return found
 
 
 def _renamed(old: str, new: str, name: str) -> str:

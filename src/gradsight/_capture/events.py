@@ -4,18 +4,23 @@ Tensors go by name. An output or its gradient is reduced to a draft at once, so 
 overwrite or free it as soon as the call returns.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, SupportsFloat
 
-from gradsight._core.facts import LayerFacts, LossFacts, WeightFacts
+from gradsight._core.facts import LayerFacts, LossFacts, OptimizerFacts, WeightFacts
+from gradsight._core.measures import Measures
 from gradsight._core.observer import Again, Draft, MicroBatch, Observer
 from gradsight._core.ops import OpGraph
-from gradsight._core.tensors import TARGET, Tensor, Values, as_real, is_complex
+from gradsight._core.tensors import TARGET, Array, Tensor, Values, as_real, is_complex
 
 next_turn = count(1).__next__  # puts calls in forward order
+
+_ROUNDING = 1e-5
+_LEAST_LOSS_SCALE = 16  # a smaller factor may be a number of micro-batches
 
 
 def numbered(name: str, call: int) -> str:
@@ -30,6 +35,16 @@ def target_name(place: int, losses: int) -> str:
 
 def rate_name(group: int) -> str:
     return f"learning_rate:{group}" if group else "learning_rate"
+
+
+def scalars_of_factor(factor: float, loss_scale: float) -> dict[str, float]:
+    """For a gradient that was applied at this many times its true size."""
+    is_scale = loss_scale >= _LEAST_LOSS_SCALE and any(
+        math.isclose(factor, x, rel_tol=1e-3) for x in (loss_scale, 1 / loss_scale)
+    )
+    if is_scale:
+        return {"applied_scale": factor}
+    return {"clip_factor": factor} if factor < 1 - _ROUNDING else {}
 
 
 class Axes(NamedTuple):
@@ -54,6 +69,8 @@ class LayerCall:
     facts: LayerFacts | LossFacts | None
     inputs: Sequence[tuple["LayerCall", str]] | None  # the outputs that it was given, if known
     axes: dict[str, Axes] = field(default_factory=dict)  # of each output, by its part
+    measures: list[Callable[[], Measures]] = field(default_factory=list)
+    ids: Callable[[], Array] | None = None  # a matrix that it looked up, or a loss's class numbers
 
     def add_output(self, values: Values, part: str = "", axes: Axes = Axes()) -> None:  # noqa: B008
         """`part` tells several outputs apart, as in ":0" or ":logits"."""
@@ -150,6 +167,7 @@ class Update:
     # For an optimizer that accumulates by itself: of how many micro-batches, and which this is.
     micro_batches: int = 1
     micro_batch: int = 0
+    facts: OptimizerFacts | None = None
     ops: Callable[[], OpGraph] | None = None
     again: Again = lambda: None  # as `Observer.on_ops` takes it
     # Where its numbers are on their way from a device: whether they have arrived.
@@ -159,3 +177,27 @@ class Update:
     why_unseen: Callable[[str, set[str]], str | None] | None = None
     # Given if the step can be taken again after its update. Else the adapter has had it examined.
     to_replay: Callable[[], Sequence[MicroBatch]] | None = None
+
+
+def numbered_calls(passes: Sequence[BackwardPass]) -> dict[LayerCall, str]:
+    """Calls are counted within each pass, so micro-batches share their names. So do replicas."""
+    names: dict[LayerCall, str] = {}
+    for each in passes:
+        counts: Counter[object] = Counter()
+        calls = ((call, forward) for forward in each.forwards for call in forward.calls)
+        for call, forward in sorted(calls, key=lambda pair: pair[0].turn):
+            counts[key := (call.layer, forward.is_replica and forward)] += 1
+            names.setdefault(call, numbered(call.layer, counts[key]))
+    return names
+
+
+def seen_in_some(passes: Sequence[BackwardPass]) -> set[str]:
+    """Layers that ran out of sight in some micro-batches. The others cannot stand for the step."""
+    if len(passes) < 2 or not any(each.hidden for each in passes):
+        return set()
+    seen = [{call.layer for forward in x.forwards for call in forward.calls} for x in passes]
+    anywhere, found = set[str]().union(*seen), set[str]()
+    for each, own in zip(passes, seen, strict=True):
+        if not (anywhere - own).isdisjoint(each.hidden):
+            found |= anywhere - own
+    return found

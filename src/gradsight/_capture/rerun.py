@@ -51,6 +51,7 @@ class Work:
     turn: int = field(default_factory=next_turn)
     is_loss: bool = False  # one of the framework's, so that what it is given is the target
     is_differentiated: bool = False
+    name: str = ""  # of its function
 
     def sources(self) -> list["Work"]:
         return [each.work for each in stand_ins(self.arguments) if isinstance(each, Result)]

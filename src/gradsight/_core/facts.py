@@ -30,6 +30,8 @@ class TensorFacts:
     feature_axis: int | None = None
     batch_axis: int | None = None
     neuron_shards: bool | None = None  # each tensor-parallel rank has some of its neurons
+    # The nearest recorded tensors that it is computed from, through any ops.
+    sources: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,8 @@ class LossFacts:
     from_logits: bool | None = None
     prediction: str | None = None  # the last function before the loss, or "linear"
     broadcast: bool | None = None  # the loss expanded its arguments
+    classes: int | None = None
+    is_summed: bool | None = None  # over the batch, and not averaged
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,23 @@ class WeightFacts:
     held: bool | None = None  # by an optimizer
     cut_off: bool | None = None  # an op between it and the trained layers stops its gradient
     restricted: bool | None = None
+    penalized: bool | None = None  # its layer has a regularizer for it
+    half_precision: str | None = None  # its dtype, if that has 16 bits or fewer
+    in_library: bool | None = None  # a published model's class made it, and not the user's code
+
+
+@dataclass(frozen=True, slots=True)
+class OptimizerFacts:
+    """Under the name that `optimizer_key` gives."""
+
+    is_adaptive: bool | None = None  # it divides the gradient by its usual size, as Adam does
+    weight_decay: float | None = None  # the largest of its groups'
+    has_penalty: bool | None = None  # its loss has a term of the weights alone
+    alternates: bool | None = None  # with another optimizer's steps
+
+
+def optimizer_key(optimizer: str) -> str:
+    return f":optimizer:{optimizer}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +85,7 @@ class ShardFacts:
     shape: tuple[int, ...] = ()  # of the whole
 
 
-AnyFacts = LayerFacts | TensorFacts | LossFacts | WeightFacts | ShardFacts
+AnyFacts = LayerFacts | TensorFacts | LossFacts | WeightFacts | OptimizerFacts | ShardFacts
 F = TypeVar("F", bound=AnyFacts)
 
 

@@ -33,6 +33,10 @@ class Wording:
     hand_over_gradient: str = "See that gradients and weights are paired in order."
     pick_rows: str = "Pick those rows from the weight's gradient."
     sync_replicas: str = "Average the gradients over the ranks before each update."
+    training_mode: str = "Run the model in training mode when you train it."
+    causal_mask: str = "Give every self-attention layer a causal mask."
+    keep_float32: str = "Keep the weights in float32, and compute in half precision."
+    match_loss_scale: str = "Divide the gradients by the scale that the loss was multiplied by."
     remove_stop: str = (
         "Remove the stop_gradient or detach. If it is meant, do not train what lies before."
     )

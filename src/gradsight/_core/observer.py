@@ -1,6 +1,7 @@
 """What looks at finished training steps: a recorder, a snapshot's collector or the debugger."""
 
 import inspect
+import re
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from .errors import GradsightError, GradsightWarning
 from .guard import Guard
+from .measures import Reading
 from .ops import OpGraph
 from .source import depth_of_user
 from .tensors import Array, Tensor
@@ -45,6 +47,8 @@ class Backlog:
 
 
 MANUAL = "manual"  # the optimizer's name where weights are updated without one
+_HELD_OUT = "(val|valid|validation|eval|test|dev)"
+VALIDATION_LOSS = re.compile(rf"{_HELD_OUT}[\W_]?loss|loss[\W_]{_HELD_OUT}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,8 @@ class Examination:
 
 class Draft(Protocol):
     """Some tensors of a step that is under way, reduced to what the observer keeps of them."""
+
+    readings: list[Reading]
 
     def add(self, tensor: Tensor) -> None:
         """Take what is needed now. A name and kind that come again are a further micro-batch."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import notebook
 from .errors import GradsightError, listing
+from .measures import Measure
 from .ops import OpGraph
 from .patterns import select_one
 from .tensors import KINDS, Array, require_kind
@@ -36,6 +37,7 @@ class Snapshot:
     """The bytes that this step's values may take. Past it, only statistics are kept."""
     # A `Summary` for each tensor that did not fit, or None where none could be had.
     _summaries: Mapping[tuple[str, str], Any] = field(default_factory=dict)
+    _measures: Mapping[tuple[str, Measure], Array] = field(default_factory=dict, kw_only=True)
     _summarize: Callable[[Array, str, int], Any] = field(kw_only=True)
 
     @property
@@ -76,6 +78,9 @@ class Snapshot:
             f"A step's values may take {self.memory_limit:,.0f} bytes. Raise that with memory= "
             "or --memory, or use a smaller batch."
         )
+
+    def _measure(self, measure: Measure) -> dict[str, Array]:
+        return {layer: x for (layer, its), x in self._measures.items() if its == measure}
 
     def feature_axis(self, name: str) -> int:
         """The axis on which the neurons of an activation lie."""

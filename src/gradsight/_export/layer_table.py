@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from gradsight._core.errors import GradsightError, listing
-from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS
+from gradsight._core.tensors import KINDS, STATE_KINDS, WEIGHT_KINDS
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
 from gradsight._store import rollups
@@ -76,7 +76,8 @@ def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
     """At this step, or at each optimizer's last. Only the steps of the trend lines are read."""
     trends = {name: _spread(reader, steps) for name, steps in _steps_up_to(reader, step).items()}
     wanted = sorted({step for steps in trends.values() for step in steps})
-    found = reader.read(["value", "count", "norm", "zeros", "nans", "infs", *PROFILE], step=wanted)
+    columns = ["value", "count", "norm", "zeros", "nans", "infs", *PROFILE]
+    found = reader.read(columns, kind=[*KINDS, SCALAR, STEP], step=wanted)
     description = reader.description()  # after the rows, so that it has every name of a live run
     sections = [
         _section(name, trends[name], found.filter(pc.field("optimizer") == name), description)

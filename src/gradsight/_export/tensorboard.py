@@ -16,10 +16,11 @@ import pyarrow.compute as pc
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import element_labels
+from gradsight._core.tensors import KINDS
 from gradsight._stats.histogram import Histogram
 from gradsight._stats.profile import Profile
 from gradsight._store.reader import Reader
-from gradsight._store.rows import HISTOGRAM, KEYS, PROFILE, SCALAR, STATISTICS, STEP
+from gradsight._store.rows import HISTOGRAM, KEYS, MEASURE, PROFILE, SCALAR, STATISTICS, STEP
 from .time_plot import plot
 
 try:
@@ -54,7 +55,9 @@ class EventWriter:
 
     def write(self, table: pa.Table) -> None:
         """Append these rows, in step order."""
-        table = table.select(COLUMNS).filter(pc.field("kind") != STEP).sort_by("step")
+        table = (
+            table.select(COLUMNS).filter(~pc.field("kind").isin([STEP, MEASURE])).sort_by("step")
+        )
         rows = (row for part in table.to_batches(_ROWS_AT_ONCE) for row in part.to_pylist())
         # A write that fails may leave half a record, behind which TensorBoard reads nothing.
         path, self._path = self._path or self._new_path(), None
@@ -119,7 +122,7 @@ def export(reader: Reader, folder: Path) -> list[Path]:
     writer = EventWriter(folder, suffix="gradsight-export")
     pattern = "events.out.tfevents.*.gradsight-export"
     earlier = list(folder.glob(pattern))
-    for table in reader.batches(COLUMNS):
+    for table in reader.batches(COLUMNS, kind=[*KINDS, SCALAR]):
         writer.write(table)
     written = [path for path in folder.glob(pattern) if path not in earlier]
     if not written:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradsight._core.findings import Finding
 from gradsight._core.guard import FAILURE
+from gradsight._core.measures import Reading, pooled
 from gradsight._core.observer import Again, Observer
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
@@ -22,6 +23,7 @@ class WholeDraft:
     def __init__(self, allowance: Allowance) -> None:
         self.tensors: dict[Key, Array | Summary] = {}
         self.feature_axes: dict[str, int] = {}
+        self.readings: list[Reading] = []
         self._allowance = allowance
 
     def add(self, tensor: Tensor) -> None:
@@ -37,6 +39,7 @@ class WholeDraft:
             self._join(key, summarize(tensor))
 
     def absorb(self, later: "WholeDraft", rename: Callable[[str], str] = str) -> None:
+        self.readings += later.readings
         for (name, kind), values in later.tensors.items():
             self.feature_axes[rename(name)] = later.feature_axes[name]
             self._join((rename(name), kind), values)
@@ -106,7 +109,12 @@ class Collector(Observer):
                 names = (x for x in found if x not in ops.weights and (x, kind) not in kept)
                 unkept |= {(name, kind): found[name] for name in names}
         known = optimizer, step, scalars, kept, draft.feature_axes, self._facts, ops
-        self.on_snapshot(Snapshot(*known, self._memory, unkept, _summarize=summarize_kept))
+        measures = {}
+        with self.guard("measuring attention, routing and labels"):
+            measures = pooled(draft.readings)
+        self.on_snapshot(
+            Snapshot(*known, self._memory, unkept, _measures=measures, _summarize=summarize_kept)
+        )
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.measures import Reading
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import (
     WEIGHT_KINDS,
@@ -28,6 +29,7 @@ from .selection import Selection
 class RecordDraft:
     def __init__(self, selection: Selection, observer: Observer) -> None:
         self._selection, self._observer = selection, observer
+        self.readings: list[Reading] = []
         self._records: dict[tuple[str, str], Record] = {}
         self._awaited: list[tuple[str, Callable[[], Record]]] = []
 
@@ -76,6 +78,7 @@ class RecordDraft:
             self._take(record)
 
     def absorb(self, later: "RecordDraft", rename: Callable[[str], str] = str) -> None:
+        self.readings += later.readings
         for record in later._records.values():
             name = rename(record.name)
             self._take(record if name == record.name else replace(record, name=name))

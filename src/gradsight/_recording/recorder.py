@@ -10,6 +10,7 @@ from typing import Any
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
+from gradsight._core.measures import pooled
 from gradsight._core.observer import Examination, Observer, StepHint
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import WEIGHT_KINDS, Array
@@ -211,7 +212,11 @@ class Recorder(Observer):
             self._amend(lambda description: description.learn(self._in_forward_order(records)))
             self._series.update(records)  # last, in case Ctrl-C comes between
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
-        self._put(Entry(optimizer, step, scalars, draft.finished() if draft else []))
+        entry = Entry(optimizer, step, scalars, draft.finished() if draft else [])
+        if draft and draft.readings:
+            with self.guard("measuring attention, routing and labels"):
+                entry.measures = pooled(draft.readings)
+        self._put(entry)
         self._latest, self._next_steps[optimizer] = (optimizer, step), step + 1
         self._recorded += draft is not None
         if draft and self._recorded == _STEPS_TO_SEE_ALL_NAMES:

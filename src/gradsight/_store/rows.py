@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from gradsight._core.measures import Measure
 from gradsight._core.tensors import Array
 from gradsight._stats.summary import Summary
 from . import parquet
@@ -19,6 +20,7 @@ from .layout import Chunk
 
 SCALAR = "scalar"  # the kind of a row that holds one value
 STEP = "step"  # the kind of the row that marks a recorded step
+MEASURE = "measure"  # the kind of a row that holds one of a layer's measures, as `element_value`
 
 KEYS = ["optimizer", "step", "name", "kind"]
 STATISTICS = ["count", "mean", "std", "min", "max", "norm", "zeros", "nans", "infs"]
@@ -62,6 +64,7 @@ ORDER = ["kind", "name", "step"]  # of a file's rows, so that a reader can skip 
 # Of a row group. Smaller ones would make the footers slower to read than the rows.
 GROUP_ROWS, GROUP_BYTES = 2**15, 32 * 2**20
 _SMALL_GROUP = 1024
+_BEFORE_ELEMENT_VALUE = [None] * (SCHEMA.names.index("element_value") - SCHEMA.names.index("value"))
 
 
 @dataclass(slots=True)
@@ -93,6 +96,7 @@ class Entry:
     step: int
     scalars: Mapping[str, float]
     records: Sequence[Record] = field(default=())
+    measures: Mapping[tuple[str, Measure], Array] = field(default_factory=dict)
 
 
 def is_ours(schema: pa.Schema) -> bool:
@@ -121,6 +125,8 @@ def _rows(entry: Entry) -> Iterator[tuple[Any, ...]]:
         yield *step, name, SCALAR, value
     if entry.records:
         yield *step, "", STEP, len(entry.records)
+    for (layer, measure), values in entry.measures.items():
+        yield *step, f"{layer}:{measure}", MEASURE, *_BEFORE_ELEMENT_VALUE, values
     for record in entry.records:
         summary = record.summary
         mean, rms, zeros, finite = summary.neurons or (None,) * 4

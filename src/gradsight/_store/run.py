@@ -22,7 +22,7 @@ from gradsight._core.tensors import (
     require_kind,
 )
 from gradsight._stats.histogram import Histogram
-from . import incidents, layout
+from . import incidents, layout, measures
 from .model_parallel import NEURON_SHARDS
 from .reader import Reader
 from .rows import HISTOGRAM, NEURON_VALUES, PROFILE, PROFILE_VALUES, SCALAR, STATISTICS, STEP
@@ -140,6 +140,14 @@ class Run:
             table = table.filter(pc.field("name").isin(names))
         return in_step_order(table).select(["step", "name", "value", "optimizer"]).to_pandas()
 
+    def attention(self, name: Patterns | None = None) -> pd.DataFrame:
+        """`step, name, head, max_logit, entropy`, from a sample of the queries, in nats."""
+        return _of_layers(measures.attention(self._reader), name)
+
+    def experts(self, name: Patterns | None = None) -> pd.DataFrame:
+        """`step, name, expert, tokens, load` of each router. An expert's load is its share."""
+        return _of_layers(measures.experts(self._reader), name)
+
     def incidents(self) -> list[Incident]:
         """The steps that were not finite, or that spiked, each with its cause and its batch."""
         return incidents.read(self._reader)
@@ -188,6 +196,13 @@ class Run:
         require_kind(kind)
         exact = patterns.select_one(name, self._names_for(name, kind))
         return in_step_order(self._reader.read(columns, name=[exact], kind=[kind]))
+
+
+def _of_layers(frame: pd.DataFrame, name: Patterns | None) -> pd.DataFrame:
+    if name is None or frame.empty:
+        return frame
+    chosen = patterns.select(name, list(frame["name"].unique()))
+    return frame[frame["name"].isin(chosen)].reset_index(drop=True)
 
 
 def _read_array(path: Path) -> Array:

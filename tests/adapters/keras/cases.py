@@ -10,6 +10,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import scipy.stats
 from keras import layers
 
 import gradsight as gs
@@ -254,3 +255,29 @@ def test_a_gradient_that_is_only_measured_is_no_part_of_the_step(limit, tmp_path
     assert list(run.scalars("loss").value) == pytest.approx([np.mean(error**2)], 1e-5)
     expected = X[0].T @ error * 2 / error.size
     np.testing.assert_allclose(run.tensor("out/kernel", "weight_grad", 0), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_by_head_and_a_missing_causal_mask(tmp_path, causal):
+    ids = np.random.default_rng(0).integers(8, size=(4, 7))
+    given, attention = (
+        keras.Input((6,), dtype="int32"),
+        layers.MultiHeadAttention(2, 3, name="look"),
+    )
+    x = layers.Embedding(8, 4, embeddings_initializer="he_normal")(given)
+    mixed, odds = attention(x, x, use_causal_mask=causal, return_attention_scores=True)
+    model = keras.Model(given, layers.Dense(8, "softmax")(mixed))
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    odds = keras.ops.convert_to_numpy(keras.Model(given, odds)(ids[:, :-1]))
+    run = record(model, tmp_path, ids[:, :-1], ids[:, 1:])
+    expected = scipy.stats.entropy(odds, axis=-1).mean(axis=(0, 2))
+    np.testing.assert_allclose(run.attention("look")["entropy"], expected, rtol=1e-4)
+    leaks = [each.name for each in gs.diagnose(run).findings if each.code == "target-leak"]
+    assert leaks == ([] if causal else ["look"])
+
+
+def test_fit_runs_dropout_and_batch_normalisation_in_training_mode(tmp_path):
+    model = compiled(
+        layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(Y.shape[-1])
+    )
+    assert "eval-mode" not in [each.code for each in gs.diagnose(record(model, tmp_path)).findings]

@@ -20,7 +20,7 @@ class Classifier(lightning.LightningModule):
         return nn.functional.cross_entropy(self.head(self.encoder(x)), y)
 
     def validation_step(self, batch):
-        self.log("validation", self.head(self.encoder(batch[0] * 100)).mean())
+        self.log("val_loss", self.head(self.encoder(batch[0] * 100)).mean())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), RATE)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import gradsight as gs
 from tests.adapters.torch import lightning_program, lora_program
@@ -89,6 +90,24 @@ def test_lightning_by_watch(classifier, tmp_path):
         lightning_program.fit(model)
     assert_same(model.state_dict(), weights)
     check_classifier(tmp_path, steps)
+    logged = gs.load(tmp_path).scalars("val_loss")
+    assert logged["step"].tolist() == [0, 2]
+    assert logged["value"].iloc[-1] == model.trainer.callback_metrics["val_loss"].item()
+
+
+def test_the_trainers_validation_loss_is_picked_up(tmp_path):
+    config = transformers.GPT2Config(vocab_size=1000, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+    arguments = transformers.TrainingArguments(
+        str(tmp_path), max_steps=4, eval_strategy="steps", eval_steps=2, save_strategy="no",
+        report_to=[], disable_tqdm=True, use_cpu=True,
+    )  # fmt: skip
+    model, examples = transformers.GPT2LMHeadModel(config), lora_program.examples()
+    trainer = transformers.Trainer(model, arguments, train_dataset=examples, eval_dataset=examples)
+    with gs.watch(model, dir=tmp_path / "run"):
+        trainer.train()
+    entries = (each for each in trainer.state.log_history if "eval_loss" in each)
+    logged = gs.load(tmp_path / "run").scalars("eval_loss")[["step", "value"]]
+    assert logged.values.tolist() == [[each["step"] - 1, each["eval_loss"]] for each in entries]
 
 
 @pytest.mark.slow

@@ -4,9 +4,13 @@ A `Call` holds the tensors themselves, which may be symbolic. `wire` puts slots 
 that a traced step can fill them each time that it runs. `add_calls` then makes the events.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
+
+import numpy as np
 
 from gradsight._capture.events import (
     Axes,
@@ -20,7 +24,7 @@ from gradsight._capture.names import parts_of
 from gradsight._core.facts import LossFacts
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Values
-from . import compat, layers
+from . import compat, layers, measures
 from .names import Names
 
 
@@ -41,6 +45,7 @@ class Call:
     aliases: dict[int, Any] = field(default_factory=dict)  # by an output's id: what it stands for
     began: int = field(default_factory=next_turn)
     turn: int = 0
+    is_in_inference: bool = False  # dropout or batch normalisation that was not told to train
 
     def end(self) -> None:
         """A Functional model may run a shared layer's second call before its first."""
@@ -52,6 +57,15 @@ class Call:
                 moved = [each for call in written for each in call.with_inner_calls()]
                 for call, turn in zip(moved, sorted(each.turn for each in moved), strict=True):
                     call.turn = turn
+
+    def note_mode(self, outer: Sequence["Call"]) -> None:
+        """Keras hands `training` down from the calls around it, and at times from one before."""
+        if layers.facts(self.subject).role in ("dropout", "batch_norm"):
+            is_told = self.arguments[1].get("training") is not None or self.arguments[0][1:]
+            around = [] if is_told else [x for call in outer for x in (call, *call.calls)]
+            given = (x for x in (self, *around) if x.arguments)
+            flags = [measures.argument(x.subject, "training", *x.arguments) for x in given]
+            self.is_in_inference = measures.is_in_inference(self.subject, flags)
 
     def with_inner_calls(self) -> list["Call"]:
         inner = (each for call in self.calls for each in call.with_inner_calls())
@@ -79,6 +93,8 @@ class WiredCall:
     outputs: list[Output] = field(default_factory=list)
     loop: Any = None
     is_repeated: bool = False
+    is_in_inference: bool = False
+    is_causal: bool = False
 
 
 def wire(
@@ -96,7 +112,12 @@ def wire(
         given = parts_of([call.inputs, call.arguments], if_made).values()
         feeds = {makers[id(tensor)]: _rank(tensor) for tensor in given}
         wired = WiredCall(call.subject, is_input, call.is_outermost, call.facts, list(feeds))
-        wired.is_repeated = call.is_repeated
+        wired.is_repeated, wired.is_in_inference = call.is_repeated, call.is_in_inference
+        if call.arguments and layers.is_a(call.subject, "MultiHeadAttention"):
+            flag = measures.argument(call.subject, "use_causal_mask", *call.arguments)
+            wired.is_causal = flag is True
+        if call.facts and call.facts.loss_kind in ("sparse", "categorical"):
+            wired.facts = replace(call.facts, classes=_classes(call))
         for part, tensor in (call.inputs if is_input else call.outputs).items():
             output, rank = store(call, is_input, part), _rank(tensor)
             maker = makers.get(id(call.aliases.get(id(tensor), tensor)))
@@ -122,7 +143,11 @@ def add_calls(
     for call in calls:
         subject = call.subject
         name = subject if isinstance(subject, str) else names.of(subject)
-        if name is None or (call.is_input and not names.is_root(subject)):
+        if (
+            subject is measures.MASK
+            or name is None
+            or (call.is_input and not names.is_root(subject))
+        ):
             continue
         forward = ForwardPass(observer) if call.is_repeated else whole
         forward.is_replica, backward.forwards[forward] = call.is_repeated, None
@@ -130,14 +155,16 @@ def add_calls(
         if call.is_input:
             event = forward.add_call(name + INPUT)
         elif subject is TARGET:
-            event = forward.add_call(
-                target_name(losses.index(call), len(losses)), call.facts, inputs
-            )
+            name = target_name(losses.index(call), len(losses))
+            event = forward.add_call(name, call.facts, inputs)
+            if call.facts and call.facts.loss_kind == "sparse" and call.outputs:
+                _keep_ids(event, read(call.outputs[0].value))
         elif isinstance(subject, str):
             event = forward.add_call(name)
         else:
             name += OUTPUT if names.is_root(subject) else ""
             event = added[call] = forward.add_call(name, layers.facts(subject), inputs)
+            _measure(event, call, calls, read)
         for output in call.outputs:
             sources[output] = event, output.part
             parts = {f"{output.part}:logits": output.logits, output.part: output}
@@ -148,6 +175,45 @@ def add_calls(
                     if (gradient := read(slots.gradient)) is not None:
                         backward.add_gradient(event, gradient, part)
     return added
+
+
+def _measure(
+    event: LayerCall, call: WiredCall, calls: list[WiredCall], read: Callable[[Any], Any]
+) -> None:
+    layer = call.subject
+    if call.is_in_inference:
+        event.measures.append(partial(dict, measures.of_inference(layer)))
+    elif layers.is_a(layer, "Embedding") and call.fed_by:
+        if np.ndim(ids := read(call.fed_by[0].value)) == 2:
+            _keep_ids(event, ids)
+    elif layers.is_a(layer, "MultiHeadAttention"):
+        inner = list(takewhile(_is_no_attention, reversed(calls[: calls.index(call)])))
+        query, key, mask = (
+            next((read(x.outputs[0].value) for x in inner if x.subject is part and x.outputs), None)
+            for part in (*compat.projections(layer), measures.MASK)
+        )
+        if key is not None and layer.__class__.__module__.startswith(("keras.", "tf_keras.")):
+            found = measures.of_attention(query, key, mask, call.is_causal)
+            event.measures.append(partial(dict, found))
+
+
+def _is_no_attention(call: WiredCall) -> bool:
+    return not layers.is_a(call.subject, "MultiHeadAttention")
+
+
+def _keep_ids(event: LayerCall, values: Values | None) -> None:
+    if (ids := measures.as_ids(values)) is not None:
+        event.ids = partial(np.asarray, ids)
+
+
+def _classes(loss: Call) -> int | None:
+    """Keras squeezes a last axis of 1 that the targets lack."""
+    shapes = [tuple(x.shape) for x in loss.inputs.values() if _rank(x) > 1]
+    if len(shapes) != 1 or not isinstance(classes := shapes[0][-1], int):
+        return None
+    is_squeezed = classes == 1 and [_rank(x) for x in loss.outputs.values()] == [len(shapes[0]) - 1]
+    is_dense = loss.facts and loss.facts.loss_kind == "categorical"
+    return shapes[0][-2] if is_squeezed and is_dense and len(shapes[0]) > 2 else classes
 
 
 def _rank(tensor: Any) -> int:

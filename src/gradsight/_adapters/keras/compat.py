@@ -38,6 +38,28 @@ def read_out(variable: Any) -> Any:
     return np.array(np.nan) if getattr(variable, "_value", True) is None else variable.numpy()
 
 
+def is_in_learning_phase() -> bool:
+    """tf_keras has a global switch that stands in for `training=`."""
+    legacy = (keras for keras in flavours() if keras.__name__ == "tf_keras")
+    phases = (
+        sys.modules[f"{x.__name__}.src.backend"].global_learning_phase_is_set() for x in legacy
+    )
+    return any(phases)
+
+
+def moving_variance(layer: Any) -> Any | None:
+    """During `fit` on JAX, variables hold no values."""
+    variable = getattr(layer, "moving_variance", None)
+    return None if getattr(variable, "_value", variable) is None else read_out(variable)
+
+
+def projections(attention: Any) -> tuple[Any, Any]:
+    return attention._query_dense, attention._key_dense
+
+
+MAKE_MASK = "_compute_attention_mask"  # of MultiHeadAttention
+
+
 def inner_optimizer(optimizer: Any) -> Any:
     """Without its loss-scaling wrapper."""
     return getattr(optimizer, "inner_optimizer", optimizer)

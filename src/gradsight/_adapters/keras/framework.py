@@ -25,6 +25,12 @@ _WORDING = Wording(
     "gather them from the variable's gradient.",
     sync_replicas="Make the model and its optimizer under strategy.scope(), and let the optimizer "
     "sum the gradients.",
+    training_mode="Call the model with training=True, and hand `training` on to its layers.",
+    causal_mask="Give every self-attention layer a causal mask, with use_causal_mask=True.",
+    keep_float32="Use a mixed policy, such as 'mixed_bfloat16', which keeps the weights in "
+    "float32.",
+    match_loss_scale="Differentiate optimizer.scale_loss(loss), and hand those gradients to that "
+    "optimizer. With tf_keras, use get_scaled_loss and get_unscaled_gradients.",
     hidden_layers="A layer is out of sight outside the loss's own computation, and on JAX inside "
     "scan, cond, remat or its own jit. Call the layer directly, or leave it out with exclude=.",
     unseen_pass="In train_step, get them by calling loss.backward() on torch, and "

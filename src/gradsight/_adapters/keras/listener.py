@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsight._adapters.vocabulary import optimizer_facts
 from gradsight._capture.events import NamedWeight, Update
 from gradsight._capture.hook_set import Listener
 from gradsight._core.framework import Framework
@@ -38,7 +39,12 @@ class KerasListener(Listener):
         self.steps.count_steps(inner, optimizer_name(inner), step)
         if "loss_scale" in scalars:
             scalars["skipped"] = float(scalars.pop("next_loss_scale") < scalars["loss_scale"])
-        return Update(inner, [], None, scalars, batches, batch)
+        update = Update(inner, [], None, scalars, batches, batch)
+        if self.steps.is_first_step(inner):
+            decay = getattr(inner, "weight_decay", None) or 0
+            decay = float(decay) if isinstance(decay, int | float) else None
+            update.facts = optimizer_facts(inner.__class__, decay)
+        return update
 
     def remember_weights(self, optimizer: Any, variables: Sequence[Any]) -> None:
         if self.steps.is_first_step(optimizer):

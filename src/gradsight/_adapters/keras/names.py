@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradsight._adapters.vocabulary import weight_purpose
@@ -13,6 +14,7 @@ from gradsight._core.observer import Observer
 from gradsight._core.tensors import INPUT, OUTPUT
 from . import layers
 from .compat import sublayers, weights_of
+from .measures import MASK
 
 
 class Names(NameTree):
@@ -32,6 +34,10 @@ class Names(NameTree):
 
     def describe_weight(self, layer: Any, label: str, name: str, owner: str) -> NamedWeight:
         facts = WeightFacts(owner, weight_purpose(label), layers.unit_axis(layer))
+        if getattr(layer, f"{label.removesuffix('_kernel')}_regularizer", None):
+            facts = replace(facts, penalized=True)
+        if "float16" in (dtype := str(getattr(layer, "variable_dtype", ""))):
+            facts = replace(facts, half_precision=dtype)
         return NamedWeight(name, facts, layers.gates(layer, label))
 
     def is_opaque(self, layer: Any) -> bool:
@@ -43,6 +49,8 @@ class Names(NameTree):
 
     def wants(self, subject: Any) -> bool:
         """Whether a call of this layer, or this tap, might be recorded."""
+        if subject is MASK:
+            return True
         if isinstance(subject, str):
             return self.observer.wants_name(subject)
         name = self.of(subject)

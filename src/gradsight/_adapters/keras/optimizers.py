@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gradsight._capture.events import scalars_of_factor
+
 UPDATE, FINALIZE = "_backend_apply_gradients", "finalize_variable_values"
 
 # Each element's update depends on that element alone. Adafactor, Lamb and Muon are not so.
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax Ftrl Lion Nadam RMSprop ScheduleFreeAdamW SGD"
-_ROUNDING = 1e-5
 _FACTORS = {"_r": -1, "_c": -2}  # Adafactor's, with the axis that each is a mean over
 
 
@@ -53,15 +54,15 @@ def accumulated_gradient(optimizer: Any, variable: Any) -> Any | None:
 
 
 def norm_scalars(
-    optimizer: Any, squares: Iterable[float], handed: Iterable[float]
+    optimizer: Any, squares: Iterable[float], handed: Iterable[float], loss_scale: float
 ) -> dict[str, float]:
     """From each gradient's squared norm: as its passes gave it, and as the optimizer got it."""
     if limit := getattr(optimizer, "clipnorm", None):
         handed = (min(square, limit**2) for square in handed)
     norm, applied = math.sqrt(sum(squares)), math.sqrt(sum(handed))
     applied = min(applied, getattr(optimizer, "global_clipnorm", None) or applied)
-    is_clipped = math.isfinite(norm) and applied < (1 - _ROUNDING) * norm
-    return {"grad_norm": norm} | ({"clip_factor": applied / norm} if is_clipped else {})
+    factor = applied / norm if math.inf > norm > 0 else 1.0
+    return {"grad_norm": norm} | scalars_of_factor(factor, loss_scale)
 
 
 def wait_with_counting(optimizer: Any) -> None:

@@ -105,6 +105,9 @@ def without_modes() -> AbstractContextManager[object]:
     return nullcontext()
 
 
+without_autocast = torch._C._DisableAutocast
+
+
 def allow_swapping(patches: Patches) -> None:
     """`swap_tensors` refuses a tensor with a weak reference. Ours stay right through a swap."""
 
@@ -216,6 +219,14 @@ def weights_used(recurrent: Any) -> list[Any]:
 
 def expanded_from(node: Any) -> Any:
     return node._saved_self_sym_sizes
+
+
+def shape_of_output(node: Any, place: int) -> Any:
+    return node._input_metadata[place].shape
+
+
+def sums_its_batch(loss_node: Any) -> bool:
+    return bool(loss_node._saved_reduction == torch.nn._reduction.get_enum("sum"))
 
 
 def saved_target(node: Any) -> Any:

@@ -23,6 +23,12 @@ _WORDING = Wording(
     pick_rows="Pick those rows from the parameter's .grad.",
     sync_replicas="Wrap the whole model in DistributedDataParallel after loading it, call the "
     "wrapper and not its .module, and run the last backward pass of a step outside no_sync.",
+    training_mode="Call model.train() before training, and again after each evaluation.",
+    causal_mask="Give every self-attention layer a causal mask, as is_causal=True or attn_mask= "
+    "does.",
+    keep_float32="Keep the weights in float32, and run the forward pass under torch.autocast.",
+    match_loss_scale="Call scaler.scale(loss).backward(), then scaler.step(optimizer) and "
+    "scaler.update().",
     remove_stop="Remove the detach(), .data or torch.tensor(...) there. If it is meant, set "
     "requires_grad to False for what lies before.",
     hidden_layers="They run inside torch.compile or a CUDA graph, where reading them would change "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradsight._core.errors import GradsightError
+from gradsight._core.guard import FAILURE
 from gradsight._core.observer import MicroBatch
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import Array, Tensor, dense
@@ -47,6 +48,8 @@ def replay(micro_batch: MicroBatch, layout: Layout) -> Replay:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+        if collector.failure:  # an op that is missing would pass for a constant
+            return Replay(obstacle=f"the replay {collector.failure}"[:300])
         for snapshot, norms in zip(collector.snapshots, collector.norms, strict=True):
             if _is_same(snapshot, micro_batch.loss):
                 return Replay(snapshot, norms)
@@ -90,6 +93,11 @@ class _Replaying(Collector):
         super().__init__(ops=True, memory=MEMORY)
         self._layout, self._spare = layout, _FIRST_NON_FINITE
         self.norms: list[dict[Key, Array]] = []  # of each snapshot
+        self.failure = ""
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic.startswith(FAILURE) and not self.failure:
+            self.failure = message.partition(". Training goes on")[0]
 
     def wants_insides(self) -> bool:
         return False

@@ -56,6 +56,9 @@ def network(batch=None):
 
 
 class Tensors(dict):
+    def __init__(self):
+        self.readings = []
+
     def add(self, tensor):
         self[tensor.name, tensor.kind] = tensor.whole()
         self[tensor.name, "axis"] = tensor.feature_axis

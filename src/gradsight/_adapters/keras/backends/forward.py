@@ -9,6 +9,8 @@ from gradsight._capture.patches import Original, temporarily
 from gradsight._core.tensors import TARGET
 from .. import layers
 from ..calls import Call, Output, WiredCall, wire
+from ..compat import MAKE_MASK
+from ..measures import MASK
 from . import compat
 from .listener import Box, ModelListeners
 
@@ -33,6 +35,7 @@ class Forward:
         self._logits: dict[int, tuple[Any, Output]] = {}  # by the id of the result, which it holds
         backend.hook(*compat.layer_call(), self._call_layer)
         backend.hook(compat.keras().Loss, "__call__", self._call_loss)
+        backend.hook(compat.keras().layers.MultiHeadAttention, MAKE_MASK, self._make_mask)
         for function in compat.squashing_functions():
             backend.hook(*function, self._squash)
 
@@ -60,7 +63,7 @@ class Forward:
         if layers.is_opaque(self._open[-1].subject):
             with self._backend.aside():
                 return original(layer, *args, **kw)
-        self._open[-1].calls.append(call := Call(layer))
+        self._open[-1].calls.append(call := Call(layer, arguments=(args, kw)))
         call.is_repeated = any(layers.repeats_over_time(each.subject) for each in self._open)
         with temporarily(self, _open=[*self._open, call]):
             result = original(layer, *args, **kw)
@@ -68,11 +71,21 @@ class Forward:
             call.end()
             if self._is_followed(layer):
                 call.inputs = _parts(args[0] if args else next(iter(kw.values()), None))
-                call.arguments, call.keeps_inputs = (args, kw), layers.is_model(layer)
+                call.keeps_inputs = layers.is_model(layer)
+                call.note_mode(self._open)
                 if call.keeps_inputs:
                     self._keep(call, True, call.inputs)
                 return self._follow_outputs(call, result)
         return result
+
+    def _make_mask(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        mask = original(*args, **kwargs)
+        with self._listeners.guard("capturing attention's mask"):
+            if mask is not None and self._backend.is_differentiating():
+                self._open[-1].calls.append(call := Call(MASK, _parts(mask)))
+                call.end()
+                self._keep(call, False, call.outputs)
+        return mask
 
     def _squash(self, original: Original, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Logits are followed before it is known whether they are a head's."""

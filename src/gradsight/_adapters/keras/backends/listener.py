@@ -15,6 +15,7 @@ from .. import layers, optimizers
 from ..calls import WiredCall, add_calls
 from ..compat import inner_optimizer
 from ..listener import KerasListener
+from ..measures import MASK
 from . import compat
 
 
@@ -94,8 +95,8 @@ class FitListener(KerasListener):
             passes, is_plain = self._applied(note, update.optimizer)
             update.passes = [self._backward_pass(each, scale, is_recorded) for each in passes]
             if note.squares and is_plain:
-                squares = (box.array().tolist() for box in note.squares)
-                norms = optimizers.norm_scalars(update.optimizer, *squares)
+                own, handed = (box.array().tolist() for box in note.squares)
+                norms = optimizers.norm_scalars(update.optimizer, own, handed, scale)
                 update.scalars = {**update.scalars, **norms}
             if to_replay:
                 losses = [
@@ -155,7 +156,12 @@ class FitListener(KerasListener):
     def _report_limits(self, call: WiredCall, backward: BackwardPass) -> None:
         is_tap = isinstance(call.subject, str)
         name = call.subject if is_tap else self.names.of(call.subject)
-        if not name or call.is_input or name is TARGET or not self.names.wants(call.subject):
+        if (
+            not name
+            or call.is_input
+            or name in (TARGET, MASK)
+            or not self.names.wants(call.subject)
+        ):
             return
         if not call.outputs:
             backward.hidden.append(name)

@@ -13,6 +13,7 @@ import wrapt
 from gradsight._adapters.keras import compat as keras_compat
 from gradsight._adapters.keras import layers
 from gradsight._adapters.keras.calls import Call
+from gradsight._adapters.keras.measures import MASK
 from gradsight._capture.names import parts_of
 from gradsight._capture.patches import Original, Patches, temporarily
 from gradsight._core.facts import LossFacts
@@ -65,6 +66,7 @@ def install(patches: Patches) -> None:
 
 def install_keras(patches: Patches, keras: Any) -> None:
     hook_set.hook(patches, keras.layers.Layer, "__call__", _call_layer)
+    hook_set.hook(patches, keras.layers.MultiHeadAttention, keras_compat.MAKE_MASK, _make_mask)
 
 
 def follow_module(patches: Patches, module: type) -> None:
@@ -147,6 +149,14 @@ def _call_layer(original: Original, layer: Any, /, *args: Any, **kwargs: Any) ->
     return _observe(layer, lambda: original(layer, *args, **kwargs), args, kwargs)
 
 
+def _make_mask(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    mask = original(*args, **kwargs)
+    if mask is not None and this_thread.tapes:
+        with HOOKS.guard("capturing attention's mask"):
+            _note(Call(MASK, _parts(mask)))
+    return mask
+
+
 def _call_module(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_layer(compat.converted(original), module, *args, **kwargs)
 
@@ -187,6 +197,7 @@ def _note_result(call: Call, result: Any, first_argument: Any) -> None:
                 listener.names.sight(call.subject)
     elif not any(layers.is_opaque(each.subject) for each in outer):
         call.outputs, call.inputs = _parts(result), _parts(first_argument)
+        call.note_mode(outer)
         _note(call)
         if outer:
             outer[-1].calls.append(call)
@@ -211,7 +222,7 @@ def _note(call: Call) -> None:
     for tape in this_thread.tapes:
         log = logs[tape]
         if log.graph is not graph:
-            log.hidden.append(call.subject)
+            log.hidden += [] if call.subject is MASK else [call.subject]
         elif compat.tapes_are_recording():
             log.calls.append(call)
             # A layer with nothing trainable before it has no gradient unless it is watched.

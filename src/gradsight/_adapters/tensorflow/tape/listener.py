@@ -242,7 +242,10 @@ class TapeListener(Receiver):
         by_tape = {(id(x.note.tape), x.count, x.kept[-1].loss): x for x in taken.passes or ()}
         kept = [each for backward in by_tape.values() for each in backward.kept]
         update.to_replay = partial(self._micro_batches, kept)
-        update.scalars = {**update.scalars, **self._norm_scalars(update, step_outputs, taken)}
+        update.scalars = {
+            **update.scalars,
+            **self._norm_scalars(update, step_outputs, taken, scale),
+        }
         weights = [weight for each in step_outputs for weight in each.note.weights]
         is_read = all(getattr(each.note, "after", None) and each.tensors for each in step_outputs)
         if is_read and self.steps.wants_step(update.optimizer):
@@ -253,7 +256,7 @@ class TapeListener(Receiver):
         return taken.passes or []
 
     def _norm_scalars(
-        self, update: Update, step_outputs: list[StepOutput], taken: Taken
+        self, update: Update, step_outputs: list[StepOutput], taken: Taken, handed_scale: float
     ) -> dict[str, float]:
         if taken.passes is None or self._has_replicas:
             return {}
@@ -271,8 +274,11 @@ class TapeListener(Receiver):
             elif own:
                 self.steps.warn_of_changed_gradients(update.optimizer)
                 return {}
-        handed = vectors.get(norms.HANDED) or given or squares
-        return optimizers.norm_scalars(update.optimizer, squares.values(), handed.values())
+        scale = max((each.scale for each in taken.passes), default=1.0)
+        left_in = (scale / handed_scale) ** 2 if handed_scale else 1.0
+        handed = vectors.get(norms.HANDED) or given or {k: left_in * x for k, x in squares.items()}
+        scale = max(scale, float(update.scalars.get("loss_scale", 1)))
+        return optimizers.norm_scalars(update.optimizer, squares.values(), handed.values(), scale)
 
     def _weight_updates(
         self, update: Update, step_outputs: list[StepOutput], taken: Taken, handed_scale: float

@@ -62,6 +62,9 @@ class Replay:
             results = list(self._runs[op](*inputs))
         except RuntimeError:
             results = self._run_coarsely(op, inputs)
+        if op.type == "embedding" and (padding := op.attributes.get("padding_idx", -1)) >= 0:
+            row = self._as_recorded(op.inputs[0])[padding]  # it is meant to get no gradient
+            results[0] = torch.where(inputs[1][..., None] == padding, row, results[0])
         if op.role == "batch_norm" and op.attributes["training"] and op.outputs[1] in found:
             results[0] = _with_statistics(results[0], inputs, results[1:3], op, found)
         return [each.double() if each.is_floating_point() else each for each in results]

@@ -102,7 +102,7 @@ class OpLog:
         if is_tracked and aten.type_of(op) != "detach":
             self._enter_step()
         known = filter(None, map(self.values.known, tensors))
-        if not (self._in_step or this_thread.modules or any(x.node for x in known)):
+        if not (self._in_step or this_thread.calls or any(x.node for x in known)):
             return None
         node = aten.node_for(op, arguments, partial(self.read, is_tracked=is_tracked))
         node.is_tracked = is_tracked and node.role != "stop"

@@ -88,7 +88,7 @@ class Undo(ExitStack):
     def _save(self, tensor: Any) -> None:
         if _is_dense(tensor):
             # A lazy module keeps the first values that it is given, and loses its training.
-            is_trained = isinstance(tensor, torch.nn.Parameter) and not this_thread.modules
+            is_trained = isinstance(tensor, torch.nn.Parameter) and not this_thread.calls
             saved = self._saved.setdefault(storage := tensor.untyped_storage(), set())
             if Layout.of(tensor) in saved or (storage in self._new and not is_trained):
                 return

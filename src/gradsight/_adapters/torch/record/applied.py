@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradsight._capture.events import scalars_of_factor
 from gradsight._core.observer import Draft
 from .. import compat
 from ..tensors import sharding
 from ..tensors.norms import Norms
 from .attribution import Attribution
 from .passes import Differentiation
-
-_ROUNDING = 1e-5
 
 Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
 
@@ -78,9 +77,10 @@ class Applied:
             if key in handed:
                 before, after = before + square, after + handed[key] / scale**2
         scalars = {"grad_norm": math.sqrt(total)}
-        if math.inf > before > 0 and (factor := math.sqrt(after / before)) < 1 - _ROUNDING:
-            scalars["clip_factor"] = factor
-        return scalars
+        if not math.inf > before > 0:
+            return scalars
+        loss_scale = max((float(each.scale) for each in self.attribution.passes or ()), default=1)
+        return scalars | scalars_of_factor(math.sqrt(after / before), loss_scale)
 
     def _source(self, key: int) -> Differentiation | bool:
         """The pass that has the whole gradient. Else whether `.grad` can stand for it."""

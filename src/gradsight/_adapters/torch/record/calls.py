@@ -26,6 +26,7 @@ from .causes import Causes
 from .grad_accumulation import GradAccumulation
 from .names import Names
 from .passes import Forward
+from .running import ModuleCall
 
 
 class _Thread(threading.local):
@@ -52,9 +53,9 @@ class Calls:
         self._wrappers: set[object] = set()  # the calls of an nn.DataParallel under way
         self._postponed: IdentityMap[int] = IdentityMap()  # modules that will be recomputed
 
-    def begin(self, module: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+    def begin(self, under_way: ModuleCall, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         """Returns what to call with the module's result."""
-        thread = self._this_thread
+        thread, module = self._this_thread, under_way.module
         if compat.is_in_custom_function():
             return lambda _: self._postponed.__setitem__(module, next_turn())
         original = self._names.original(module)
@@ -96,6 +97,10 @@ class Calls:
             turn, parts = self._postponed.pop(module, None), layers.parts(result)
             call = forward.add_call(stem, layers.facts(module), inputs, turn)
             self._add_outputs(forward, call, parts, module, began)
+            if self._observer.wants_layer(stem):
+                call.measures = [*under_way.measures, *layers.inference_mode(module)]
+            if layers.facts(module).role == "lookup":
+                call.ids = layers.ids_among(given.values())
             if loop and result is not None:
                 loop.end(result)
                 forward.loops[call] = loop, list(parts)

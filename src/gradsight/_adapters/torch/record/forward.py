@@ -9,8 +9,8 @@ import torch
 from gradsight._capture.patches import Patches
 from gradsight._core.identity import IdentityMap
 from .. import compat
-from .listener import FORWARD_LOG, HOOKS, wants_incidents
-from .running import backward_pass, is_off_limits, this_thread
+from .listener import FORWARD_LOG, FUNCTIONS, HOOKS, wants_incidents
+from .running import ModuleCall, backward_pass, is_off_limits, this_thread
 
 _has_weights: IdentityMap[bool] = IdentityMap()
 
@@ -47,7 +47,7 @@ class _Detour:
 
 
 def _is_of_interest() -> bool:
-    if not this_thread.modules and wants_incidents():
+    if not this_thread.calls and wants_incidents():
         return _can_read()
     return any(listener.is_awake for listener in HOOKS.listeners) and _can_read()
 
@@ -60,7 +60,7 @@ def _can_read() -> bool:
 
 
 def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if this_thread.modules or not (wants_incidents() and _is_model(module)) or backward_pass():
+    if this_thread.calls or not (wants_incidents() and _is_model(module)) or backward_pass():
         return _observe(module, args, kwargs)
     return FORWARD_LOG.call_model(module, args, kwargs, partial(_observe, module, args, kwargs))
 
@@ -73,20 +73,31 @@ def _is_model(module: Any) -> bool:
 
 
 def _observe(module: Any, args: Any, kwargs: Any) -> Any:
-    task, ends = f"capturing a {type(module).__name__}", []
+    task, ends, call = f"capturing a {type(module).__name__}", [], ModuleCall(module)
+    was_followed = FUNCTIONS.leave()
     for listener in (each for each in HOOKS.listeners if each.is_awake):
         with listener.observer.guard(task), compat.without_modes():
-            ends.append((listener, listener.calls.begin(module, args, kwargs)))
-    this_thread.modules.append(module)
-    result = None
+            if end := listener.calls.begin(call, args, kwargs):
+                ends.append((listener, end))
+    if this_thread.calls:
+        this_thread.calls[-1].called.add(id(module))
+    this_thread.calls.append(call)
+    result, is_followed = None, bool(ends) and FUNCTIONS.is_of_interest(module)
     try:
+        if is_followed:
+            FORWARD_LOG.follow_compiler()
+            FUNCTIONS.enter()
         result = compat.call_module(module, args, kwargs)
     finally:
-        this_thread.modules.pop()
+        if is_followed:
+            FUNCTIONS.leave()
+            FUNCTIONS.end(call)
+        this_thread.calls.pop()
         for listener, end in ends:
-            if end:
-                with listener.observer.guard(task), compat.without_modes():
-                    end(result)
+            with listener.observer.guard(task), compat.without_modes():
+                end(result)
+        if was_followed:
+            FUNCTIONS.enter()
     return result
 
 

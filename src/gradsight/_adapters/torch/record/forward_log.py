@@ -42,8 +42,13 @@ class _Thread(threading.local):
 class ForwardLog:
     """`guard` makes a `Guard`. `on_abandoned` is given each loss that the loop left unused."""
 
-    def __init__(self, guard: Callable[[str], Guard], on_abandoned: Callable[[Loss], None]) -> None:
-        self._guard, self._on_abandoned = guard, on_abandoned
+    def __init__(
+        self,
+        guard: Callable[[str], Guard],
+        on_compiled: Callable[[], object],
+        on_abandoned: Callable[[Loss], None],
+    ) -> None:
+        self._guard, self._on_compiled, self._on_abandoned = guard, on_compiled, on_abandoned
         self._results: IdentityMap[Result] = IdentityMap()
         self._thread, self._mode = _Thread(), compat.OnEachFunction(self._handle)
         self._patches: Patches | None = None
@@ -96,6 +101,7 @@ class ForwardLog:
     def _compiling(self, original: Original, callback: Any) -> Any:
         if callback:
             self.has_run_compiled = True
+            self._on_compiled()
             self.leave()
         return original(callback)
 
@@ -154,6 +160,7 @@ class ForwardLog:
             with self._guard("noting an op"):
                 work = work or self._work(run, args, kwargs, False)
                 work.is_loss = "loss" in name or "entropy" in name
+                work.name = name
                 self._bind(work, made)
         return result
 

@@ -1,17 +1,22 @@
 """What can be told of a module, or of what it gives, by looking at it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from gradsight._adapters.vocabulary import class_facts
 from gradsight._capture.events import Axes
+from gradsight._capture.labels import MOST_IDS
 from gradsight._capture.names import parts_of
 from gradsight._core.facts import LayerFacts
+from gradsight._core.measures import Measures
+from gradsight._core.tensors import Array
+from ..tensors.values import copy_of
 
 _CHANNELS_FIRST = re.compile(r".*[123]d|GroupNorm|SyncBatchNorm|Upsample|PixelShuffle")
 _FEATURES_LAST = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RNNBase, nn.MultiheadAttention
@@ -56,6 +61,25 @@ def unit_axis(module: Any) -> int | None:
     if getattr(module, "transposed", False) is True:
         return 1
     return 0 if facts(module).role else None
+
+
+def inference_mode(module: Any) -> list[Callable[[], Measures]]:
+    """Its measure, if it would have done otherwise in training mode and was not frozen."""
+    if getattr(module, "training", True):
+        return []
+    if facts(module).role == "dropout" and getattr(module, "p", 0) > 0:
+        return [lambda: {"inference": np.zeros(1)}]
+    is_tracking = facts(module).role == "batch_norm" and module.running_var is not None
+    if is_tracking and all(each.requires_grad for each in module.parameters()):
+        variances = copy_of(module.running_var)
+        return [lambda: {"inference": (variances() == 1).all(keepdims=True)}]
+    return []
+
+
+def ids_among(tensors: Iterable[Any]) -> Callable[[], Array] | None:
+    matrices = (x for x in tensors if type(x) is torch.Tensor and x.ndim == 2 and not x.is_nested)
+    found = (x for x in matrices if not x.is_floating_point() and x.numel() <= MOST_IDS)
+    return next(map(copy_of, found), None)
 
 
 def parts(structure: Any) -> dict[str, Any]:

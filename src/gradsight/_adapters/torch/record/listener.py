@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from gradsight._capture.events import NamedWeight, Update, rate_name
+from gradsight._capture.events import NamedWeight, Update
 from gradsight._capture.hook_set import HookSet, Listener
-from gradsight._core.facts import LayerFacts, WeightFacts
+from gradsight._core.facts import LayerFacts, TensorFacts, WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Observer, StepHint
 from gradsight._core.source import live_frames
+from gradsight._core.tensors import TARGET
 from .. import compat
 from ..framework import TORCH
 from ..ops.op_graph import TorchGraphBuilder
@@ -26,12 +27,15 @@ from .applied import in_order
 from .calls import Calls
 from .examining import Examiner
 from .forward_log import ForwardLog
+from .functions import Functions
 from .grad_accumulation import GradAccumulation
 from .manual_updates import ManualUpdate
 from .names import Names, is_keras_weight, living
+from .optimizers import facts_of, parameters_of, rates_of, wraps_another
 from .passes import Differentiation, loss_of
 from .running import Backward, this_thread
 from .step import Step, with_heads
+from .validation import Validation
 
 
 class _Thread(threading.local):
@@ -68,6 +72,7 @@ class TorchListener(Listener):
         self._within: IdentityMap[dict[str, Step]] = IdentityMap()  # by backward pass
         self._schedulers: IdentityMap[tuple[Callable[[], int], int]] = IdentityMap()
         self._this_thread = _Thread()
+        self._validation = Validation(observer)
         self._splits_passes = self._is_blind = self._clips_unmarked = False
         self._expected: IdentityMap[None] = IdentityMap()
         for optimizer in living(torch.optim.Optimizer):
@@ -83,8 +88,9 @@ class TorchListener(Listener):
 
     def conclude(self) -> None:
         """The last batches may have been dropped, or may have ended the program."""
+        self._validation.log()
         for optimizer in list(self._expected):
-            passes = self._gradients.attribute(_parameters_of(optimizer)).attribution.candidates
+            passes = self._gradients.attribute(parameters_of(optimizer)).attribution.candidates
             if self.observer.wants_incidents and self.examiner.may_have_dropped(passes):
                 self._count(optimizer)
                 self.examiner.examine_dropped(optimizer, passes)
@@ -98,7 +104,7 @@ class TorchListener(Listener):
 
     def expect(self, optimizer: Any) -> None:
         if "param_groups" in vars(optimizer):  # a wrapper has none of its own
-            self._owners.update((each, id(optimizer)) for each in _parameters_of(optimizer))
+            self._owners.update((each, id(optimizer)) for each in parameters_of(optimizer))
             if self._follows(optimizer):
                 self._expected[optimizer] = None
                 self.steps.expect_optimizer(optimizer)
@@ -107,7 +113,7 @@ class TorchListener(Listener):
         """Its hooks will not fire, so its steps are noticed as steps by hand are."""
         if self._follows(optimizer):
             self.steps.forget_optimizer(optimizer)
-            for parameter in _parameters_of(optimizer):
+            for parameter in parameters_of(optimizer):
                 self._owners.pop(parameter, None)
             self.observer.warn(
                 "compiled step",
@@ -147,12 +153,19 @@ class TorchListener(Listener):
                 self.examiner.obstacle = "other threads or pipeline stages train beside it"
         if new.is_recorded:
             new.forwards |= dict.fromkeys(self.calls.loose())
-            new.forwards[targets.of_losses(backward.roots, self.observer)] = None
-            if self._gradients.is_early:
-                nodes = targets.nodes_of(backward.roots)
-                self.causes.has_compiled_nodes |= any(map(targets.is_compiled, nodes))
-                for name, function in targets.applied_next(nodes):
-                    self.steps.describe(name, LayerFacts(then=function))
+            self._read_graph(new, backward.roots)
+
+    def _read_graph(self, new: Differentiation, roots: list[Any]) -> None:
+        new.forwards[losses := targets.of_losses(roots, self.observer)] = None
+        if not losses.calls and self.observer.wants_name(TARGET):
+            targets.of_difference(new.works, losses)
+        if self._gradients.is_early:
+            nodes, new.has_penalty = targets.nodes_of(roots), targets.has_penalty(roots)
+            self.causes.has_compiled_nodes |= any(map(targets.is_compiled, nodes))
+            for name, function in targets.applied_next(nodes):
+                self.steps.describe(name, LayerFacts(then=function))
+            for name, sources in targets.sources_of_outputs(nodes):
+                self.steps.describe(name, TensorFacts(sources=sources))
 
     def _find_loss(self, new: Differentiation, backward: Backward) -> None:
         """A pass may be split at a detached tensor. Then the first part has the loss and scale."""
@@ -204,7 +217,7 @@ class TorchListener(Listener):
 
     def begin_update(self, optimizer: Any, has_closure: bool = False) -> None:
         self._end_manual_step()
-        own = [each for each in _parameters_of(optimizer) if each.requires_grad]
+        own = [each for each in parameters_of(optimizer) if each.requires_grad]
         if self._is_blind or not self._follows(optimizer):
             self._gradients.attribute(own)
             return
@@ -212,12 +225,16 @@ class TorchListener(Listener):
             self._begin_within(backward, optimizer, own)
             return
         self._count(optimizer)
+        self._validation.log()
         unheld = self._take_unheld()
-        step = self._begun[optimizer] = Step([*own, *unheld], None, _rates_of(optimizer))
+        step = self._begun[optimizer] = Step([*own, *unheld], None, rates_of(optimizer))
+        step.scaler = this_thread.scaler
+        if self.steps.is_first_step(optimizer):
+            step.facts = facts_of(optimizer)
         self._this_thread.closure_step, self._this_thread.has_evaluated = None, False
         if not has_closure:
             self._apply(optimizer, step)
-        elif not _wraps_another(optimizer):  # that applies what the closure's last call leaves
+        elif not wraps_another(optimizer):  # that applies what the closure's last call leaves
             step.versions, self._this_thread.closure_step = list(map(compat.version, own)), step
         if self.steps.wants_step(optimizer):
             self.names.discover(own, self._owners.ids)  # a closure has yet to call the model
@@ -262,7 +279,7 @@ class TorchListener(Listener):
     def end_update(self, optimizer: Any, skipped: Any) -> None:
         self._this_thread.closure_step = None
         if step := self._begun.pop(optimizer, None):
-            self._report(optimizer, step, _parameters_of(optimizer), skipped)
+            self._report(optimizer, step, parameters_of(optimizer), skipped)
 
     def flush(self) -> None:
         if manual := self._manual:
@@ -288,7 +305,7 @@ class TorchListener(Listener):
         if name not in steps:
             self.steps.count_steps(name, name, resuming.own_count(optimizer))
             steps[name] = Step([], {} if self.steps.wants_step(name) else None)
-            steps[name].scalars = _rates_of(optimizer)
+            steps[name].scalars = rates_of(optimizer)
         steps[name].parameters += own
         self._gradients.note_applied(backward, own)
         if (before := steps[name].before) is not None:
@@ -302,7 +319,8 @@ class TorchListener(Listener):
         self.expect(optimizer)
         count: int | StepHint | None = None
         with self.observer.guard("finding the step's number"):
-            count = resuming.own_count(optimizer) or resuming.trainers_count()
+            self._validation.follow(trainer := resuming.running_trainer())
+            count = resuming.own_count(optimizer) or resuming.trainers_count(trainer)
             if count is None and (read := resuming.schedulers_count(optimizer)):
                 self._schedulers[optimizer] = read, read()
                 if read() > 1:  # some loops step it first
@@ -329,7 +347,7 @@ class TorchListener(Listener):
         is_chosen = not self.only or any(optimizer is each for each in self.only)
         if not is_chosen or "param_groups" not in vars(optimizer):
             return False
-        known = (self.names.of(each) is not None for each in _parameters_of(optimizer))
+        known = (self.names.of(each) is not None for each in parameters_of(optimizer))
         return self.names.discovering or any(known)
 
     def _wanted(self, parameter: Any) -> NamedWeight | None:
@@ -381,8 +399,10 @@ class TorchListener(Listener):
 
 
 HOOKS: HookSet[TorchListener] = HookSet()
+FUNCTIONS = Functions(HOOKS.guard)
 FORWARD_LOG = ForwardLog(
     HOOKS.guard,
+    FUNCTIONS.leave,
     lambda loss: HOOKS.broadcast("noting a loss", lambda each: each.examiner.note_unused(loss)),
 )
 
@@ -394,17 +414,3 @@ def wants_incidents() -> bool:
 def is_stepping() -> bool:
     """A step is known by its frame, since one that raises runs no closing hook."""
     return this_thread.step_frame is not None and this_thread.step_frame in live_frames()
-
-
-def _parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _rates_of(optimizer: Any) -> dict[str, Any]:
-    rates = enumerate(group.get("lr") for group in optimizer.param_groups)
-    return {rate_name(place): as_number(rate) for place, rate in rates if rate is not None}
-
-
-def _wraps_another(optimizer: Any) -> bool:
-    """As a sharpness-aware one does."""
-    return any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values())

@@ -1,9 +1,11 @@
 """The names that the user knows for modules and parameters."""
 
 import gc
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Sequence, Set
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -30,6 +32,7 @@ class Names(NameTree):
         super().__init__(discovering=not targets)
         self._tried: IdentityMap[None] = IdentityMap()
         self._stand_ins: IdentityMap[Any] = IdentityMap()
+        self._in_library: IdentityMap[bool] = IdentityMap()  # modules
         self._sharded: IdentityMap[None] = IdentityMap()  # modules
         self._originals: IdentityMap[weakref.ref[Any]] = IdentityMap()  # by what replicas share
         self._guessed: IdentityMap[None] = IdentityMap()  # tensors that only a variable speaks for
@@ -49,12 +52,21 @@ class Names(NameTree):
         for label, held in layer.named_parameters(recurse=False):
             self._holders.setdefault(held, (weakref.ref(layer), label))
             yield Member(label, self._stand_ins.get(held, held), is_weight=True)
+        is_published = self._is_published(layer)
         for label, child in layer.named_children():
+            self._in_library[child] = is_published
             yield Member("" if child is compat.wrapped_module(layer) else label, child)
 
     def describe_weight(self, layer: Any, label: str, name: str, owner: str) -> NamedWeight:
         facts = WeightFacts(owner, weight_purpose(label), layers.unit_axis(layer))
+        facts = replace(facts, in_library=self._is_published(layer) or None)
         return NamedWeight(name, facts, side_pass.gates(layer, label))
+
+    def _is_published(self, layer: Any) -> bool:
+        """Whether the nearest class around it that is not torch's own is a library's."""
+        if (home := type(layer).__module__).startswith("torch."):
+            return bool(self._in_library.get(layer))
+        return not is_users(getattr(sys.modules.get(home), "__file__", None) or "")
 
     def is_opaque(self, layer: Any) -> bool:
         return isinstance(layer, torch.nn.MultiheadAttention)  # it never calls its projection

@@ -48,6 +48,7 @@ class Differentiation(BackwardPass):
         self.weights: Samples = {}
         self.norms = Norms({})  # of the same
         self.keeps_graph, self.is_examined = backward.keeps_graph, False
+        self.has_penalty: bool | None = None
         self.roots: Any = None  # as the forward log has them, with the works that made them
         self.works: list[Work] = []
         self.reduced: dict[int, Draft] = {}  # whole gradients in the place of `after`

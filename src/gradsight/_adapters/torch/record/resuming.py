@@ -16,19 +16,23 @@ def own_count(optimizer: Any) -> int | None:
     return int(max(counts)) if counts else None
 
 
-def trainers_count() -> StepHint | None:
-    """Of the trainer that is calling the optimizer now."""
+def running_trainer() -> Any | None:
+    """Hugging Face's or Lightning's, if one is calling the optimizer now."""
     if not any(name in sys.modules for name in ("transformers", "lightning", "pytorch_lightning")):
         return None
     for frame in live_frames():
         caller = locals_of(frame).get("self") if "train" in frame.f_code.co_filename else None
         for kind in (each for each in type(caller).__mro__ if each.__name__ == "Trainer"):
-            trainer: Any = caller
-            if kind.__module__.startswith("transformers."):
-                return StepHint(trainer.state.global_step, "the Trainer says so", True)
-            if "lightning" in kind.__module__ and len(trainer.optimizers) == 1:
-                return StepHint(trainer.global_step, "the Trainer says so", True)
+            if kind.__module__.startswith("transformers.") or "lightning" in kind.__module__:
+                return caller
     return None
+
+
+def trainers_count(trainer: Any | None) -> StepHint | None:
+    if trainer is None or len(getattr(trainer, "optimizers", ())) > 1:
+        return None
+    counter = trainer if hasattr(trainer, "global_step") else trainer.state
+    return StepHint(counter.global_step, "the Trainer says so", True)
 
 
 def schedulers_count(optimizer: Any) -> Callable[[], int] | None:

@@ -1,13 +1,14 @@
 """The module calls and the backward pass that are under way on this thread."""
 
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from gradsight._core.guard import is_own_code
+from gradsight._core.measures import Measures
 from .. import compat
 
 
@@ -30,11 +31,23 @@ class Backward:
         return any(seed is not None and root.ndim > 0 for root, seed in pairs)
 
 
+@dataclass(eq=False, slots=True)
+class ModuleCall:
+    module: Any
+    called: set[int] = field(default_factory=set)  # the ids of the modules that it has called
+    measures: list[Callable[[], Measures]] = field(default_factory=list)
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.modules: list[Any] = []  # the outermost first
+        self.calls: list[ModuleCall] = []  # the outermost first
         self.step_frame: Any = None  # of the outermost `optimizer.step`
         self.steps_begun = 0
+        self.scaler: Any = None  # whose `step` is under way
+
+    @property
+    def modules(self) -> list[Any]:
+        return [call.module for call in self.calls]
 
 
 this_thread = _Thread()

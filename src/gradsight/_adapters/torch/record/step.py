@@ -1,7 +1,7 @@
 """One step, from when its optimizer begins it until it has become an `Update`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import NamedWeight, Update, WeightUpdate
-from gradsight._core.facts import WeightFacts
+from gradsight._core.facts import OptimizerFacts, WeightFacts
 from gradsight._core.tensors import Array, dense
 from gradsight._core.walk import reachable
 from ..restrict.step_hooks import RESTRICTED
@@ -37,6 +37,8 @@ class Step:
     scale: Any = 1.0  # that is still in `.grad`
     versions: Sequence[int] = ()
     successors: dict[int, Any] = field(default_factory=dict)  # tensors that took their places
+    facts: OptimizerFacts | None = None
+    scaler: Any = None  # that is taking the step
 
     @cached_property
     def norm_scalars(self) -> dict[str, float]:
@@ -62,6 +64,11 @@ class Step:
         candidates = with_heads(found.candidates)
         if scaled := [x for x in candidates if isinstance(x.scale_as_given, torch.Tensor)]:
             self.scalars |= {"loss_scale": scaled[-1].scale, "skipped": as_number(skipped > 0)}
+        elif self.scaler and candidates:
+            self.scalars["applied_scale"] = 1 / self.scaler.get_scale()
+        if self.facts:
+            penalties = {each.has_penalty for each in candidates} - {None}
+            update.facts = replace(self.facts, has_penalty=any(penalties) if penalties else None)
         if self.before is not None and steps.wants_step(update.optimizer):
             update.passes = with_sums(with_heads(found.passes or []), steps.observer)
             update.on_arrival = add_norms
@@ -86,6 +93,9 @@ class Step:
             with steps.observer.guard(f"reading {weight.name!r}"):
                 if parameter in RESTRICTED:
                     steps.describe(weight.name, WeightFacts(restricted=True))
+                if parameter.element_size() < 4:
+                    dtype = str(parameter.dtype).removeprefix("torch.")
+                    steps.describe(weight.name, WeightFacts(half_precision=dtype))
                 before = sharding.local(copy)
                 after = sharding.local(self.successors.get(id(parameter), parameter))
                 update = WeightUpdate(weight, values_of(before), change_of(before, after.detach()))

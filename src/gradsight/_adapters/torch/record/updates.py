@@ -88,7 +88,11 @@ def _end(optimizer: Any, skipped: Any) -> None:
 @compat.skip_frame
 def _scaled_step(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     begun = this_thread.steps_begun
-    result = original(scaler, optimizer, *args, **kwargs)
+    this_thread.scaler = scaler if scaler.is_enabled() else None
+    try:
+        result = original(scaler, optimizer, *args, **kwargs)
+    finally:
+        this_thread.scaler = None
     if this_thread.steps_begun == begun and scaler.is_enabled() and not is_off_limits():
         inner = getattr(optimizer, "optimizer", optimizer)
         HOOKS.broadcast("reading a skipped step", lambda each: each.begin_update(inner))

@@ -58,6 +58,14 @@ def sample_of(tensor: Any) -> Callable[[], Array]:
     return transfer.Result(picked) if device.is_remote(picked) else picked.numpy
 
 
+def copy_of(tensor: Any) -> Callable[[], Array]:
+    """A small float32 or integer tensor as it is now. One on an accelerator is not waited for."""
+    copy = tensor.detach().to(
+        torch.float32 if tensor.is_floating_point() else torch.int64, copy=True
+    )
+    return transfer.Result(copy) if device.is_remote(copy) else copy.numpy
+
+
 def array_of(tensor: Any) -> Array:
     """A copy on the host, in its own dtype where NumPy has that."""
     plain = _plain(tensor).cpu()
