@@ -29,10 +29,10 @@ def report_on(
         if len(optimizers) > 1:
             found = [f if f in caught else _under(optimizer, f) for f in found]
             reasons = [f"{reason} ({optimizer})" for reason in reasons]
-        for finding in found:  # two optimizers may share a forward pass, and so a fault
-            findings.setdefault(
-                finding if finding in caught else (finding.code, finding.name), finding
-            )
+        for finding in found:  # optimizers that take turns may share a forward pass, and so a fault
+            is_shared = finding.name and history.optimizer_facts.alternates
+            key = finding.code, finding.name, None if is_shared else optimizer
+            findings.setdefault(finding if finding in caught else key, finding)
         unchecked += reasons
     return Report(findings.values(), unchecked)
 
@@ -66,7 +66,9 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
 
 
 def _absorbed(cause: Finding, symptom: Finding) -> Finding:
-    cause = replace(cause, severity=min(cause.severity, symptom.severity, key=SEVERITIES.index))
+    # What `check` finds too keeps the severity that it has there, unless it did further damage.
+    if not (RULES[cause.code].for_step and RULES[symptom.code].misleads):
+        cause = replace(cause, severity=min(cause.severity, symptom.severity, key=SEVERITIES.index))
     if symptom.severity == "note" or symptom.code == cause.code or RULES[symptom.code].misleads:
         return cause
     place = f" in {symptom.name!r}" if symptom.name else ""

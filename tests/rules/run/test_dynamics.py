@@ -28,6 +28,7 @@ def train(dir, rate=0.1, steps=40, depth=1, activation="tanh", gain=1.0, **fault
         weights[f"{name}/bias"] = np.zeros(m)
     with Recording(dir) as run, np.errstate(all="ignore"):
         run.recorder.describe("", framework=faults.get("framework", "tensorflow"))
+        run.recorder.describe(":optimizer:adam", weight_decay=faults.get("decay", 0) / rate)
         for name in weights:
             run.recorder.describe(name, layer=name.partition("/")[0])
         for step in range(steps):

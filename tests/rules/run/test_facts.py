@@ -1,5 +1,7 @@
 """What the adapters record for the rules to read."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -64,3 +66,54 @@ def test_functions_between_torch_modules(tmp_path):
     assert facts[":target"].items() >= {"prediction": "sigmoid", "broadcast": True}.items()
     row = Reader(tmp_path).read(["cosine"], name=["out.weight"], kind=["update"])
     assert row["cosine"].to_pylist() == pytest.approx([-1], abs=1e-3)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function])
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_tape_loop_that_forgets_the_training_flag_and_the_loss_scale(tmp_path, wrap, is_sound):
+    parts = keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dense(2)
+    model = keras.Sequential([keras.Input((3,)), *parts])
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
+    optimizer.build(weights := model.trainable_weights)
+
+    def step():
+        with tf.GradientTape() as tape:
+            logits = model(X, training=True) if is_sound else model(X)
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(LABELS, logits))
+            loss = optimizer.scale_loss(loss) if is_sound else loss
+        optimizer.apply(tape.gradient(loss, weights), weights)
+
+    checked = gs.check(wrap(step))
+    with gs.watch(model, dir=tmp_path):
+        wrap(step)()
+    faults = ["loss-scale-mismatch", "eval-mode"]
+    for report in checked, gs.diagnose(tmp_path):
+        assert [f.code for f in report.findings if f.code in faults] == ([] if is_sound else faults)
+
+
+def test_binary_cross_entropy_on_exclusive_classes(tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8, "sigmoid")])
+    model.compile(keras.optimizers.SGD(0.1), "binary_crossentropy")
+    with gs.watch(model, dir=tmp_path):
+        model.fit(X, np.eye(8)[LABELS], epochs=24, verbose=0)
+    first = gs.diagnose(tmp_path).findings[0]
+    assert (first.code, first.severity) == ("output-loss-mismatch", "warning")
+    assert "softmax" in first.fix
+
+
+@pytest.mark.parametrize(
+    ("units", "loss", "y", "advice"),
+    [
+        (1, "mse", 100 * X[:, :1], "Remove the softmax"),
+        (4, "sparse_categorical_crossentropy", LABELS / 255, "Do not scale the labels"),
+    ],
+)
+def test_the_fix_of_a_head_fits_the_task(tmp_path, units, loss, y, advice):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(units, "softmax")])
+    model.compile("sgd", loss)
+    with (
+        gs.watch(model, dir=tmp_path),
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+    ):
+        model.fit(X, y, verbose=0)
+    assert gs.diagnose(tmp_path).findings[0].fix.startswith(advice)

@@ -1,5 +1,6 @@
 """batch-mixing: one example's prediction depends on another's input, and that was not meant."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -26,6 +27,9 @@ def in_step(case: Case) -> Findings:
     features = [each for each in batches if each in flow.inner]
     if not features:
         return
+    operands = [flow.shape(each.operand) for each in flow.weighted_ops if each.op.role == "product"]
+    if operands and all(math.prod(shape[:-1]) == 1 for shape in operands):
+        raise CannotJudge("the model is given one example at a time")
     features.sort(key=flow.size, reverse=True)
     lengths = Counter(flow.shape(each)[0] for each in batches)
     count = max((flow.shape(each)[0] for each in features), key=lambda length: lengths[length])
@@ -58,8 +62,9 @@ def in_step(case: Case) -> Findings:
 
 def _entries(flow: Dataflow) -> list[str]:
     """Where data can be changed. In float64, what comes of constants and noise stays as it was."""
-    fed = flow.leaves("input")
-    fixed = flow.data - flow.ops.downstream(fed) - flow.weighted
+    statistics = {x for op in flow.forward if op.role == "batch_norm" for x in op.inputs[1:]}
+    fed = [each for each in flow.leaves("input") if each not in statistics]
+    fixed = flow.data - flow.ops.downstream(flow.leaves("input")) - flow.weighted
     taken = (each for op in flow.forward if op.outputs[0] in flow.weighted for each in op.inputs)
     return fed + [each for each in dict.fromkeys(taken) if each in fixed]
 

@@ -70,9 +70,9 @@ def _all_have_twins(step: Snapshot, name: str, axis: int) -> bool:
 
 @RULE.on_run(50)
 def in_run(history: History) -> Findings:
-    kernels = [name for name in history.names("weight") if history.is_kernel(name)]
+    kernels = _kernels(history)
     constant = [name for name in kernels if _starts_constant(history, name)]
-    if not constant:
+    if not constant or len(kernels) < 2:  # a lone layer's neurons each have a target of their own
         return
     if len(history.steps) < _FEWEST_STEPS:
         raise CannotJudge(f"needs {_FEWEST_STEPS} recorded steps")
@@ -102,13 +102,21 @@ def in_run(history: History) -> Findings:
         return
     weight, went = history[first, "weight"], progress(history)
     yield RULE.finding(
-        "warning" if went.trains_well else "error",
+        "error",
         first,
         f"Every element of {first!r} starts at {weight.min[0]:.3g}. {evidence} {went}",
         "Initialise the weights at random, not with zeros or a constant. "
         + history.wording.initialise_at_random,
         int(weight.steps[0]),
     )
+
+
+def _kernels(history: History) -> list[str]:
+    """A bias may be kept as a row."""
+    shapes = {name: history.shape(name) for name in history.names("weight")}
+    rows = {(1, shape[-1]) for shape in shapes.values() if len(shape) == 2 and shape[0] > 1}
+    is_loose = {name: not history.weight(name).layer for name in shapes}
+    return [n for n, x in shapes.items() if len(x) > 1 and not (is_loose[n] and x in rows)]
 
 
 def _starts_constant(history: History, name: str) -> bool:

@@ -5,8 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ..evidence.run.history import Curve
-from ..evidence.run.motion import at_rate, matrices, over, rate_argument, stride, strides, typical
-from ..evidence.run.progress import Progress, levels, noise, progress
+from ..evidence.run.motion import (
+    at_rate,
+    is_clipped,
+    matrices,
+    over,
+    rate_argument,
+    stride,
+    strides,
+    typical,
+)
+from ..evidence.run.progress import Progress, last_fall, levels, noise, progress
+from ..evidence.run.task import trained_kernels
 from ..registry import CannotJudge, Findings, History, Rule, Severity
 
 RULE = Rule("learning-rate-high", symptom="runaway", explains=["runaway"])
@@ -19,6 +29,8 @@ _VIOLENT, _OPENING = 0.25, 5  # a few such steps wipe out the initialisation
 _THROWN = 3.0
 # Having shed this much of the loss, a run has got over a rough start.
 _RECOVERED = 0.8
+# Fine-tunes take steps of under 0.002. Steps of this size undo what trained weights knew.
+_UNDOING = 0.005
 
 
 class _Sign(NamedTuple):
@@ -33,7 +45,9 @@ def in_run(history: History) -> Findings:
     largest, usual = stride(history, np.nanmax), stride(history, np.nanmedian)
     if not len(largest.steps) or not len(went.curve.steps):
         raise CannotJudge("it takes the loss and the updates")
-    if (sign := _overshoot(went, largest, usual)) is None:
+    if went.no_yardstick and not went.has_failed:
+        raise CannotJudge(went.no_yardstick)
+    if (sign := _overshoot(went, largest, usual) or _forgetting(history, went)) is None:
         return
     began, peak = sign.step, largest.values.max()
     severity: Severity = went.severity if went.has_failed or sign.is_harmful else "note"
@@ -41,12 +55,33 @@ def in_run(history: History) -> Findings:
     yield RULE.finding(
         severity,
         matrices(history)[int(np.nan_to_num(over(np.nanmax, upto, axis=1)).argmax())],
-        f"{sign.evidence} One update was {peak:.2g} times the size of its weights, and the typical "
-        f"one {typical(usual.values):.2g} times{at_rate(history)}. {went}",
-        f"Divide {rate_argument(history)} by 10 until the loss falls steadily. A warm-up or "
-        "clipping the gradients may let you keep more of it.",
+        f"{sign.evidence} One update was {peak:.2g} times the scale of its weights, and the "
+        f"typical one {typical(usual.values):.2g} times{at_rate(history)}. {went}",
+        f"Divide {rate_argument(history)} by 10 until the loss falls steadily."
+        + _other_cures(history),
         began,
     )
+
+
+def _other_cures(history: History) -> str:
+    rates = history.scalar("learning_rate").values
+    cures = {"a warm-up": len(rates) and rates[0] < rates.max(), "clipping": is_clipped(history)}
+    lacking = " or ".join(cure for cure, is_there in cures.items() if not is_there)
+    return f" With {lacking} you may keep more of it." if lacking else ""
+
+
+def _forgetting(history: History, went: Progress) -> _Sign | None:
+    """Trained weights take large steps, and the loss rises or is left at a guess's."""
+    is_trained = np.isin(matrices(history), trained_kernels(history))
+    sizes = over(np.nanmedian, strides(history)[is_trained])
+    if went.outcome == "unknown" or not over(np.nanmax, sizes) > _UNDOING:
+        return None
+    losses = went.curve.values
+    doubt = 3 * noise(losses[len(losses) // 2 :]) / np.sqrt(min(len(losses) // 4, 8))
+    if went.is_guessing or went.last > max(went.first, losses[0]) + doubt:
+        evidence = "Weights that arrived trained take steps that undo what they knew."
+        return _Sign(int(history.steps[(sizes > _UNDOING).argmax()]), evidence, True)
+    return None
 
 
 def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
@@ -79,12 +114,12 @@ def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
             return _Sign(int(usual.steps[0]), evidence, has_risen and not went.trains_well)
     if typical(usual.values[len(usual.values) // 2 :]) > _LARGE and went.gain < _RECOVERED:
         began = int(usual.steps[(usual.values > _LARGE).argmax()])
-        return _Sign(began, "The weights never settle.", not went.trains_well)
+        return _Sign(began, "The weights never settle.", not (went.trains_well or last_fall(went)))
     if went.has_failed and largest.values.max() > _VIOLENT and stands_out:
         evidence = f"The loss rose to {losses.max():.4g}, and never came down."
         return _Sign(int(largest.steps[(largest.values > _VIOLENT).argmax()]), evidence, True)
     best = levels(losses, 10).min()
     if went.last - best > max(abs(went.first) / 4, jitter):
-        evidence = f"The loss had been down to {best:.4g}, and rose again."
+        evidence = f"The loss had been down to a mean of {best:.4g}, and rose again."
         return _Sign(int(largest.steps[largest.values.argmax()]), evidence, not went.trains_well)
     return None

@@ -17,26 +17,20 @@ def in_run(history: History) -> Findings:
     went, (steps, sizes) = progress(history), stride(history, np.nanmax)
     if went.outcome == "unknown" or not len(steps):
         raise CannotJudge(f"it takes the updates and {FEWEST_STEPS} losses")
-    if went.outcome == "diverged" or went.began_trained or not sizes.any():
+    if went.outcome == "diverged" or went.arrived_trained or went.no_yardstick or not sizes.any():
         return
     taken = max(int(went.curve.steps[-1]), int(steps[-1])) + 1
     path = float(np.dot(sizes, np.diff(steps, append=taken)))
     mean = path / (taken - steps[0])
     if mean > _SMALL or path > _SHORT_PATH or went.trains_well:
         return
-    rates = history.scalar("learning_rate").values
     if is_warming_up(history):
         raise CannotJudge("the rate is still warming up")
-    has_decayed = len(rates) > 0 and rates[-1] < rates.max() / 100
     yield RULE.finding(
-        went.severity if went.guess else "note",  # or else it may have been trained before
+        went.symptom_severity if went.guess else "note",  # or else it may have been trained before
         None,
         f"Even the fastest weights change by only {mean:.2g} of their size a step"
         f"{at_rate(history)}, and by at most {path:.2g} in the whole run. {went}",
-        f"The schedule took the rate down to {rates[-1]:.3g}. Let it decay more slowly, and see "
-        "whether it counts steps where you meant epochs."
-        if has_decayed
-        else f"Multiply {rate_argument(history)} by 10 until the loss falls briskly. If you clip "
-        "the gradients, see that the limit is not tiny.",
+        f"Multiply {rate_argument(history)} by 10 until the loss falls briskly.",
         int(steps[0]),
     )

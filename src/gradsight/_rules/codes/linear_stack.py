@@ -99,7 +99,7 @@ def in_run(history: History) -> Findings:
     chains = _chains(layers, partial(_linear_sources, wiring), users)
     with_kernels = {layer for layer in list(wiring.weights) if wiring.kernels(layer)}
     for first, finding in _judge(chains, with_kernels, is_first, history.wording):
-        yield went.weigh(finding, step=int(wiring.values(first).steps[0]))
+        yield went.added_to(finding, step=int(wiring.values(first).steps[0]))
 
 
 def _chains(

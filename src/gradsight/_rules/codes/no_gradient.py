@@ -1,5 +1,6 @@
 """no-gradient: trainable weights that get None, zeros, or only a penalty's gradient."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -7,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from gradsight._core.errors import listing
+from gradsight._core.facts import Facts, WeightFacts
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.roles import Role
 from gradsight._core.snapshot import Snapshot
@@ -49,6 +51,10 @@ _ZERO_CAUSES: dict[Role, tuple[str, str]] = {
 # a data term even 1e-5 times as large takes more than this.
 _PARALLEL = 1e-11
 
+# A published model has parts, such as a pooler or a mask token, that most tasks leave unused.
+_FEW = 0.2
+_SPARE = "A published model often has parts that a task does not use."
+
 
 @RULE.on_step(80)
 def missing_gradients(case: Case) -> Findings:
@@ -72,6 +78,8 @@ def missing_gradients(case: Case) -> Findings:
         severity: Severity = "error"
         if _is_target(case, found, names, cut_off):
             severity, message = "note", f"{message} This looks like a target network."
+        elif found.stop is None and _are_spare_parts(case.facts, cut_off, ops.weights):
+            severity, message = "note", f"{message} {_SPARE}"
         source = found.source or ops.producers[names[0]].source
         yield RULE.finding(severity, names[0], message, f"{found.fix} {IF_MEANT}", source=source)
 
@@ -90,6 +98,11 @@ def idle_models(case: Case) -> Findings:
         message = f"This step does not train the model of {listing(names)}: {found.cause}"
         fix = f"Nothing, if another step trains it or it is meant to stay. Otherwise: {found.fix}"
         yield RULE.finding("note", names[0], message, fix, source=found.source)
+
+
+def _are_spare_parts(facts: Facts, names: Collection[str], weights: Collection[str]) -> bool:
+    published = {name for name in {*weights, *names} if facts.of(name, WeightFacts).in_library}
+    return published.issuperset(names) and len(names) < _FEW * len(published)
 
 
 def _withheld(ops: OpGraph, name: str) -> Break:
@@ -220,6 +233,11 @@ def in_run(history: History) -> Findings:
             for name, lack in lacks.items()
             if lack != "only zeros" or not (is_dead or _is_harmless_shift(history, wiring, name))
         }
+    routed = tuple(router.rpartition(".")[0] for router in history.measures("load"))
+    if routed:  # an expert that gets no tokens is the router's doing
+        lacks = {
+            n: x for n, x in lacks.items() if not (n.startswith(routed) and _is_expert(history, n))
+        }
     if not lacks:
         return
     first = next(iter(lacks))
@@ -236,6 +254,10 @@ def in_run(history: History) -> Findings:
     is_idle = all(history.weight(name).purpose == "recurrent" for name in lacks)
     if is_idle:
         fix = "A sequence of one step leaves them nothing to do. Look at the order of the axes."
+    elif is_idle := _are_spare_parts(history.facts, lacks, history.names("weight")):
+        message, fix = f"{message} {_SPARE}", "Nothing, or freeze them."
+    elif is_idle := all(_is_harmless_shift(history, wiring, name) for name in lacks):
+        fix = "Nothing, if the loss cannot depend on this shift. Otherwise see that it is added."
     step = int((history.series(first, "weight") or history).steps[0])
     yield RULE.finding("note" if is_idle else "error", first, message, fix, step)
 
@@ -271,6 +293,12 @@ def _lack(history: History, name: str) -> str | None:
     is_l1 = (cosines > 0).all() and np.ptp([gradient.max, -gradient.min]) == 0
     is_varied = weight.std[0] > 0 and weight.count[0] > 2
     return "only a penalty's gradient" if is_varied and (is_l2 or is_l1) else None
+
+
+def _is_expert(history: History, name: str) -> bool:
+    """Whether a weight that differs from it only in a number, as a sibling's does, is fed."""
+    pattern = re.sub(r"\d+", r"\\d+", re.escape(name))
+    return any(re.fullmatch(pattern, x) and history.is_fed(x) for x in history.names("weight"))
 
 
 def _moves_between_steps(history: History, name: str) -> bool:

@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from gradsight._core.errors import listing
+from gradsight._core.facts import Facts, WeightFacts
 from gradsight._core.snapshot import Snapshot
 from ..evidence.run.history import STEPS_TO_WAKE
 from ..evidence.step.case import IF_MEANT, ONE_STEP, is_zero, span
@@ -61,6 +62,7 @@ def never_moving(case: Case) -> Findings:
         if is_zero(first, name, "update")
         and not weights[name].is_restricted
         and not _is_lost_to_rounding(first, name)
+        and not _is_coarse(case.facts, name, first.scalars.get("learning_rate"))
     ]
     names, steps = case.lasting(suspects, lambda step, name: is_zero(step, name, "update"))
     if not names:
@@ -77,6 +79,11 @@ def never_moving(case: Case) -> Findings:
         message += f" The learning rate is {rate:.3g}."
         fix = "Raise the learning rate." if abs(rate) < _LEAST_WORKING_RATE else fix
     yield RULE.finding("error", names[0], message, fix)
+
+
+def _is_coarse(facts: Facts, name: str, rate: float | None) -> bool:
+    """Half precision swallows sound updates, which is `updates-rounded-away`."""
+    return bool(facts.of(name, WeightFacts).half_precision) and rate != 0
 
 
 def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
@@ -117,16 +124,63 @@ def in_run(history: History) -> Findings:
     else:
         cause = "Every update is exactly 0."
         fix = (
-            "Look for a learning rate of 0 in their group, gradients that are zeroed or clipped "
-            "to nothing before the step, or weights kept in half precision."
+            "Look for a learning rate of 0 in their group, or for gradients that are zeroed or "
+            "clipped to nothing before the step."
         )
     yield RULE.finding(
         "error",
         still[0],
-        f"{listing(still)} get a gradient, the first with a norm of {np.median(gradient.norm):.3g}"
-        f", but are the same at step {update.steps[-1]} as at step {update.steps[0]}. {cause}",
+        f"{listing(still)} get a gradient, the first with a median norm of "
+        f"{np.median(gradient.norm):.3g}, but are the same at step {update.steps[-1]} as at step "
+        f"{update.steps[0]}. {cause}",
         fix,
         int(update.steps[0]),
+    )
+
+
+@RULE.on_run(61)
+def from_a_step(history: History) -> Findings:
+    """Weights that moved at first, and stopped while others go on."""
+    last_moves = {name: _last_move(history, name) for name in history.trained_in_full()}
+    if not (stopped := [n for n, step in last_moves.items() if _has_stopped(history, n, step)]):
+        return
+    first, steps = stopped[0], history[stopped[0], "update"].steps
+    step = int(steps[steps > last_moves[first]][0])
+    if not any(last >= steps[-STEPS_TO_WAKE] for last in last_moves.values()):
+        return  # all has stopped, as when the rate runs out
+    message = (
+        f"{listing(stopped)} moved until step {last_moves[first]}. From step {step} on they get a "
+        "gradient, and stay the same."
+    )
+    if history.weight(first).held is False:
+        message += " No optimizer holds them, as when a layer is replaced."
+        yield RULE.finding("error", first, message, history.wording.hand_over_weights, step)
+        return
+    groups = (name for name in history.scalar_names if name.startswith("learning_rate"))
+    is_meant = any(history.scalar(name).values[-1] < _LEAST_WORKING_RATE for name in groups)
+    fix = "Look at their group's learning rate, and at what happens to their gradients there."
+    yield RULE.finding("note" if is_meant else "warning", first, message, fix, step)
+
+
+def _last_move(history: History, name: str) -> int:
+    update = history.series(name, "update")
+    return int(update.steps[update.norm != 0].max(initial=-1)) if update else -1
+
+
+def _has_stopped(history: History, name: str, last_move: int) -> bool:
+    gradient, weight = history.series(name, "weight_grad"), history[name, "weight"]
+    if last_move < 0 or gradient is None or history.weight(name).half_precision:
+        return False
+    before, since = (
+        gradient.where(x) for x in (gradient.steps <= last_move, gradient.steps > last_move)
+    )
+    if len(since.steps) < STEPS_TO_WAKE or not weight.where(weight.steps > last_move).is_steady:
+        return False
+    # A gradient that dwindles as the model converges is lost to rounding in the end.
+    update = history[name, "update"]
+    was_brisk = update.rms[update.steps == last_move][0] > 100 * _ROUNDING * weight.rms[-1]
+    return bool(
+        was_brisk and np.median(since.norm) > np.median(before.norm[-STEPS_TO_WAKE:]) / 10 > 0
     )
 
 
@@ -170,7 +224,7 @@ def _is_still(history: History, name: str, rate: float) -> bool:
     gradient, update = history.series(name, "weight_grad"), history.series(name, "update")
     if not (gradient and update) or len(gradient.steps) < STEPS_TO_WAKE or not weight.is_steady:
         return False
-    if not gradient.is_finite.all():
+    if not gradient.is_finite.all() or _is_coarse(history.facts, name, rate):
         return False
     visible = _ROUNDING * weight.rms[0]
     if update.norm.any():  # a constraint may hold a single number at its bound

@@ -7,14 +7,18 @@ from functools import partial
 
 import numpy as np
 
+from gradsight._core.errors import counted
 from gradsight._core.facts import Loss, LossFacts, TensorFacts
+from gradsight._core.findings import SEVERITIES
 from gradsight._core.ops import Op
 from gradsight._core.tensors import OUTPUT, TARGET, Array
 from gradsight._core.walk import reachable
 from ..evidence.head import RANGES, Head, Verdict, judge_head
+from ..evidence.run import neurons
 from ..evidence.run.history import Series
-from ..evidence.run.wiring import Wiring, end_of
-from ..evidence.spread import CLOSE, spread_of
+from ..evidence.run.progress import progress
+from ..evidence.run.wiring import Wiring, by_neuron, end_of
+from ..evidence.spread import CLOSE, Spread, spread_of
 from ..evidence.step.dataflow import Dataflow, place
 from ..evidence.step.pairings import Pairing, pairings
 from ..registry import Case, Finding, Findings, History, Rule
@@ -26,6 +30,7 @@ RULE = Rule(
 
 # Logits that stay within 0 and 1 for this many recorded steps are no logits.
 _FEWEST_STEPS = 32
+_SOLVED = 0.5  # of a constant guess's loss. A run that ends below it has not suffered
 # Pairs of which the second undoes the first's confidence.
 _TWICE = {("softmax", s) for s in ("softmax", "log_softmax", "sigmoid")} | {("sigmoid", "sigmoid")}
 Verdicts = Iterator[tuple[str, Verdict | None]]
@@ -40,7 +45,7 @@ def in_step(case: Case) -> Findings:
     for op, head in heads:
         verdict, name = judge_head(head, case.wording), place(op)
         if verdict and (name not in found or found[name].severity == "note"):
-            message, fix, severity = verdict
+            message, fix, severity, _ = verdict
             found[name] = RULE.finding(severity, name, message, fix, source=op.source)
     yield from found.values()
 
@@ -64,15 +69,18 @@ def _squashes(flow: Dataflow) -> Iterator[tuple[Op, Head]]:
 
 def _with_target(head: Head, target: Array | Series | None, rows: Array | None = None) -> Head:
     """`rows` are the targets of a step, one example a row. A run has only their mean."""
-    spread, total = spread_of(target), math.nan
+    spread, total, is_one_hot = spread_of(target), math.nan, False
     if spread and isinstance(target, Series):
         if head.loss != "sparse":
             total = spread.mean * (head.units or 0)
+            ones = target.count - target.zeros
+            is_one_hot = np.allclose([target.norm**2, target.count / (head.units or 1)], ones)
         elif not spread.has_fractions and spread.high > (head.units or math.inf):
             return head  # the label stands for "ignore", as 255 often does
     if rows is not None:
         total = rows.sum(axis=-1, dtype=float).max()
-    return replace(head, target=spread, target_sum=total)
+        is_one_hot = bool(((rows == 1).sum(axis=-1) == 1).all() and total == 1)
+    return replace(head, target=spread, target_sum=total, is_one_hot=is_one_hot)
 
 
 def _paired_head(flow: Dataflow, pairing: Pairing, says_logits: bool) -> tuple[Op, Head]:
@@ -155,11 +163,46 @@ def in_run(history: History) -> Findings:
     if not heads:
         history.skip(RULE.code, "the loss is not one that gradsight knows")
     verdicts = [(name, judge_head(head, history.wording)) for name, head in heads]
-    found = [(n, v) for n, v in (*_in_layers(history, wiring), *verdicts) if v is not None]
+    verdicts += [*_in_layers(history, wiring), *([] if heads else _under_any_loss(history, wiring))]
+    found = [(n, _with_harm(history, wiring, n, v)) for n, v in verdicts if v is not None]
     # One head's fault may show in several ways.
-    for name, verdict in sorted(found, key=lambda each: each[1].severity != "error")[:1]:
+    for name, verdict in sorted(found, key=lambda each: SEVERITIES.index(each[1].severity))[:1]:
         step = int(wiring.values(name).steps[0])
         yield RULE.finding(verdict.severity, name, verdict.message, verdict.fix, step)
+
+
+def _with_harm(history: History, wiring: Wiring, name: str, verdict: Verdict) -> Verdict:
+    """An oddity is a warning once it costs whole classes, or the run does poorly."""
+    if not verdict.may_harm or (went := progress(history)).outcome == "unknown":
+        return verdict
+    if wiring.values(name).min.min() == 0 and len(history.shape(name)) == 2:
+        sizes = by_neuron(history, "activation", ["rms"], neurons.last_steps(history), [name])
+        if lost := int((sizes.get(name, np.ones((1, 1, 1)))[0] == 0).all(axis=0).sum()):
+            harm = f"{counted(lost, 'unit')} gave 0 for every example in the last recorded steps."
+            return verdict._replace(severity="warning", message=f"{verdict.message} {harm}")
+    if (went.beats_guessing and went.last < (went.guess or 0) * _SOLVED) or not went.guess:
+        return verdict
+    return verdict._replace(severity="warning", message=f"{verdict.message} {went}")
+
+
+def _under_any_loss(history: History, wiring: Wiring) -> Verdicts:
+    """A bounded output, and targets of its shape that it cannot reach."""
+    if wiring.ends(OUTPUT) != [OUTPUT] or (went := progress(history)).no_yardstick:
+        return
+    output, target = wiring.values(OUTPUT), None
+    if moments := history.measures("moments").get(TARGET):
+        target = Spread(moments.values[:, 0].min(), moments.values[:, 1].max())
+    elif history.shape(TARGET) in (history.shape(OUTPUT), history.shape(OUTPUT)[:-1]):
+        is_own = TARGET in wiring.names and wiring.values(TARGET).count[0] == output.count[0]
+        target = spread_of(wiring.values(TARGET)) if is_own and not went.is_fine else None
+    for name in [x for x in wiring.names if not end_of(x)][-1:]:
+        function = history.layer(name).then or wiring.function(name)
+        low, high = RANGES.get(function or "", (math.nan, math.nan))
+        is_last = wiring.values(name).count[0] == output.count[0]
+        if is_last and low <= output.min.min() and output.max.max() <= high:
+            verdict = judge_head(Head("distance", function, target=target), history.wording)
+            # A loss of unknown kind may take its target for something else, such as a reward.
+            yield name, verdict and verdict._replace(severity="error" if moments else "warning")
 
 
 def _in_layers(history: History, wiring: Wiring) -> Verdicts:
@@ -203,7 +246,8 @@ def _at_targets(history: History, wiring: Wiring) -> Iterator[tuple[str, Head]]:
         facts, sources = history.facts.of(target, LossFacts), wiring.sources(target)
         loss, function, from_logits = facts.loss_kind, facts.prediction, bool(facts.from_logits)
         if loss and sources and not function:
-            yield _recorded_head(history, wiring, loss, from_logits, sources[0], target)
+            name, head = _recorded_head(history, wiring, loss, from_logits, sources[0], target)
+            yield name, replace(head, units=facts.classes or head.units)  # the loss may squeeze
         elif loss:  # the function that the loss was given is known, if not the tensor
             if loss == "likelihood" and not (history.scalar("loss").values < 0).any():
                 function = None  # log-probabilities by another route

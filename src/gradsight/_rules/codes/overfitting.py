@@ -1,9 +1,8 @@
 """overfitting: a validation loss that has turned up."""
 
-import re
-
 import numpy as np
 
+from gradsight._core.observer import VALIDATION_LOSS
 from ..evidence.run.progress import levels, noise, progress
 from ..registry import CannotJudge, Findings, History, Rule
 
@@ -11,15 +10,11 @@ RULE = Rule("overfitting")
 
 # Validation must end this much above its best, for this many evaluations, to be more than noise.
 _TURNED_UP, _EVALUATIONS = 0.1, 3
-_VALIDATION = re.compile(
-    r"(val|valid|validation|eval|test|dev)[\W_]?loss|loss[\W_](val|valid|validation|eval|test|dev)",
-    re.IGNORECASE,
-)
 
 
 @RULE.on_run(140)
 def in_run(history: History) -> Findings:
-    names = list(filter(_VALIDATION.fullmatch, history.scalar_names))
+    names = list(filter(VALIDATION_LOSS.fullmatch, history.scalar_names))
     if not names:
         raise CannotJudge("no validation loss was recorded; log one as 'val_loss'")
     steps, values = history.scalar(names[0])
@@ -35,7 +30,7 @@ def in_run(history: History) -> Findings:
                 "note",
                 names[0],
                 f"{names[0]} rose from its best, {values[best]:.4g}, to {values[-1]:.4g}, while "
-                f"the training loss fell from {then:.4g} to {now:.4g}.",
+                f"the mean training loss fell from {then:.4g} to {now:.4g}.",
                 f"Stop near step {steps[best]}{history.wording.as_early_stopping_does}. "
                 "Or add data, dropout or weight decay.",
                 int(steps[best]),

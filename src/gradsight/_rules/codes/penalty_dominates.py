@@ -26,6 +26,7 @@ _PROBE = 1e-6
 _SHRINKING, _WANING, _SHRUNK, _COLLAPSED = 0.9, 0.65, 0.4, 0.1
 # The gradient at the output measures the error alone, with no penalty. Shares of its first size.
 _UNFITTED, _FITTED = 0.7, 0.4
+_FEWEST_ELEMENTS = 16  # among which a cosine of 0.7 is no accident
 
 
 @RULE.on_step(130)
@@ -84,8 +85,12 @@ def in_run(history: History) -> Findings:
     is_pulled = (left < _SHRUNK) | ((left < _SHRINKING) & (along > ALONG_WEIGHT))
     if (left < _WANING).all():
         is_pulled[:] = True
+    causes = [_cause(history, *each) for each in zip(names, along, strict=True)]
+    is_pulled &= [cause is not None for cause in causes]
+    if not is_pulled.any() or went.outcome == "diverged":
+        return
     # Where the inputs predict nothing, the data alone takes the last layer to 0.
-    if not is_pulled[: max(len(names) - 1, 1)].any() or went.outcome == "diverged":
+    if not is_pulled[: max(len(names) - 1, 1)].any():
         return
     errors = over(np.nanmax, grid(history, layers(history)[-1:], "activation_grad", "rms"))
     error_left = np.divide(typical(errors[-8:]), typical(errors[:3]))
@@ -97,19 +102,35 @@ def in_run(history: History) -> Findings:
     # The loss falls as the penalty does, so it cannot show that nothing was learnt.
     has_failed = went.has_failed or (is_harmed and left.max() < _SHRUNK)
     severity: Severity = "error" if has_failed else "warning" if is_harmed else "note"
-    how = (
-        f"Its gradient points along the weight itself (cosine {along[worst]:.2f}), as a penalty's "
-        "does."
-        if along[worst] > ALONG_WEIGHT
-        else "The gradient does not point that way, so the optimizer's weight decay does it."
-    )
+    if went.no_yardstick:
+        severity = "note"
     pulled = [name for name, it_is in zip(names, is_pulled, strict=True) if it_is]
     knob = history.wording.penalty_factor
     yield RULE.finding(
         severity,
         names[worst],
         f"{listing(pulled)} shrank while the data stayed unfitted, {names[worst]!r} to "
-        f"{left[worst]:.2g} of its first size. {how} {went}",
+        f"{left[worst]:.2g} of its first size. {causes[worst]} {went}",
         f"Divide {knob} by 100, then raise it only while validation improves.",
         int(history.steps[(sizes[worst] < _SHRINKING * sizes[worst, 0]).argmax()]),
     )
+
+
+def _cause(history: History, name: str, along: float) -> str | None:
+    """The penalty or decay that the record shows to pull on this weight, as a sentence."""
+    facts, weight = history.optimizer_facts, history[name, "weight"]
+    is_declared = facts.has_penalty or history.weight(name).penalized
+    # The data's own gradient points along a last layer, or a few numbers, that are too large.
+    is_telling = name != matrices(history)[-1] and weight.count[0] >= _FEWEST_ELEMENTS
+    if along > ALONG_WEIGHT and (is_declared or is_telling):
+        return f"Its gradient points along the weight (cosine {along:.2f}), as a penalty's does."
+    if is_declared:
+        return "The loss has a penalty on the weights."
+    if not (decay := facts.weight_decay):
+        return None
+    # Decay is either taken off the weights at the learning rate, or added to the gradient.
+    taken_off = decay * history.scalar("learning_rate").values.sum()
+    gradient = typical(grid(history, [name], "weight_grad", "norm")[0])
+    if taken_off > 1 - _SHRINKING or decay * weight.norm[0] > gradient / 4:
+        return f"The optimizer has a weight decay of {decay:.3g}."
+    return None

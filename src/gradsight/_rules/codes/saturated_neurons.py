@@ -29,7 +29,7 @@ def in_run(history: History) -> Findings:
     steps, wiring = neurons.last_steps(history), Wiring(history)
     candidates = neurons.candidates_for(history, wiring, _SQUASHES)
     went = progress(history)
-    if not (went.has_failed and went.last > _SURE_AND_RIGHT) or went.has_rivals:
+    if not (went.has_failed and went.last > _SURE_AND_RIGHT) or went.no_yardstick:
         candidates = {n: f for n, f in candidates.items() if not _is_head(wiring, n)}
     by_name = by_neuron(history, "activation", ["mean", "rms"], steps, list(candidates))
     layers = []

@@ -1,6 +1,7 @@
-"""stopped-early: a run that ended while it was still learning."""
+"""stopped-early: a run that ended while it was still learning, or before it had begun to."""
 
-from ..evidence.run.progress import is_cut_short, last_fall, progress
+from ..evidence.run.motion import is_warming_up, rate_argument
+from ..evidence.run.progress import FLAT, LITTLE, is_cut_short, last_fall, progress
 from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stopped-early", symptom="fading")
@@ -12,16 +13,31 @@ def in_run(history: History) -> Findings:
     steps, losses = went.curve
     if not history.description.closed:
         raise CannotJudge("the run has not ended")
-    if went.began_trained or (went.has_rivals and went.outcome != "improving"):
+    if went.began_low or went.no_yardstick:
         return
     if fall := last_fall(went):
         message = (
-            f"The loss was still falling when the run ended: from {fall[0]:.4g} in the third "
-            f"quarter of its {len(losses)} steps to {fall[1]:.4g} in the last."
+            f"The loss was still falling when the run ended: from a mean of {fall[0]:.4g} in the "
+            f"third quarter of its {len(losses)} steps to {fall[1]:.4g} in the last."
         )
-    elif is_cut_short(history):
+    elif is_cut_short(history) and went.gain < LITTLE:
         message = f"The run ended after {len(losses)} steps, before it could learn much. {went}"
     else:
         return
     fix = f"Train for longer{history.wording.with_more_epochs}."
-    yield RULE.finding("note", None, message, fix, int(steps[-1]))
+    if went.gain < -FLAT:
+        fix = f"The loss has risen. Try a lower value for {rate_argument(history)}."
+    elif went.last > min(went.first, losses[0]):
+        fix = (
+            f"The weights have barely moved. Raise {rate_argument(history)}, or take far more "
+            "steps."
+        )
+    is_at_chance = went.guess and not went.beats_guessing and went.gain < FLAT
+    has_excuse = went.outcome == "unknown" or went.arrived_trained or is_warming_up(history)
+    if is_at_chance and not has_excuse:
+        message += f" A constant guess scores {went.guess:.4g}." * (
+            not went.is_guessing or bool(fall)
+        )
+        yield RULE.finding("warning", None, message, fix, int(steps[-1]))
+    else:
+        yield RULE.finding("note", None, message, fix, int(steps[-1]))

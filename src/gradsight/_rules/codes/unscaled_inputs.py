@@ -24,6 +24,8 @@ RULE = Rule("unscaled-inputs", explains=["runaway"])
 _LARGE = 25.0
 # One such column among many small ones hides in the whole, and still drowns the others.
 _LARGE_COLUMN = 100.0
+# Inputs whose mean is this many times their deviation, and over 2, look alike to a first layer.
+_OFF_CENTRE = 10.0
 # Pixels that were divided by 255 twice stay under 0.004.
 _TINY = 0.005
 # A layer whose product has a size in this range was initialised to suit its inputs.
@@ -70,12 +72,21 @@ def _misfit(values: Spread | None, column_sizes: Callable[[], Array]) -> str | N
     if largest > _LARGE_COLUMN and (sizes := column_sizes()).max(initial=0) > _LARGE_COLUMN:
         column = f"column {sizes.argmax()} is about {sizes.max():.3g} in size"
         return f"its values run {values}, and {column}"
+    if _is_off_centre(values):
+        return f"its values have a mean of {values.mean:.3g}, and run only {values}"
     return None
+
+
+def _is_off_centre(values: Spread) -> bool:
+    deviation = math.sqrt(max(values.rms**2 - values.mean**2, 0))
+    return values.low < values.high and abs(values.mean) > max(_OFF_CENTRE * deviation, 2)
 
 
 def _is_suited(given: Spread, output: Spread, function: str | None = None) -> bool:
     """Whether the layer's output, after this function, is of a fit size all the same."""
     size = output.rms
+    if _is_off_centre(given):
+        return False
     if given.rms <= 1:
         return function in (None, "linear", "relu") and size > _SUITED[0]
     if function in _SLOPE:
@@ -178,9 +189,9 @@ def _judge(history: History, wiring: Wiring, name: str, layer: str, operand: str
     is_softened = any(wiring.role(each) == "batch_norm" for each in onward)
     finding = _finding(name, layer, evidence, is_softened, history.wording)
     # Where the product is not seen, an op that the run does not show may have scaled the input.
-    severity = went.severity if is_seen else went.symptom_severity
-    finding = went.weigh(finding, step=int(wiring.values(name).steps[0]))
-    return replace(finding, severity="note" if is_softened and not went.has_failed else severity)
+    if not is_seen and went.symptom_severity == "note":
+        finding = replace(finding, severity="note")
+    return went.added_to(finding, step=int(wiring.values(name).steps[0]))
 
 
 def _product_from_kernel(

@@ -99,13 +99,13 @@ def in_run(history: History) -> Findings:
             "maximise something, minimise its negative.",
             int(history.steps[0]),
         )
-    elif len(losses) >= FEWEST and losses.max() < 0:
+    elif len(losses) >= FEWEST and losses.max() < 0 and not went.no_yardstick:
         has_targets = history.series(TARGET, "activation") is not None
         if losses.min() < (_SUNK if has_targets else _BOTTOMLESS) * min(went.first, -1):
             yield RULE.finding(
                 "error",
                 None,
-                f"The loss is negative throughout and sank from {went.first:.4g} to "
+                f"The loss is negative throughout and sank from {losses[0]:.4g} to "
                 f"{losses.min():.4g}, as an error does that is being maximised.",
                 "Check the loss's sign. A log-likelihood needs a minus, and an error needs none.",
                 int(went.curve.steps[0]),

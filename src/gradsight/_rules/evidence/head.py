@@ -22,6 +22,10 @@ RANGES = {
     "relu": (0.0, math.inf),
     "softplus": (0.0, math.inf),
 }
+_SCALED_LABELS = (
+    "Do not scale the labels along with the inputs: give the loss the class numbers as they are. "
+    "If they are soft labels, use a categorical loss."
+)
 _SQUASHES = {"binary": "sigmoid", "categorical": "softmax", "sparse": "softmax"}
 
 
@@ -38,12 +42,14 @@ class Head:
     prediction: Spread | None = None
     target: Spread | None = None
     target_sum: float = math.nan  # over the units, of the example where that is largest
+    is_one_hot: bool = False
 
 
 class Verdict(NamedTuple):
     message: str
     fix: str
     severity: Severity = "error"
+    may_harm: bool = False  # a note, unless a run shows that it did
 
 
 def judge_head(head: Head, wording: Wording) -> Verdict | None:
@@ -65,12 +71,21 @@ def judge_head(head: Head, wording: Wording) -> Verdict | None:
 def _one_unit(head: Head) -> Verdict | None:
     if head.units != 1 or "softmax" not in (head.activation, _SQUASHES.get(head.loss)):
         return None
+    fix = (
+        "For two classes use one unit, a sigmoid and binary cross-entropy. Otherwise give each "
+        "class a unit, or take the softmax along the axis that holds the choices."
+    )
+    if (
+        head.loss == "distance"
+        and head.target
+        and head.target.has_fractions | (head.target.high > 1)
+    ):
+        fix = "Remove the softmax: a regression's last layer needs no activation."
     return Verdict(
         "A softmax over one unit is always 1, whatever the input."
         if head.activation == "softmax"
         else "A softmax is taken over this one unit, so it is always 1, whatever the input.",
-        "For two classes use one unit, a sigmoid and binary cross-entropy. Otherwise give each "
-        "class a unit, or take the softmax along the axis that holds the choices.",
+        fix,
     )
 
 
@@ -132,7 +147,9 @@ def _wrong_labels(head: Head) -> Verdict | None:
             return Verdict(
                 f"The loss takes class numbers, but the targets are fractions {target}, which "
                 "are cut to whole numbers.",
-                "For quantities use a squared error, and for soft labels a categorical loss.",
+                _SCALED_LABELS
+                if target.low >= 0 and target.high < 1 and (head.units or 2) > 1
+                else "For quantities use a squared error, and for soft labels a categorical loss.",
             )
         if head.units and target.high >= head.units:
             return Verdict(
@@ -167,6 +184,14 @@ def _not_a_distribution(head: Head) -> Verdict | None:
 def _oddity(head: Head) -> Verdict | None:
     """What trains, though it is seldom meant."""
     last, squash = head.activation, _SQUASHES[head.loss]
+    if head.loss == "binary" and head.is_one_hot and (head.units or 0) > 2:
+        return Verdict(
+            f"Each example has just one of {head.units} classes, but a binary cross-entropy scores "
+            "each class by itself. Most of that loss can be shed by answering no to all of them.",
+            "Use a softmax over the classes, with a categorical cross-entropy.",
+            "note",
+            may_harm=True,
+        )
     if head.is_bypassed and last != squash:
         return Verdict(
             f"The model ends in a {last}, but the loss trains its logits for a {squash}, so the "
@@ -186,5 +211,6 @@ def _oddity(head: Head) -> Verdict | None:
             "The logits go through a relu, so a class whose score is negative gets no gradient.",
             "Remove the last relu.",
             "note",
+            may_harm=True,
         )
     return None

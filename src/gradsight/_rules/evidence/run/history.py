@@ -1,5 +1,6 @@
 """What the rules are given to judge: one optimizer's part of a run, as arrays."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gradsight._core.facts import Facts, LayerFacts, WeightFacts
+from gradsight._core.facts import Facts, LayerFacts, OptimizerFacts, WeightFacts, optimizer_key
 from gradsight._core.findings import Finding
 from gradsight._core.incident import Cause, Incident
+from gradsight._core.measures import Measure
+from gradsight._core.roles import LayerRole
 from gradsight._core.tensors import KINDS, WEIGHT_KINDS, Array
-from gradsight._store import incidents, rollups
+from gradsight._store import incidents, measures, rollups
 from gradsight._store.description import Description
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STATISTICS, STEP
@@ -71,6 +74,7 @@ class History:
         assert reader.optimizer is not None
         self.reader, self.optimizer, self.description = reader, reader.optimizer, description
         self.facts, self.wording = facts, facts.framework.wording
+        self.optimizer_facts = facts.of(optimizer_key(self.optimizer), OptimizerFacts)
         self.unchecked: list[str] = []
         plain = reader.read(["value"], kind=[SCALAR, STEP]).sort_by("step")
         self._scalars = {
@@ -107,6 +111,13 @@ class History:
     def __getitem__(self, name_and_kind: tuple[str, str]) -> Series:
         """A series that is known to be there."""
         return self._series[name_and_kind]
+
+    def measures(self, measure: Measure) -> dict[str, Curve]:
+        """By layer, with a row of values for each of `steps` at which it was taken."""
+        return {layer: x for (layer, its), x in self._measures.items() if its == measure}
+
+    def has_role(self, *roles: LayerRole) -> bool:
+        return any(self.layer(name).role in roles for name in self.names("activation"))
 
     def trained_in_full(self) -> list[str]:
         return [name for name in self.names("weight") if not self.weight(name).restricted]
@@ -157,6 +168,15 @@ class History:
             )
             for first, end in _runs(table, "kind", "name")
         }
+
+    @cached_property
+    def _measures(self) -> dict[tuple[str, Measure], Curve]:
+        rows: dict[tuple[str, Measure], dict[int, Array]] = defaultdict(dict)
+        for (_, step), found in measures.read(self.reader, self.steps.tolist()).items():
+            for key, values in found.items():
+                if next(iter(rows[key].values()), values).shape == values.shape:
+                    rows[key][step] = values
+        return {k: Curve(np.array([*x]), np.array([*x.values()])) for k, x in rows.items()}
 
     @cached_property
     def _names(self) -> dict[str, list[str]]:

@@ -48,12 +48,12 @@ def typical(values: Array) -> float:
 
 
 def strides(history: History) -> Array:
-    """The `grid` of each matrix's update as a share of its size."""
+    """The `grid` of each matrix's update over its size, or over its first size if that is more."""
     names = matrices(history)
     sizes = grid(history, names, "weight", "rms")
     # What starts at 0 has no scale but the one that it takes on.
-    least = np.where(sizes[:, :1] == 0, over(np.nanmedian, sizes, axis=1)[:, None], 0)
-    sizes = np.maximum(sizes, np.maximum(least, _LEAST_SCALE))
+    least = np.where(sizes[:, :1] == 0, over(np.nanmedian, sizes, axis=1)[:, None], sizes[:, :1])
+    sizes = np.maximum(sizes, np.fmax(least, _LEAST_SCALE))
     shares: Array = grid(history, names, "update", "rms") / sizes
     return shares
 
@@ -69,6 +69,10 @@ def is_warming_up(history: History) -> bool:
     """Whether the rate is at its highest at the end, and still rising."""
     rates = history.scalar("learning_rate").values
     return len(rates) > 2 and bool(rates.max() == rates[-1] > rates[len(rates) * 3 // 4 - 1])
+
+
+def is_clipped(history: History) -> bool:
+    return len(history.scalar("clip_factor").steps) > 0
 
 
 def layers(history: History) -> list[str]:

@@ -103,10 +103,10 @@ def finding_for(
     severity: Severity = "note"
     if worst.share == 1 and worst.function in RECTIFIERS and not went.trains_well:
         severity = went.severity
-    elif went.has_rivals or (went.began_trained and not went.has_failed):
-        severity = "note"  # a flat loss says nothing against them
+    elif went.no_yardstick or went.arrived_trained:
+        severity = went.symptom_severity  # a flat loss says nothing against them
     elif worst.share >= MOST:
-        severity = went.severity if is_born_so else went.symptom_severity
+        severity = went.severity if is_born_so and not went.trains_well else went.symptom_severity
     elif went.is_guessing or went.outcome == "diverged":
         severity = "warning"
     elif is_born_so and not went.trains_well and worst.share > 0.5 + worst.width**-0.5:

@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gradsight._core.findings import Finding, Severity
-from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array
+from gradsight._core.tensors import INPUT, OUTPUT, Array
 from .history import Curve, History
-from .motion import layers, stride, typical
+from .motion import stride, typical
+from .task import constant_guess, has_trained_weights, why_no_yardstick
 
 # With fewer losses a trend cannot be told from the noise of batches.
 FEWEST_STEPS = 20
@@ -19,14 +20,21 @@ FEWEST_STEPS = 20
 _OPENING, _LEAP, _FEWEST_EXAMPLES = 8, 1.5, 16
 # A loss that ends this many times as high as it began has diverged.
 _DIVERGED = 2.0
-_RUN_AWAY = 16.0  # beyond what a few noisy batches or a rival can do
+_RUN_AWAY = 16.0  # beyond what a few noisy batches can do
+_BOUNDLESS = 1e3  # beyond what a rival, or a longer episode, can do
 # Fitting the targets' mean alone often takes a few percent off. Half takes real learning.
-_FLAT, _WELL = 0.05, 0.5
+FLAT, _WELL = 0.05, 0.5
+LITTLE = 0.15  # a share of the loss that fitting the mean and memorising a little can take off
 _SURE = 3.0  # standard errors
+_CREEPING = 1e-3  # a smaller share of the loss is no fall, even where there is no noise
 # How near the loss of a constant guess a level must be to be taken for it.
 _NEAR_GUESSING = 0.06
 # A model that begins below this share of a guess's loss was trained before, and may stay flat.
 _TRAINED = 0.6
+# A loss may lie flat for this many steps, until the updates add up to this share of the weights.
+PATIENCE, _FAR = 100, 0.5
+# Still fast: the last quarter of the run shed this share of the loss, and of all that was shed.
+_STILL_FALLING, _OF_THE_FALL = 0.03, 0.08
 
 Outcome = Literal["unknown", "diverged", "flat", "improving"]
 
@@ -42,13 +50,19 @@ class Progress:
     last: float = math.nan
     is_guessing: bool = False
     guess: float | None = None
-    """The loss of a constant guess, if the outputs and targets suggest one."""
-    has_rivals: bool = False
-    """Other optimizers train too, and may hold this loss up, as in a GAN."""
+    """The loss of a constant guess, if the record shows it."""
+    no_yardstick: str | None = None
+    """Why the loss does not measure progress, as a GAN's or a policy gradient's does not."""
+    has_trained_weights: bool = False
 
     @property
-    def began_trained(self) -> bool:
+    def began_low(self) -> bool:
         return self.guess is not None and 0 <= self.first < _TRAINED * self.guess
+
+    @property
+    def arrived_trained(self) -> bool:
+        """All of the model, or all but a new head."""
+        return self.began_low or self.has_trained_weights
 
     @property
     def gain(self) -> float:
@@ -56,17 +70,33 @@ class Progress:
         return (self.first - self.last) / (abs(self.first) or 1)
 
     @property
+    def beats_guessing(self) -> bool:
+        return self.guess is not None and self.last < (1 - _NEAR_GUESSING) * self.guess
+
+    @property
     def has_failed(self) -> bool:
-        if self.has_rivals:
-            return self.outcome == "diverged" and not self.last <= _RUN_AWAY * abs(self.first)
-        beats_guessing = self.guess is not None and self.last < (1 - _NEAR_GUESSING) * self.guess
-        return self.outcome == "diverged" or (self.outcome == "flat" and not beats_guessing)
+        if self.no_yardstick:
+            start = max(abs(self.curve.values[:_OPENING]).max(initial=0), 1)
+            return self.outcome == "diverged" and not abs(self.last) <= _BOUNDLESS * start
+        if self.outcome != "flat":
+            return self.outcome == "diverged"
+        if self.has_trained_weights:  # a fine-tune starts slowly, and may barely move at all
+            return self.is_guessing and (self.began_low or len(self.curve.steps) >= PATIENCE)
+        return not self.beats_guessing
 
     @property
     def trains_well(self) -> bool:
-        if self.began_trained:
-            return self.outcome in ("flat", "improving")
+        if self.began_low:
+            return self.outcome in ("flat", "improving") and self.beats_guessing
         return self.outcome == "improving" and self.gain >= _WELL
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether the loss gives no ground for a warning."""
+        if self.no_yardstick or self.has_trained_weights:
+            return not self.has_failed
+        is_learning = self.guess is not None and self.last < (1 - LITTLE) * self.guess
+        return self.trains_well or (self.outcome == "improving" and is_learning)
 
     @property
     def severity(self) -> Severity:
@@ -76,20 +106,21 @@ class Progress:
     @property
     def symptom_severity(self) -> Severity:
         """Of something that healthy runs show too."""
-        is_fine = self.trains_well or (self.has_rivals and not self.has_failed)
-        return "note" if is_fine else self.severity
+        return "note" if self.is_fine or self.outcome == "unknown" else self.severity
 
-    def weigh(self, finding: Finding, step: int) -> Finding:
-        """A finding of `check`'s kind as one about this run: a warning is an error if it failed."""
-        severity = self.severity if finding.severity == "warning" else finding.severity
-        return replace(finding, severity=severity, message=f"{finding.message} {self}", step=step)
+    def added_to(self, finding: Finding, step: int) -> Finding:
+        """A finding of `check`'s kind as one about this run."""
+        return replace(finding, message=f"{finding.message} {self}", step=step)
 
     def __str__(self) -> str:
         if math.isnan(self.first):
             return "No finite loss was recorded."
-        end = f"{self.last:.4g}" if math.isfinite(self.last) else "NaN or Inf"
-        guess = ", about what a constant guess scores" if self.is_guessing else ""
-        return f"The loss went from {self.first:.4g} to {end}{guess}."
+        losses, end = self.curve.values, "NaN or Inf"
+        if math.isfinite(self.last):
+            count = len(_ending(losses))
+            end = f"{self.last:.4g}" + (f", the mean of its last {count} steps" * (count > 1))
+        guess = " That is about what a constant guess scores." if self.is_guessing else ""
+        return f"The loss went from {losses[0]:.4g} to {end}.{guess}"
 
 
 _known: WeakKeyDictionary[History, Progress] = WeakKeyDictionary()
@@ -97,8 +128,10 @@ _known: WeakKeyDictionary[History, Progress] = WeakKeyDictionary()
 
 def progress(history: History) -> Progress:
     if history not in _known:
-        has_rivals = len(history.description.first_steps) > 1
-        _known[history] = replace(_measure(history), has_rivals=has_rivals)
+        went = _measure(history)
+        if reason := why_no_yardstick(history, went.curve):
+            went = replace(went, no_yardstick=reason, guess=None, is_guessing=False)
+        _known[history] = replace(went, has_trained_weights=has_trained_weights(history))
     return _known[history]
 
 
@@ -116,7 +149,10 @@ def is_falling(values: Array) -> bool:
     """Whether the trend, once the first quarter is over, is beyond what noise makes."""
     late = values[len(values) // 4 :]
     times = np.arange(len(late)) - (len(late) - 1) / 2
-    return bool(np.dot(times, late - late.mean()) < -_SURE * noise(late) * np.linalg.norm(times))
+    least = _CREEPING * abs(late.mean()) / len(late) * np.dot(times, times)
+    return bool(
+        -np.dot(times, late - late.mean()) > max(_SURE * noise(late) * np.linalg.norm(times), least)
+    )
 
 
 def _measure(history: History) -> Progress:
@@ -130,62 +166,36 @@ def _measure(history: History) -> Progress:
     first = _first_level(history, values)
     if is_broken:
         return Progress("diverged", curve, first, math.inf)
-    ending = values[-max(len(values) // 10, min(len(values) // 4, _OPENING), 1) :]
-    last = float(ending.mean())
+    last, guess = float(_ending(values).mean()), constant_guess(history, first)
     if len(values) < FEWEST_STEPS:
         has_run_away = first > 0 and last > _RUN_AWAY * first
-        return Progress("diverged" if has_run_away else "unknown", curve, first, last)
-    if first > 0 and np.median(ending) > _DIVERGED * first:
-        return Progress("diverged", curve, first, last)
-    guess = _guess(history, first)
-    late = levels(values, 4)[2:]
+        return Progress("diverged" if has_run_away else "unknown", curve, first, last, guess=guess)
+    # A loss of unknown kind may be a surrogate, and one that began low may have met harder data.
+    is_plain = guess is not None and last > (1 - _NEAR_GUESSING) * guess
+    if first > 0 and np.median(_ending(values)) > (_DIVERGED if is_plain else _RUN_AWAY) * first:
+        return Progress("diverged", curve, first, last, guess=guess)
+    late = np.append(levels(values, 4)[2:], last)
     is_guessing = guess is not None and bool((abs(late - guess) < _NEAR_GUESSING * guess).all())
-    # A loss that has sunk to a guess's is no better for the trend. One that set out from it may be.
+    # A loss that has sunk to a guess's is no better for the trend, once it has had time to pass it.
     has_sunk = guess is not None and is_guessing and (last > guess or first > _LEAP * guess)
-    is_setting_out = last < first and not has_sunk and is_falling(values)
-    is_flat = (is_guessing or first - last < _FLAT * abs(first)) and not is_setting_out
+    is_setting_out = (
+        last < first and is_falling(values) and not (has_sunk and len(values) > PATIENCE)
+    )
+    is_flat = (is_guessing or first - last < FLAT * abs(first)) and not is_setting_out
     return Progress("flat" if is_flat else "improving", curve, first, last, is_guessing, guess)
+
+
+def _ending(values: Array) -> Array:
+    return values[-max(len(values) // 10, min(len(values) // 4, _OPENING), 1) :]
 
 
 def _first_level(history: History, values: Array) -> float:
     examples = (history.shape(INPUT) or history.shape(OUTPUT) or (_FEWEST_EXAMPLES,))[0]
-    at_once = float(values[: math.ceil(_FEWEST_EXAMPLES / max(examples, 1))].mean())
+    few = values[: math.ceil(_FEWEST_EXAMPLES / max(examples, 1))]
+    has_left = abs(few[-1]) > _BOUNDLESS * abs(few[0]) and (np.diff(few) > 0).all()
+    at_once = float(few[0] if has_left else few.mean())
     opening = float(values[: min(_OPENING, len(values) // 10 + 1)].mean())
     return opening if abs(at_once) / _LEAP <= abs(opening) <= abs(at_once) * _LEAP else at_once
-
-
-def _guess(history: History, first: float) -> float | None:
-    """The entropy of equal classes, or the targets' variance."""
-    head = next((name for name in [OUTPUT, *layers(history)[-1:]] if history.shape(name)), OUTPUT)
-    shape, output = history.shape(head), history.series(head, "activation")
-    if not shape or output is None:
-        return None
-    entropy = math.log(max(shape[-1] if len(shape) > 1 else 1, 2))
-    target = history.series(TARGET, "activation")
-    if target is None or not (target := target.where(target.is_finite)).steps.size:
-        return entropy if abs(first - entropy) < 2 * _NEAR_GUESSING * entropy else None
-    if target.count[0] != output.count[0]:
-        return entropy
-    variance = float(np.mean(target.std**2) + np.var(target.mean))
-    if not np.allclose(target.norm**2, target.count - target.zeros):
-        return variance or None
-    # Labels of 0 and 1 are one-hot or independent, under a cross-entropy or a squared error. The
-    # first loss tells which, unless the outputs vary as a trained model's do.
-    guesses = [entropy, math.log(2)]
-    if output.std[0] ** 2 < variance / 2:
-        guesses.append(variance)
-    nearest = min(guesses, key=lambda guess: abs(first - guess))
-    share = float(target.mean.mean())
-    if nearest == math.log(2) and 0 < share < 1:  # rare labels are easier to guess
-        return -share * math.log(share) - (1 - share) * math.log(1 - share)
-    return nearest
-
-
-LITTLE = 0.15  # a share of the loss that fitting the mean and memorising a little can take off
-# A loss may lie flat for this many steps, until the updates add up to this share of the weights.
-_PATIENCE, _FAR = 100, 0.5
-# Still fast: the last quarter of the run shed this share of the loss, and of all that was shed.
-_STILL_FALLING, _OF_THE_FALL = 0.03, 0.08
 
 
 def is_cut_short(history: History) -> bool:
@@ -193,7 +203,7 @@ def is_cut_short(history: History) -> bool:
     steps = len(went.curve.steps)
     if not steps or went.outcome == "diverged" or went.trains_well:
         return False
-    return steps < _PATIENCE and 0 < typical(sizes) * steps < _FAR
+    return steps < PATIENCE and 0 < typical(sizes) * steps < _FAR
 
 
 def last_fall(went: Progress) -> tuple[float, float] | None:

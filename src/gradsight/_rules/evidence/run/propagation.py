@@ -4,17 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsight._core.facts import TensorFacts
 from gradsight._core.tensors import Array
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
 from ...registry import CannotJudge, History
 from .motion import grid, layers, over
+from .wiring import end_of
 
 # A sound initialisation keeps the gradient's norm within about tenfold from end to end.
 GROWN, FADED = 30, 200
 # Depth compounds. If one layer makes this share of the change, it is a gate, a normalisation or a
 # head that starts near zero.
 _ONE_LAYER = 0.75
+# The hops against the trend may undo this share of those with it. More is a zigzag, as between a
+# transformer's norms and its small projections.
+_AGAINST = 0.25
 OPENING = 8
 
 
@@ -28,7 +33,9 @@ class _Slope(NamedTuple):
     def factor(self) -> float:
         """1 unless the change builds up over several layers."""
         hops = np.diff(np.log(self.norms))
-        if len(hops) < 2 or (hops / hops.sum()).max() > _ONE_LAYER:
+        if len(hops) < 2 or (shares := hops / hops.sum()).max() > _ONE_LAYER:
+            return 1.0
+        if -shares[shares < 0].sum() > _AGAINST * shares[shares > 0].sum():
             return 1.0
         return float(self.norms[-1] / self.norms[0])
 
@@ -46,9 +53,28 @@ def require_gradients(history: History) -> None:
 
 
 def slope_of(history: History, steps: slice) -> _Slope:
-    names = layers(history)[::-1]
+    names = _longest_chain(history)[::-1]
     norms = over(np.nanmedian, grid(history, names, "activation_grad", "norm")[:, steps], axis=1)
     return _Slope([n for n, norm in zip(names, norms, strict=True) if norm > 0], norms[norms > 0])
+
+
+def _longest_chain(history: History) -> list[str]:
+    """The most layers that each feed the next. An embedding's gradient has a scale of its own."""
+    counted = {name for name in layers(history) if history.layer(name).role != "lookup"}
+    chains: dict[str, list[str]] = {}
+    previous: tuple[str, ...] = ()
+    for name in dict.fromkeys([*history.names("activation"), *history.names("activation_grad")]):
+        facts = history.facts.of(name, TensorFacts)
+        # Where an op hides what feeds a layer, it is taken to follow the one before.
+        sources = facts.sources if facts.sources is not None else facts.inputs or previous
+        longest = max((chains.get(each, []) for each in sources), key=len, default=[])
+        chains[name] = [*longest, name] if name in counted else longest
+        previous = previous if end_of(name) else (name,)
+    return max(chains.values(), key=len, default=[])
+
+
+def is_gated(history: History, state: str) -> bool:
+    return any(kind in (history.layer(state).type or "") for kind in ("LSTM", "GRU"))
 
 
 def reaches_in_time(history: History, steps: Array) -> dict[str, list[tuple[int, Reach, int]]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gradsight._core.facts import Facts
+from gradsight._core.facts import Facts, OptimizerFacts, optimizer_key
 from gradsight._core.ops import Float64Step, OpGraph
 from gradsight._core.snapshot import Snapshot
 from gradsight._core.tensors import Array
@@ -31,6 +31,7 @@ class Case(ExitStack):
         self.first = first
         self.ops: OpGraph = first.ops.outline or first.ops
         self.facts, self.wording = Facts(first.facts), first.ops.traits.wording
+        self.optimizer_facts = self.facts.of(optimizer_key(first.optimizer), OptimizerFacts)
         self.frozen = frozen  # weights that the user means not to train
         self.unchecked: list[str] = []
         self._steps, self._take_next = [first], take_next

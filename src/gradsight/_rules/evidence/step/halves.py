@@ -61,7 +61,7 @@ class Trial:
             after = self._float64.evaluate(tensors, held | given)
             for each in tensors:
                 if after[each].shape == before[each].shape:
-                    self._changes[each].append(_moved(before[each], after[each]))
+                    self._changes[each].append(moved(before[each], after[each]))
 
     def _is_mixed(self, tensor: str, axes: int | None) -> bool:
         """`axes` is how many of its first axes may be the batch's, by their length alone."""
@@ -101,7 +101,7 @@ def _vary(values: Array, axis: int, half: Array) -> Array:
     return np.moveaxis(varied, 0, axis)
 
 
-def _moved(before: Array, after: Array) -> Array:
+def moved(before: Array, after: Array) -> Array:
     with np.errstate(invalid="ignore"):
         change = np.nan_to_num(abs(after.astype(float) - before), nan=0, posinf=0)
     size = np.nan_to_num(abs(before.astype(float)), nan=0, posinf=0).max()

@@ -1,0 +1,137 @@
+"""target-leak: a model of sequences that can read its answer off its input."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gradsight._core.facts import LayerFacts, WeightFacts
+from gradsight._core.tensors import Array
+from ..evidence.run.motion import over
+from ..evidence.run.progress import progress
+from ..evidence.step.dataflow import Dataflow
+from ..evidence.step.halves import moved
+from ..evidence.step.pairings import pairings
+from ..registry import Case, Finding, Findings, History, Rule
+
+RULE = Rule("target-leak")
+
+# The share of the labels that equal the input at some shift. Masking 15% of it leaves 0.87.
+_EQUAL = 0.95
+_LOOKS_AHEAD = 1e-6  # a share of attention. A causal mask leaves exactly 0
+_LAST_LEAKS = "The loss may look fine, but the model cannot continue a text."
+
+
+@RULE.on_step(115)
+def in_step(case: Case) -> Findings:
+    step = case.first
+    shifts = step._measure("shifts")
+    has_ignored = any(
+        (step[x, "activation"] < 0).any() for x in shifts if (x, "activation") in step
+    )
+    sweeps = step.names("state")
+    if finding := _judge(case, shifts, step._measure("lookahead"), sweeps, has_ignored):
+        yield finding
+    elif any(shares[1] > _EQUAL for shares in shifts.values()):
+        yield from _by_experiment(case)
+
+
+@RULE.on_run(15)
+def in_run(history: History) -> Findings:
+    shifts, lookaheads = (
+        {name: over(np.nanmedian, curve.values) for name, curve in history.measures(each).items()}
+        for each in ("shifts", "lookahead")
+    )
+    targets = (history.series(name, "activation") for name in shifts)
+    has_ignored = any(each and each.min.min() < 0 for each in targets)
+    if finding := _judge(history, shifts, lookaheads, history.names("state"), has_ignored):
+        yield progress(history).added_to(finding, int(history.steps[0]))
+
+
+def _judge(
+    subject: Case | History,
+    shifts: Mapping[str, Array],
+    lookaheads: Mapping[str, Array],
+    states: Sequence[str],
+    has_ignored: bool,
+) -> Finding | None:
+    if not shifts:
+        return None
+    target = next(iter(shifts))
+    same, next_one, second = np.max(list(shifts.values()), axis=0) > _EQUAL
+    open_ = [name for name, heads in lookaheads.items() if (heads > _LOOKS_AHEAD).any()]
+    causal = [name for name, heads in lookaheads.items() if (heads <= _LOOKS_AHEAD).all()]
+    one_way, both_ways = _recurrent_layers(subject, states)
+    # Two recurrent layers may be an autoencoder's halves.
+    if same and not next_one and (causal or (len(one_way) == 1 and not both_ways)):
+        return RULE.finding(
+            "warning",
+            target,
+            f"Each label is the token that the model is given at that position. {_LAST_LEAKS}",
+            "Shift the labels by one position, so that each is the next token.",
+        )
+    if second and not (same or next_one):
+        return RULE.finding(
+            "warning",
+            target,
+            "Each label is the token two positions on, so the labels are shifted twice.",
+            "If the model shifts the labels itself, as Hugging Face's do, give it the input ids as "
+            "they are.",
+        )
+    if not next_one or causal or one_way:
+        return None
+    evidence = "Each label is the next position's input, and"
+    if both_ways:
+        message = f"{evidence} {both_ways[0]!r} reads in both directions. {_LAST_LEAKS}"
+        return RULE.finding("warning", both_ways[0], message, "Let it read in one direction.")
+    # A published model may let a prompt see itself, and then has no labels there.
+    has_prompt = has_ignored and any(
+        subject.facts.of(x, WeightFacts).in_library for x in subject.facts.stored
+    )
+    if open_ and not has_prompt:
+        message = f"{evidence} {open_[0]!r} attends to later positions. {_LAST_LEAKS}"
+        return RULE.finding("warning", open_[0], message, subject.wording.causal_mask)
+    return None
+
+
+def _recurrent_layers(
+    subject: Case | History, states: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Those that read forwards alone, and those that read both ways."""
+    directions: dict[str, set[bool]] = {}
+    for state in states:
+        layer = state.partition(":")[0].partition("#")[0]
+        wrapper = layer.rpartition("/")[0]
+        if subject.facts.of(wrapper, LayerFacts).role == "recurrent":
+            layer = wrapper
+        directions.setdefault(layer, set()).add(bool(subject.facts.of(state, LayerFacts).backwards))
+    both = [layer for layer, found in directions.items() if len(found) > 1]
+    return [layer for layer in directions if layer not in both], both
+
+
+def _by_experiment(case: Case) -> Findings:
+    """Change each sequence's last token. That may move one prediction of each, and no more."""
+    flow = Dataflow(case.ops)
+    given = {x.operand: flow.value(x.operand) for x in flow.weighted_ops if x.op.role == "lookup"}
+    tokens = [(x, ids) for x, ids in given.items() if ids is not None and ids.ndim == 2]
+    heads = [each for each in pairings(flow) if each.loss == "sparse" and each.target]
+    if len(tokens) != 1 or len(heads) != 1:
+        return
+    (name, ids), logits = tokens[0], heads[0].prediction
+    before = case.float64.evaluate([logits], {})[logits]
+    classes = before.size / flow.size(heads[0].target or "")
+    for axis in (0, 1):  # time may come first
+        varied = ids.copy()
+        last = np.moveaxis(varied, axis, 0)[-1]
+        last[:] = np.where(last == ids.max(), ids.min(), ids.max())
+        after = case.float64.evaluate([logits], {name: varied})[logits]
+        if (count := moved(before, after).sum() / classes) > 1.5 * len(last):
+            yield RULE.finding(
+                "warning",
+                flow.title(flow.original(name)),
+                f"Each label is the next position's input. A change to the last token of "
+                f"{len(last)} sequences moved {count:.0f} predictions, so later positions reach "
+                f"earlier ones. {_LAST_LEAKS}",
+                f"{case.wording.causal_mask} Pad convolutions on the left alone, and normalise "
+                "each position by itself.",
+            )
+            return
