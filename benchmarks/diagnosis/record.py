@@ -1,49 +1,68 @@
-"""Trains the cases of some files, and keeps their runs.
+"""Trains the cases of some files, and keeps their runs. A faulty case's twin is kept too.
 
-python -m benchmarks.diagnosis.record FOLDER HALF [FILE[:CASE]...]
+python -m benchmarks.diagnosis.record FOLDER SET [FILE[:CASE]...]
 """
 
 import json
 import math
+import random
 import shutil
 import sys
 import time
 import traceback
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import gradsight as gs
 from benchmarks.diagnosis.registry import Case, cases_in, files
 
 BETTER = 0.9  # a twin counts as measurably better below this share of the faulty run's error
+SEEDS = {"variety": 3}  # of a healthy case. The other sets' cases seed themselves
 
 
-def record(case: Case, folder: Path) -> dict[str, object]:
-    """Leaves the run in `folder/NAME`, with what is known of it in `case.json`."""
-    run, start = folder / case.name, time.perf_counter()
+def train(case: Case, run: Path, *is_faulty: bool, seed: int = 0) -> float:
     shutil.rmtree(run, ignore_errors=True)
-    watch = partial(gs.watch, dir=run)
-    known: dict[str, object] = {"name": case.name, "code": case.code, "place": case.place}
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    if keras := sys.modules.get("keras"):
+        keras.utils.set_random_seed(seed)
+    return float(case.train(partial(gs.watch, dir=run), *is_faulty))
+
+
+def record(case: Case, folder: Path, seeds: int) -> list[float]:
+    """Leaves each run in a folder of its own, with what is known of it in `case.json`."""
     if case.code is None:
-        known |= {"error": float(case.train(watch)), "counts": True}
+        runs = {folder / f"{case.name}.{seed}": {"role": "healthy"} for seed in range(seeds)}
+        errors = [train(case, run, seed=seed) for seed, run in enumerate(runs)]
     else:
-        error = float(case.train(watch, True))
-        twin = None if case.is_certain else float(case.train(lambda _: nullcontext(), False))
-        is_better = twin is not None and (twin < BETTER * error or not math.isfinite(error))
-        known |= {"error": error, "twin": twin, "counts": case.is_certain or is_better}
-    (run / "case.json").write_text(json.dumps(known))
-    return known | {"seconds": round(time.perf_counter() - start, 1)}
+        run, twin = folder / case.name, folder / f"{case.name}.repaired"
+        error, repaired = errors = [train(case, run, True), train(case, twin, False)]
+        helps = repaired < BETTER * error or not math.isfinite(error)
+        known = {"code": case.code, "place": case.place, "repair": case.repair, "helps": helps}
+        role = "faulty" if helps or case.is_certain else "harmless"
+        runs = {run: {"role": role, **known}, twin: {"role": "repaired"}}
+    for run, known in runs.items():
+        (run / "case.json").write_text(json.dumps(known))
+    return errors
 
 
-def main(folder: str, half: str, *chosen: str) -> None:
-    for file, _, only in (each.partition(":") for each in chosen or files(half)):
-        for case in cases_in(half, file):
-            if only in ("", case.train.__name__):
-                try:
-                    print(record(case, Path(folder)), flush=True)
-                except Exception:  # noqa: BLE001  # one broken case should not cost the others
-                    traceback.print_exc()
+def main(folder: str, group: str, *chosen: str) -> None:
+    for file, _, only in (each.partition(":") for each in chosen or files(group)):
+        for case in (x for x in cases_in(group, file) if only in ("", x.train.__name__)):
+            try:
+                start, errors = time.perf_counter(), record(case, Path(folder), SEEDS.get(group, 1))
+                print(
+                    case.name,
+                    np.round(errors, 3),
+                    f"{time.perf_counter() - start:.0f} s",
+                    flush=True,
+                )
+            except Exception:  # noqa: BLE001  # one broken case should not cost the others
+                traceback.print_exc()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The benchmark's training runs. Each file in `tuning/` and `held_out/` adds some."""
+"""The benchmark's training runs. Each file in the folder of a set adds some."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,30 +9,29 @@ from typing import Any
 
 # Stands where `gs.watch(target)` would, with a folder chosen and every other option at its default.
 Watch = Callable[[Any], AbstractContextManager[Any]]
-HALVES = ("tuning", "held_out")
 
 
 @dataclass(frozen=True)
 class Case:
-    """`train(watch, faulty)` seeds itself, trains, and returns an error on held-out data.
+    """`train(watch, faulty)` trains, and returns an error on held-out data.
 
     That error is lower for a better model, and is measured alike for a fault and its repaired twin.
     """
 
     name: str
-    half: str
     train: Callable[..., float]
     code: str | None = None  # of the planted fault. None for a healthy run, which has no twin
     place: str | None = None  # a pattern that the finding's name should match, if there is one
     is_certain: bool = False  # from the structure alone, so the twin need not do better
+    repair: str = ""  # words for what the twin does, which the printed fix should have
 
 
 _cases: dict[str, Case] = {}
 
 
-def faulty(code: str, place: str | None = None, is_certain: bool = False) -> Callable[..., Any]:
+def faulty(code: str, place: str | None = None, **traits: Any) -> Callable[..., Any]:
     """For a function `train(watch, faulty)`."""
-    return lambda train: _register(train, code=code, place=place, is_certain=is_certain)
+    return lambda train: _register(train, code=code, place=place, **traits)
 
 
 def healthy(train: Callable[[Watch], float]) -> Callable[..., float]:
@@ -41,16 +40,16 @@ def healthy(train: Callable[[Watch], float]) -> Callable[..., float]:
 
 
 def _register(train: Callable[..., float], **traits: Any) -> Callable[..., float]:
-    half, file = train.__module__.split(".")[-2:]
-    name = f"{half}.{file}.{train.__name__}"
-    _cases[name] = Case(name, half, train, **traits)
+    group, file = train.__module__.split(".")[-2:]
+    name = f"{group}.{file}.{train.__name__}"
+    _cases[name] = Case(name, train, **traits)
     return train
 
 
-def files(half: str) -> list[str]:
-    return sorted(path.stem for path in (Path(__file__).parent / half).glob("[a-z]*.py"))
+def files(group: str) -> list[str]:
+    return sorted(path.stem for path in (Path(__file__).parent / group).glob("[a-z]*.py"))
 
 
-def cases_in(half: str, file: str) -> list[Case]:
-    import_module(f"benchmarks.diagnosis.{half}.{file}")
-    return [case for name, case in _cases.items() if name.startswith(f"{half}.{file}.")]
+def cases_in(group: str, file: str) -> list[Case]:
+    import_module(f"benchmarks.diagnosis.{group}.{file}")
+    return [case for name, case in _cases.items() if name.startswith(f"{group}.{file}.")]

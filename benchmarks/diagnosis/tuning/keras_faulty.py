@@ -10,7 +10,7 @@ from benchmarks.diagnosis.tuning import _common as sets
 from benchmarks.diagnosis.tuning._keras import classifier, fit, seeded, stack
 
 
-@faulty("non-finite", ":input")
+@faulty("non-finite", ":input", repair="divides by 0")
 @seeded
 def standardising_blank_pixels(watch, faulty):
     """Pixels that never vary are divided by zero."""
@@ -20,7 +20,7 @@ def standardising_blank_pixels(watch, faulty):
     return fit(watch, classifier(data, Dense(32, "relu")), data, steps=130)
 
 
-@faulty("output-loss-mismatch", "out*")
+@faulty("output-loss-mismatch", "out*", repair="a sigmoid")
 @seeded
 def softmax_over_one_unit(watch, faulty):
     data = sets.cancer()
@@ -28,7 +28,7 @@ def softmax_over_one_unit(watch, faulty):
     return fit(watch, model, data, loss="binary_crossentropy", steps=130)
 
 
-@faulty("output-loss-mismatch", "out*")
+@faulty("output-loss-mismatch", "out*", repair="Remove the last sigmoid")
 @seeded
 def sigmoid_head_for_regression(watch, faulty):
     data = sets.surface()
@@ -36,7 +36,7 @@ def sigmoid_head_for_regression(watch, faulty):
     return fit(watch, model, data, Adam(1e-2), "mse")
 
 
-@faulty("output-loss-mismatch", "out*")
+@faulty("output-loss-mismatch", "out*", repair="from_logits=True")
 @seeded
 def logits_taken_as_probabilities(watch, faulty):
     data = sets.digits()
@@ -45,7 +45,7 @@ def logits_taken_as_probabilities(watch, faulty):
     return fit(watch, model, data, loss=loss)
 
 
-@faulty("unscaled-inputs", ":input")
+@faulty("unscaled-inputs", ":input", repair="pixels into 0 to 1")
 @seeded
 def pixels_up_to_255(watch, faulty):
     data = sets.digits((8, 8, 1), white=255 if faulty else 1)
@@ -53,7 +53,7 @@ def pixels_up_to_255(watch, faulty):
     return fit(watch, model, data, steps=170)
 
 
-@faulty("identical-neurons")
+@faulty("identical-neurons", repair="at random")
 @seeded
 def kernels_of_ones(watch, faulty):
     data, start = sets.wine(), "ones" if faulty else "glorot_uniform"
@@ -65,7 +65,7 @@ def kernels_of_ones(watch, faulty):
     return fit(watch, model, data, Adam(5e-3), steps=100)
 
 
-@faulty("linear-stack")
+@faulty("linear-stack", repair="activation")
 @seeded
 def dense_layers_with_the_default_activation(watch, faulty):
     data, activation = sets.surface(), None if faulty else "relu"
@@ -73,7 +73,7 @@ def dense_layers_with_the_default_activation(watch, faulty):
     return fit(watch, model, data, loss="mse")
 
 
-@faulty("learning-rate-high")
+@faulty("learning-rate-high", repair="Divide")
 @seeded
 def adam_at_a_tenth(watch, faulty):
     data = sets.digits((8, 8))
@@ -81,14 +81,14 @@ def adam_at_a_tenth(watch, faulty):
     return fit(watch, model, data, Adam(0.1 if faulty else 3e-3), steps=200)
 
 
-@faulty("learning-rate-low")
+@faulty("learning-rate-low", repair="Multiply")
 @seeded
 def rate_left_from_fine_tuning(watch, faulty):
     data = sets.digits()
     return fit(watch, classifier(data, Dense(32, "relu")), data, Adam(2e-6 if faulty else 2e-3))
 
 
-@faulty("vanishing-gradients", "rnn*")
+@faulty("vanishing-gradients", "rnn*", repair="identity")
 @seeded
 def plain_rnn_forgets_the_start(watch, faulty):
     data = sets.first_of_sequence(40)
@@ -97,7 +97,7 @@ def plain_rnn_forgets_the_start(watch, faulty):
     return fit(watch, model, data, steps=150)
 
 
-@faulty("dead-neurons", "hidden*")
+@faulty("dead-neurons", "hidden*", repair="weights around 0")
 @seeded
 def relu_on_negative_features(watch, faulty):
     """Weights that start positive meet inputs that are all negative."""
@@ -107,7 +107,7 @@ def relu_on_negative_features(watch, faulty):
     return fit(watch, model, data)
 
 
-@faulty("penalty-dominates")
+@faulty("penalty-dominates", repair="Divide")
 @seeded
 def heavy_l2(watch, faulty):
     data, penalty = sets.digits(), keras.regularizers.L2(0.2 if faulty else 1e-4)
@@ -115,7 +115,7 @@ def heavy_l2(watch, faulty):
     return fit(watch, model, data, Adam(3e-3))
 
 
-@faulty("stopped-early")
+@faulty("stopped-early", repair="longer")
 @seeded
 def three_epochs(watch, faulty):
     data = sets.digits((8, 8, 1))
@@ -123,7 +123,7 @@ def three_epochs(watch, faulty):
     return fit(watch, model, data, steps=126 if faulty else 400)
 
 
-@faulty("overfitting")
+@faulty("overfitting", repair="Stop near")
 @seeded
 def no_early_stopping(watch, faulty):
     data = sets.diabetes()

@@ -46,7 +46,7 @@ def run(watch, data, x, y, output, train_op):
         return data.error(session.run(output, {x: data.x_test}))
 
 
-@faulty("non-finite")
+@faulty("non-finite", repair="above 0")
 @in_own_graph
 def log_of_a_sure_sigmoid(watch, faulty):
     """The hand-written cross-entropy reaches 0 * log(0) once the model is confident."""
@@ -58,7 +58,7 @@ def log_of_a_sure_sigmoid(watch, faulty):
     return run(watch, data, x, y, p, tf.train.AdamOptimizer(5e-3).minimize(loss))
 
 
-@faulty("not-updated", "hidden*", is_certain=True)
+@faulty("not-updated", "hidden*", is_certain=True, repair="var_list")
 @in_own_graph
 def first_layer_sliced_off_the_gradients(watch, faulty):
     x, y = placeholders(data := sets.digits())
@@ -68,7 +68,7 @@ def first_layer_sliced_off_the_gradients(watch, faulty):
     return run(watch, data, x, y, logits, optimizer.apply_gradients(pairs[2:] if faulty else pairs))
 
 
-@faulty("wrong-direction")
+@faulty("wrong-direction", repair="flipped sign")
 @in_own_graph
 def gradients_negated_twice(watch, faulty):
     """The author subtracts the gradient, and so does the optimizer."""
@@ -79,7 +79,7 @@ def gradients_negated_twice(watch, faulty):
     return run(watch, data, x, y, logits, optimizer.apply_gradients(pairs))
 
 
-@faulty("unscaled-inputs")
+@faulty("unscaled-inputs", repair="mean 0")
 @in_own_graph
 def raw_cancer_measurements(watch, faulty):
     x, y = placeholders(data := sets.cancer(scaled=not faulty))
@@ -90,7 +90,7 @@ def raw_cancer_measurements(watch, faulty):
     )
 
 
-@faulty("saturated-neurons")
+@faulty("saturated-neurons", repair="Draw the weights")
 @in_own_graph
 def sigmoids_behind_large_weights(watch, faulty):
     x, y = placeholders(data := sets.digits())

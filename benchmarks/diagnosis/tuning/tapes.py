@@ -32,7 +32,7 @@ def loop(watch, model, data, optimizer, loss=cross_entropy):
     return data.error(model(data.x_test))
 
 
-@faulty("no-gradient", "encoder*")
+@faulty("no-gradient", "encoder*", repair="round")
 @seeded
 def rounded_code(watch, faulty):
     data = sets.digits()
@@ -44,7 +44,7 @@ def rounded_code(watch, faulty):
     return loop(watch, model, data, Adam(3e-3))
 
 
-@faulty("shape-broadcast")
+@faulty("shape-broadcast", repair="same shape")
 @seeded
 def flat_targets_minus_a_column(watch, faulty):
     data = sets.surface()
@@ -56,7 +56,7 @@ def flat_targets_minus_a_column(watch, faulty):
     return loop(watch, stack(data, Dense(32, "relu"), Dense(1)), data, Adam(1e-2), loss)
 
 
-@faulty("exploding-gradients")
+@faulty("exploding-gradients", repair="he_normal")
 @seeded
 def deep_stack_of_unit_normal_weights(watch, faulty):
     data = sets.digits()
@@ -69,7 +69,7 @@ def deep_stack_of_unit_normal_weights(watch, faulty):
     return loop(watch, model, data, Adam(), loss)
 
 
-@faulty("stalled")
+@faulty("stalled", repair="paired")
 @seeded
 def labels_sorted_apart_from_their_inputs(watch, faulty):
     data = sets.cancer()

@@ -20,7 +20,7 @@ from benchmarks.diagnosis.tuning._torch import (
 )
 
 
-@faulty("non-finite")
+@faulty("non-finite", repair="above 0")
 @seeded
 def root_of_zero_in_the_loss(watch, faulty):
     """A hand-written distance has no gradient where a hinge has reached zero."""
@@ -32,7 +32,7 @@ def root_of_zero_in_the_loss(watch, faulty):
     return fit(watch, mlp(4, 32, 1), sets.surface(), loss=loss)
 
 
-@faulty("no-gradient", "body.*")
+@faulty("no-gradient", "body.*", repair="detach")
 @seeded
 def detached_features(watch, faulty):
     class Net(nn.Module):
@@ -47,7 +47,7 @@ def detached_features(watch, faulty):
     return fit(watch, Net(), sets.digits((1, 8, 8)))
 
 
-@faulty("not-updated", "4.*", is_certain=True)
+@faulty("not-updated", "4.*", is_certain=True, repair="after the last change")
 @seeded
 def head_replaced_after_the_optimizer_was_made(watch, faulty):
     model = mlp(64, 32, 32, 100)
@@ -56,14 +56,14 @@ def head_replaced_after_the_optimizer_was_made(watch, faulty):
     return fit(watch, model, sets.digits(), optimizer if faulty else None)
 
 
-@faulty("wrong-direction")
+@faulty("wrong-direction", repair="maximize")
 @seeded
 def maximize_left_on(watch, faulty):
     model = mlp(13, 16, 3)
     return fit(watch, model, sets.wine(), Adam(model.parameters(), maximize=faulty))
 
 
-@faulty("stale-gradients")
+@faulty("stale-gradients", repair="zero_grad")
 @seeded
 def no_zero_grad(watch, faulty):
     model, data = mlp(64, 32, 10), sets.digits()
@@ -77,7 +77,7 @@ def no_zero_grad(watch, faulty):
     return error(model, data)
 
 
-@faulty("stale-gradients")
+@faulty("stale-gradients", repair="zero_grad")
 @seeded
 def zero_grad_once_an_epoch(watch, faulty):
     model, data = Reader(nn.GRU(8, 24, batch_first=True), 10), sets.digits((8, 8))
@@ -91,7 +91,7 @@ def zero_grad_once_an_epoch(watch, faulty):
     return error(model, data)
 
 
-@faulty("shape-broadcast")
+@faulty("shape-broadcast", repair="same shape")
 @seeded
 def column_against_flat_targets(watch, faulty):
     def loss(output, y):
@@ -100,7 +100,7 @@ def column_against_flat_targets(watch, faulty):
     return fit(watch, mlp(10, 16, 1), sets.diabetes(), loss=loss)
 
 
-@faulty("output-loss-mismatch", is_certain=True)
+@faulty("output-loss-mismatch", is_certain=True, repair="Remove the first softmax")
 @seeded
 def softmax_before_cross_entropy(watch, faulty):
     return fit(
@@ -108,7 +108,7 @@ def softmax_before_cross_entropy(watch, faulty):
     )
 
 
-@faulty("output-loss-mismatch")
+@faulty("output-loss-mismatch", repair="CrossEntropyLoss")
 @seeded
 def logits_into_nll_loss(watch, faulty):
     return fit(
@@ -116,14 +116,14 @@ def logits_into_nll_loss(watch, faulty):
     )
 
 
-@faulty("unscaled-inputs", ":input")
+@faulty("unscaled-inputs", ":input", repair="mean 0")
 @seeded
 def raw_wine_measurements(watch, faulty):
     model = mlp(13, 16, 3)
     return fit(watch, model, sets.wine(scaled=not faulty), SGD(model.parameters(), 0.01))
 
 
-@faulty("identical-neurons")
+@faulty("identical-neurons", repair="at random")
 @seeded
 def constant_initialisation(watch, faulty):
     model = mlp(64, 32, 10)
@@ -133,14 +133,14 @@ def constant_initialisation(watch, faulty):
     return fit(watch, model, sets.digits())
 
 
-@faulty("linear-stack")
+@faulty("linear-stack", repair="activation")
 @seeded
 def forgotten_activations(watch, faulty):
     model = nn.Sequential(nn.Linear(2, 16), nn.Linear(16, 16), nn.Linear(16, 2))
     return fit(watch, model if faulty else mlp(2, 16, 16, 2), sets.rings())
 
 
-@faulty("learning-rate-high")
+@faulty("learning-rate-high", repair="Divide")
 @seeded
 def transformer_at_a_rate_for_sgd(watch, faulty):
     model = Transformer()
@@ -149,7 +149,7 @@ def transformer_at_a_rate_for_sgd(watch, faulty):
     )
 
 
-@faulty("learning-rate-high")
+@faulty("learning-rate-high", repair="Divide")
 @seeded
 def regression_diverges(watch, faulty):
     model = mlp(10, 32, 1)
@@ -158,7 +158,7 @@ def regression_diverges(watch, faulty):
     )
 
 
-@faulty("learning-rate-low")
+@faulty("learning-rate-low", repair="Multiply")
 @seeded
 def sgd_at_a_rate_for_adam(watch, faulty):
     model = convnet()
@@ -167,7 +167,7 @@ def sgd_at_a_rate_for_adam(watch, faulty):
     )
 
 
-@faulty("exploding-gradients", "rnn*")
+@faulty("exploding-gradients", "rnn*", repair="orthogonal")
 @seeded
 def recurrent_weights_too_large(watch, faulty):
     model = Reader(nn.RNN(2, 32, batch_first=True), 10)
@@ -175,14 +175,14 @@ def recurrent_weights_too_large(watch, faulty):
     return fit(watch, model, sets.digits((32, 2)))
 
 
-@faulty("vanishing-gradients")
+@faulty("vanishing-gradients", repair="in place of sigmoids")
 @seeded
 def deep_sigmoid_stack(watch, faulty):
     model = mlp(13, *[24] * 7, 3, activation=nn.Sigmoid if faulty else nn.Tanh)
     return fit(watch, model, sets.wine(), SGD(model.parameters(), 0.1, momentum=0.9))
 
 
-@faulty("dead-neurons", "[23]*")
+@faulty("dead-neurons", "[23]*", repair="biases at 0")
 @seeded
 def negative_biases(watch, faulty):
     model = mlp(64, 32, 32, 10)
@@ -190,7 +190,7 @@ def negative_biases(watch, faulty):
     return fit(watch, model, sets.digits())
 
 
-@faulty("saturated-neurons", "[01]*")
+@faulty("saturated-neurons", "[01]*", repair="Draw the weights")
 @seeded
 def wide_uniform_weights_before_tanh(watch, faulty):
     """`torch.rand` draws positive weights only, and the pixels are positive too."""
@@ -200,7 +200,7 @@ def wide_uniform_weights_before_tanh(watch, faulty):
     return fit(watch, model, sets.digits())
 
 
-@faulty("penalty-dominates")
+@faulty("penalty-dominates", repair="Divide")
 @seeded
 def summed_l1_penalty(watch, faulty):
     model = mlp(64, 32, 10)
@@ -212,7 +212,7 @@ def summed_l1_penalty(watch, faulty):
     return fit(watch, model, sets.digits(), loss=loss)
 
 
-@faulty("stalled")
+@faulty("stalled", repair="paired")
 @seeded
 def inputs_shuffled_without_their_labels(watch, faulty):
     data = sets.digits()
@@ -222,14 +222,14 @@ def inputs_shuffled_without_their_labels(watch, faulty):
     return fit(watch, model, data, SGD(model.parameters(), 0.1))
 
 
-@faulty("stopped-early")
+@faulty("stopped-early", repair="longer")
 @seeded
 def too_few_steps(watch, faulty):
     model = mlp(64, 32, 10)
     return fit(watch, model, sets.digits(), Adam(model.parameters()), steps=100 if faulty else 400)
 
 
-@faulty("overfitting")
+@faulty("overfitting", repair="Stop near")
 @seeded
 def wide_model_on_few_patients(watch, faulty):
     """The twin stops early."""

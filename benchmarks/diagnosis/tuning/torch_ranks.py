@@ -14,7 +14,7 @@ from benchmarks.diagnosis.tuning._common import digits
 from benchmarks.diagnosis.tuning._torch import batches, error, mlp
 
 
-@faulty("replica-drift", is_certain=True)
+@faulty("replica-drift", is_certain=True, repair="call the wrapper")
 def forward_bypasses_the_wrapper(watch, faulty):
     """Calling the inner module skips the averaging of gradients."""
     fork, data = multiprocessing.get_context("fork"), digits()
