@@ -42,7 +42,7 @@ def _two_layers(outputs, activation=tf.nn.relu, start=None):
     return lambda x: _dense(activation(_dense(x, 32, "hidden", start)), outputs, "out", start)
 
 
-@faulty("non-finite")
+@faulty("non-finite", repair="above 0")
 def log_of_a_sigmoid_by_hand(watch, faulty):
     def loss(logit, y):
         y = tf.cast(y, "float32")
@@ -57,19 +57,19 @@ def log_of_a_sigmoid_by_hand(watch, faulty):
     return _train(watch, sets.table("breast_cancer"), network, v1.train.AdamOptimizer(0.01), loss)
 
 
-@faulty("shape-broadcast")
+@faulty("shape-broadcast", repair="same shape")
 def column_minus_a_flat_placeholder(watch, faulty):
     data = sets.surface().targets(np.ravel if faulty else sets.column)
     return _train(watch, data, _two_layers(1), v1.train.AdamOptimizer(0.01), _squared_error)
 
 
-@faulty("identical-neurons")
+@faulty("identical-neurons", repair="at random")
 def zeros_as_in_softmax_regression(watch, faulty):
     network = _two_layers(10, tf.sigmoid, v1.zeros_initializer() if faulty else None)
     return _train(watch, sets.digits(), network, v1.train.AdamOptimizer(0.01))
 
 
-@faulty("saturated-neurons")
+@faulty("saturated-neurons", repair="Draw the weights")
 def tanh_after_wide_random_weights(watch, faulty):
     def network(x):
         start = v1.random_normal_initializer(stddev=5.0 if faulty else 0.1)
@@ -80,7 +80,7 @@ def tanh_after_wide_random_weights(watch, faulty):
     return _train(watch, sets.digits(), network, v1.train.GradientDescentOptimizer(0.2))
 
 
-@faulty("learning-rate-high")
+@faulty("learning-rate-high", repair="Divide")
 def descent_on_a_summed_loss(watch, faulty):
     """The rate suits the mean over the batch."""
 

@@ -12,7 +12,7 @@ from benchmarks.diagnosis.held_out._tensorflow import FROM_LOGITS, descend, loop
 from benchmarks.diagnosis.registry import faulty, healthy
 
 
-@faulty("no-gradient", "hidden*")
+@faulty("no-gradient", "hidden*", repair="round")
 def rounding_with_no_estimator(watch, faulty):
     def quantise(x):
         rounded = tf.round(4 * x) / 4
@@ -32,7 +32,7 @@ def rounding_with_no_estimator(watch, faulty):
     return loop(watch, model, data, step)
 
 
-@faulty("not-updated", "dense/*")
+@faulty("not-updated", "dense/*", repair="to both the tape and the optimizer")
 def only_the_last_gradients_are_applied(watch, faulty):
     """A slice left over from fine-tuning."""
     data = seeded(sets.surface())
@@ -47,7 +47,7 @@ def only_the_last_gradients_are_applied(watch, faulty):
     return loop(watch, model, data, step)
 
 
-@faulty("wrong-direction")
+@faulty("wrong-direction", repair="flipped sign")
 def gradients_negated_twice(watch, faulty):
     """The optimizer already subtracts them."""
     data = seeded(sets.diabetes())
@@ -62,7 +62,7 @@ def gradients_negated_twice(watch, faulty):
     return loop(watch, model, data, step)
 
 
-@faulty("exploding-gradients")
+@faulty("exploding-gradients", repair="smaller weights")
 def deep_stack_with_unit_variance_weights(watch, faulty):
     def start(shape, dtype=None):
         return tf.random.normal(shape, stddev=1.0 if faulty else (2 / shape[0]) ** 0.5)
@@ -72,7 +72,7 @@ def deep_stack_with_unit_variance_weights(watch, faulty):
     return loop(watch, model, data, descend(model, Adam(2e-3)))
 
 
-@faulty("stalled")
+@faulty("stalled", repair="paired")
 def labels_from_the_previous_batch(watch, faulty):
     data = seeded(sets.reviews())
     data = data._replace(y=np.roll(data.y, 32 if faulty else 0))

@@ -30,7 +30,7 @@ def _rank(rank, store, errors, watch, faulty):
     distributed.destroy_process_group()
 
 
-@faulty("replica-drift", is_certain=True)
+@faulty("replica-drift", is_certain=True, repair="call the wrapper")
 def forward_bypasses_the_wrapper(watch, faulty):
     fork = multiprocessing.get_context("fork")
     errors = fork.Array("d", 2)

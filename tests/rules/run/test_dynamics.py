@@ -92,7 +92,7 @@ def curves(dir, losses, **others):
         ("penalty-dominates", {"rate": 0.01, "decay": 0.1}),
         ("exploding-gradients", {"depth": 6, "activation": "relu", "gain": 5}),
         ("vanishing-gradients", {"depth": 7, "activation": "sigmoid"}),
-        ("stalled", {"shuffled": True, "steps": 100}),
+        ("stalled", {"shuffled": True, "steps": 150}),
         ("non-finite", {"nan_at": 30}),
     ],
 )

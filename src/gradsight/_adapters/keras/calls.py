@@ -183,8 +183,10 @@ def _measure(
     layer = call.subject
     if call.is_in_inference:
         event.measures.append(partial(dict, measures.of_inference(layer)))
-    elif layers.is_a(layer, "Embedding") and call.fed_by:
-        if np.ndim(ids := read(call.fed_by[0].value)) == 2:
+    elif layers.is_a(layer, "Embedding"):
+        # A cast hides what it was given. That may be the model's input, if there is just one.
+        given = call.fed_by or [x for each in calls if each.is_input for x in each.outputs]
+        if len(given) == 1 and np.ndim(ids := read(given[0].value)) == 2:
             _keep_ids(event, ids)
     elif layers.is_a(layer, "MultiHeadAttention"):
         inner = list(takewhile(_is_no_attention, reversed(calls[: calls.index(call)])))

@@ -15,7 +15,7 @@ from ..evidence.run.motion import (
     strides,
     typical,
 )
-from ..evidence.run.progress import Progress, last_fall, levels, noise, progress
+from ..evidence.run.progress import PATIENCE, Progress, last_fall, levels, noise, progress
 from ..evidence.run.task import trained_kernels
 from ..registry import CannotJudge, Findings, History, Rule, Severity
 
@@ -51,6 +51,8 @@ def in_run(history: History) -> Findings:
         return
     began, peak = sign.step, largest.values.max()
     severity: Severity = went.severity if went.has_failed or sign.is_harmful else "note"
+    if severity == "error" and went.outcome == "flat" and len(went.curve.steps) < PATIENCE:
+        severity = "warning"  # a rough start may yet settle
     upto = strides(history)[:, : np.searchsorted(history.steps, began) + 1]
     yield RULE.finding(
         severity,

@@ -7,7 +7,7 @@ from ..evidence.run.motion import is_warming_up
 from ..evidence.run.progress import (
     FEWEST_STEPS,
     LITTLE,
-    PATIENCE,
+    LONG,
     is_cut_short,
     last_fall,
     noise,
@@ -53,7 +53,7 @@ def in_run(history: History) -> Findings:
     severity: Severity = "note"  # with no guess to compare it with, it may have converged before
     if went.has_failed and went.guess and is_plain:
         # Some models rest for a while at a guess's loss, most of all one that they have sunk to.
-        has_waited = len(losses) >= PATIENCE * (10 if has_sunk else 1)
+        has_waited = len(losses) >= LONG * (10 if has_sunk else 1)
         severity = "error" if has_waited or went.outcome == "diverged" else "warning"
     yield RULE.finding(severity, None, f"{message} {went}", fix, int(went.curve.steps[0]))
 

@@ -7,6 +7,7 @@ import numpy as np
 from gradsight._core.tensors import OUTPUT, TARGET
 from ..evidence.run.progress import progress
 from ..evidence.run.task import target_moments
+from ..evidence.run.wiring import Wiring
 from ..evidence.spread import spread_of
 from ..evidence.step.dataflow import Dataflow
 from ..evidence.step.pairings import pairings
@@ -38,7 +39,8 @@ def in_step(case: Case) -> Findings:
 
 @RULE.on_run(95)
 def in_run(history: History) -> Findings:
-    moments, output = target_moments(history), history.series(OUTPUT, "activation")
+    prediction = next(iter(Wiring(history).sources(TARGET)), OUTPUT)
+    moments, output = target_moments(history), history.series(prediction, "activation")
     if moments is None or output is None or not len(moments[0]):
         return
     size, went = math.sqrt(np.mean(np.square(moments).sum(axis=0))), progress(history)

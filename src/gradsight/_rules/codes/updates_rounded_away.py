@@ -11,14 +11,14 @@ from ..registry import CannotJudge, Case, Finding, Findings, History, Rule
 
 RULE = Rule("updates-rounded-away", explains=["fading"])
 
-_MOST = 0.5  # of the elements that have a gradient
+_MANY, _MOST = 0.25, 0.5  # of the elements that have a gradient
 
 
 @RULE.on_step(85)
 def in_step(case: Case) -> Findings:
     names = [x for x in case.trained() if case.facts.of(x, WeightFacts).half_precision]
     names = [x for x in names if not case.ops.weights[x].is_restricted]
-    if not names or not (share := _lost_share(case.first, names)) > _MOST:
+    if not names or not (share := _lost_share(case.first, names)) > _MANY:
         return
     rate, later = case.first.scalars.get("learning_rate", 1), case.step(1)
     if not rate or (later and later.scalars.get("learning_rate", 0) > rate):
@@ -49,13 +49,13 @@ def in_run(history: History) -> Findings:
         shares = shares[np.isin(history.steps, steps[rates > rates.max() / 2])]
     if len(shares) < FEWEST:
         raise CannotJudge(f"it takes {FEWEST} recorded steps near the highest rate")
-    if (share := typical(shares)) > _MOST:
+    if (share := typical(shares)) > _MANY:
         yield progress(history).added_to(_finding(history, names, share), int(history.steps[0]))
 
 
 def _finding(subject: Case | History, names: list[str], share: float) -> Finding:
     return RULE.finding(
-        "warning",
+        "warning" if share > _MOST else "note",
         names[0],
         f"{listing(names)} are kept in {subject.facts.of(names[0], WeightFacts).half_precision}. "
         f"In a step, {share:.0%} of the elements that have a gradient do not change, since their "

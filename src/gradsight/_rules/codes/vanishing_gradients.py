@@ -67,7 +67,10 @@ def in_time(history: History) -> Findings:
             severity: Severity = (
                 "error" if went.has_failed and not is_cut_short(history) else "note"
             )
-            gate = "Use an LSTM or a GRU, or start the recurrent weights as the identity."
+            gate = (
+                "Use an LSTM or a GRU, or start the recurrent weights orthogonal, as the "
+                "identity is."
+            )
             if is_gated(history, name):
                 gate = "Start the gate that keeps the state open, with a bias of 1 or more."
             yield RULE.finding(

@@ -33,6 +33,7 @@ _NEAR_GUESSING = 0.06
 _TRAINED = 0.6
 # A loss may lie flat for this many steps, until the updates add up to this share of the weights.
 PATIENCE, _FAR = 100, 0.5
+LONG = 150  # steps, after which a run at a guess's loss is not just slow to start
 # Still fast: the last quarter of the run shed this share of the loss, and of all that was shed.
 _STILL_FALLING, _OF_THE_FALL = 0.03, 0.08
 
@@ -178,9 +179,10 @@ def _measure(history: History) -> Progress:
     is_guessing = guess is not None and bool((abs(late - guess) < _NEAR_GUESSING * guess).all())
     # A loss that has sunk to a guess's is no better for the trend, once it has had time to pass it.
     has_sunk = guess is not None and is_guessing and (last > guess or first > _LEAP * guess)
-    is_setting_out = (
-        last < first and is_falling(values) and not (has_sunk and len(values) > PATIENCE)
-    )
+    is_overdue = has_sunk and len(values) > PATIENCE
+    if is_guessing and len(values) >= LONG and first - last < FLAT * abs(first):
+        is_overdue |= _path(history, len(values)) >= _FAR  # so slight a fall is memorising
+    is_setting_out = last < first and is_falling(values) and not is_overdue
     is_flat = (is_guessing or first - last < FLAT * abs(first)) and not is_setting_out
     return Progress("flat" if is_flat else "improving", curve, first, last, is_guessing, guess)
 
@@ -198,12 +200,17 @@ def _first_level(history: History, values: Array) -> float:
     return opening if abs(at_once) / _LEAP <= abs(opening) <= abs(at_once) * _LEAP else at_once
 
 
+def _path(history: History, steps: int) -> float:
+    """About how far a typical matrix has gone, as a share of its size."""
+    return typical(stride(history, np.nanmedian).values) * steps
+
+
 def is_cut_short(history: History) -> bool:
-    went, sizes = progress(history), stride(history, np.nanmedian).values
+    went = progress(history)
     steps = len(went.curve.steps)
     if not steps or went.outcome == "diverged" or went.trains_well:
         return False
-    return steps < PATIENCE and 0 < typical(sizes) * steps < _FAR
+    return steps < PATIENCE and 0 < _path(history, steps) < _FAR
 
 
 def last_fall(went: Progress) -> tuple[float, float] | None:
