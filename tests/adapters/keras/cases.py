@@ -264,7 +264,7 @@ def test_attention_by_head_and_a_missing_causal_mask(tmp_path, causal):
         keras.Input((6,), dtype="int32"),
         layers.MultiHeadAttention(2, 3, name="look"),
     )
-    x = layers.Embedding(8, 4, embeddings_initializer="he_normal")(given)
+    x = layers.Embedding(8, 4, embeddings_initializer="he_normal")(keras.ops.cast(given, "int64"))
     mixed, odds = attention(x, x, use_causal_mask=causal, return_attention_scores=True)
     model = keras.Model(given, layers.Dense(8, "softmax")(mixed))
     model.compile("sgd", "sparse_categorical_crossentropy")

@@ -155,6 +155,7 @@ def test_a_model_too_simple_for_its_task_is_not_blamed_on_a_penalty(diagnose):
 
 def test_a_finished_run_at_chance_gets_a_warning(diagnose):
     model = network()
+    model[2].bias.data[0] = 0.5
     found = diagnose(model, None, SGD(model.parameters(), 3e-3), steps=24)
     assert [(each.code, each.severity) for each in found] == [("stopped-early", "warning")]
 

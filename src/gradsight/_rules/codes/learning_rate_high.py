@@ -78,9 +78,7 @@ def _forgetting(history: History, went: Progress) -> _Sign | None:
     sizes = over(np.nanmedian, strides(history)[is_trained])
     if went.outcome == "unknown" or not over(np.nanmax, sizes) > _UNDOING:
         return None
-    losses = went.curve.values
-    doubt = 3 * noise(losses[len(losses) // 2 :]) / np.sqrt(min(len(losses) // 4, 8))
-    if went.is_guessing or went.last > max(went.first, losses[0]) + doubt:
+    if went.is_guessing or went.last > max(went.first, went.curve.values[0]) + 3 * went.doubt:
         evidence = "Weights that arrived trained take steps that undo what they knew."
         return _Sign(int(history.steps[(sizes > _UNDOING).argmax()]), evidence, True)
     return None

@@ -253,7 +253,10 @@ def in_run(history: History) -> Findings:
     )
     is_idle = all(history.weight(name).purpose == "recurrent" for name in lacks)
     if is_idle:
-        fix = "A sequence of one step leaves them nothing to do. Look at the order of the axes."
+        fix = (
+            "Only their first time step reaches the loss. Look at the order of the axes, and at "
+            "which end you read a backward direction."
+        )
     elif is_idle := _are_spare_parts(history.facts, lacks, history.names("weight")):
         message, fix = f"{message} {_SPARE}", "Nothing, or freeze them."
     elif is_idle := all(_is_harmless_shift(history, wiring, name) for name in lacks):

@@ -40,7 +40,7 @@ def in_run(history: History) -> Findings:
     is_plain = noise(losses) / math.sqrt(len(losses) / 4) < LITTLE / 2 * abs(went.first)
     message = f"In {len(losses)} steps the model has learnt next to nothing"
     if has_sunk := went.is_guessing and went.gain >= LITTLE:
-        message = f"In {len(losses)} steps the model has learnt only which targets are common"
+        message = f"In {len(losses)} steps the model has learnt no more than a constant"
     fix = (
         "See that inputs and targets are still paired after shuffling, and that the inputs hold "
         "what predicts the targets. Then try to fit one small batch, and run gs.check."

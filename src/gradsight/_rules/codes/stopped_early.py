@@ -1,7 +1,15 @@
 """stopped-early: a run that ended while it was still learning, or before it had begun to."""
 
 from ..evidence.run.motion import is_warming_up, rate_argument
-from ..evidence.run.progress import FLAT, LITTLE, is_cut_short, last_fall, progress
+from ..evidence.run.progress import (
+    FLAT,
+    LITTLE,
+    PATIENCE,
+    Progress,
+    is_cut_short,
+    last_fall,
+    progress,
+)
 from ..registry import CannotJudge, Findings, History, Rule
 
 RULE = Rule("stopped-early", symptom="fading")
@@ -32,12 +40,18 @@ def in_run(history: History) -> Findings:
             f"The weights have barely moved. Raise {rate_argument(history)}, or take far more "
             "steps."
         )
-    is_at_chance = went.guess and not went.beats_guessing and went.gain < FLAT
     has_excuse = went.outcome == "unknown" or went.arrived_trained or is_warming_up(history)
-    if is_at_chance and not has_excuse:
+    if _is_at_chance(went) and not has_excuse:
         message += f" A constant guess scores {went.guess:.4g}." * (
             not went.is_guessing or bool(fall)
         )
         yield RULE.finding("warning", None, message, fix, int(steps[-1]))
     else:
         yield RULE.finding("note", None, message, fix, int(steps[-1]))
+
+
+def _is_at_chance(went: Progress) -> bool:
+    """Just under a guess's loss, a short run has begun to learn, and a long one memorises."""
+    if went.guess is None or went.beats_guessing or went.gain >= FLAT:
+        return False
+    return len(went.curve.steps) >= PATIENCE or went.last > went.guess - 2 * went.doubt

@@ -71,6 +71,12 @@ class Progress:
         return (self.first - self.last) / (abs(self.first) or 1)
 
     @property
+    def doubt(self) -> float:
+        """The standard error of `last`."""
+        losses = self.curve.values
+        return noise(losses[len(losses) // 2 :]) / math.sqrt(max(len(_ending(losses)), 1))
+
+    @property
     def beats_guessing(self) -> bool:
         return self.guess is not None and self.last < (1 - _NEAR_GUESSING) * self.guess
 
