@@ -65,6 +65,20 @@ def llama(shift=0):
     return stepper(model, lambda: model(IDS[:, :8], labels=IDS[:, shift : 8 + shift]).loss)
 
 
+def encoder_as_a_language_model():
+    model = transformers.BertLMHeadModel(transformers.BertConfig(**TINY))
+    return stepper(model, lambda: model(IDS, labels=IDS).loss)
+
+
+def prompt_that_sees_itself():
+    mask = nn.Transformer.generate_square_subsequent_mask(8)
+    mask[:3, :3] = 0
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    model, labels = Reader(layer, lambda layer, x: layer(x, mask)), IDS[:, 1:9].clone()
+    labels[:, :2] = -100
+    return stepper(model, lambda: F.cross_entropy(model(IDS[:, :8]).mT, labels))
+
+
 def encoder_that_copies():
     model = transformers.BertForMaskedLM(transformers.BertConfig(**TINY))
     return stepper(model, lambda: model(IDS, labels=IDS).loss)
@@ -143,6 +157,7 @@ FAULTS = {
     "labels not shifted": (partial(attending, shift=0), "target-leak", "warning"),
     "no causal mask": (partial(attending, causal=False), "target-leak", "warning"),
     "labels shifted twice": (partial(llama, 1), "target-leak", "warning"),
+    "BERT with no causal mask": (encoder_as_a_language_model, "target-leak", "warning"),
     "a GRU's labels not shifted": (partial(recurrent, shift=0), "target-leak", "warning"),
     "a GRU that reads both ways": (partial(recurrent, True), "target-leak", "warning"),
     "untrained statistics": (partial(in_eval, nn.BatchNorm1d(16)), "eval-mode", "warning"),
@@ -157,6 +172,7 @@ FAULTS = {
 }  # fmt: skip
 HEALTHY = {
     "causal attention": attending,
+    "a prompt that sees itself": prompt_that_sees_itself,
     "a GRU": recurrent,
     "llama": llama,
     "an encoder that copies": encoder_that_copies,

@@ -45,7 +45,8 @@ def _shifts(labels: Array, ids: Array) -> Iterator[list[float]]:
             if length > len(_SHIFTS) and labels.size == length * ids.shape[1 - axis]:
                 wanted = labels.reshape(length, -1) if axis == 0 else labels.reshape(-1, length).T
                 given = np.moveaxis(ids, axis, 0)
-                yield [_share_equal(wanted, given[shift:]) for shift in _SHIFTS]
+                shares = [_share_equal(wanted, given[shift:]) for shift in _SHIFTS]
+                yield [*shares, float((wanted[0] < 0).mean()) * (max(shares) > 1 / 2)]
 
 
 def _share_equal(labels: Array, ids: Array) -> float:

@@ -19,7 +19,9 @@ Measure = Literal[
     "inference",
     # Of a target.
     "class_counts",
-    "shifts",  # the share of the labels that equal the input's ids 0, 1 and 2 positions on
+    # The share of the labels that equal the input's ids 0, 1 and 2 positions on. Then the share of
+    # such sequences that begin with an ignored label, as a prompt does.
+    "shifts",
     "moments",  # the minimum, maximum, mean and variance of what a hand-written loss subtracts
 ]
 Measures = Mapping[Measure, Array]

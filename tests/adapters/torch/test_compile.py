@@ -1,5 +1,6 @@
 """Compiled training is the same watched as unwatched: its numbers, its graphs and its breaks."""
 
+import gc
 import warnings
 from dataclasses import dataclass
 from functools import cache, partial
@@ -135,6 +136,7 @@ def train(way, backend, start_watch=None, first=0):
     outcome, watcher = Outcome([], [], [], [], []), None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", gs.GradsightWarning)
+        gc.disable()  # a finalizer that ran in compiled code would count as a frame
         try:
             for number, x in enumerate(X):
                 if start_watch and number == first:
@@ -147,6 +149,7 @@ def train(way, backend, start_watch=None, first=0):
                 counts = Counts(counter.frame_count, counter.op_count, frames, breaks)
                 outcome.compilations.append(counts)
         finally:
+            gc.enable()
             if watcher:
                 watcher.close()
     outcome.warnings = [str(w.message) for w in caught if w.category is gs.GradsightWarning]

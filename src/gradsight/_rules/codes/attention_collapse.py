@@ -18,6 +18,12 @@ _LAST_STEPS = 8
 @RULE.on_run(145)
 def in_run(history: History) -> Findings:
     entropies, collapsed = history.measures("entropy"), {}
+    layers = (
+        x for x in history.names("activation") if "Attention" in (history.layer(x).type or "")
+    )
+    stems = dict.fromkeys(name.partition(":")[0].partition("#")[0] for name in layers)
+    if unseen := [x for x in stems if not any(each.startswith(x) for each in entropies)]:
+        history.skip(RULE.code, f"the heads of {listing(unseen)} were not measured")
     for layer, (_, logits) in history.measures("max_logit").items():
         late, entropy = (
             np.median(x[-_LAST_STEPS:], axis=0) for x in (logits, entropies[layer].values)

@@ -28,8 +28,9 @@ def in_run(history: History) -> Findings:
             f"The loss was still falling when the run ended: from a mean of {fall[0]:.4g} in the "
             f"third quarter of its {len(losses)} steps to {fall[1]:.4g} in the last."
         )
-    elif is_cut_short(history) and went.gain < LITTLE:
-        message = f"The run ended after {len(losses)} steps, before it could learn much. {went}"
+    elif is_cut_short(history) and not (went.arrived_trained and went.gain >= LITTLE):
+        before = "it could learn much" if went.gain < LITTLE else "its weights had moved far"
+        message = f"The run ended after {len(losses)} steps, before {before}. {went}"
     else:
         return
     fix = f"Train for longer{history.wording.with_more_epochs}."
@@ -52,6 +53,8 @@ def in_run(history: History) -> Findings:
 
 def _is_at_chance(went: Progress) -> bool:
     """Just under a guess's loss, a short run has begun to learn, and a long one memorises."""
-    if went.guess is None or went.beats_guessing or went.gain >= FLAT:
+    if went.guess is None or went.beats_guessing:
         return False
-    return len(went.curve.steps) >= PATIENCE or went.last > went.guess - 2 * went.doubt
+    if len(went.curve.steps) >= PATIENCE:
+        return went.gain < FLAT
+    return went.gain < LITTLE and went.last > went.guess - 2 * went.doubt

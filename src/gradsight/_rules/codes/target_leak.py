@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gradsight._core.facts import LayerFacts, WeightFacts
+from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Array
 from ..evidence.run.motion import over
 from ..evidence.run.progress import progress
@@ -25,11 +25,7 @@ _LAST_LEAKS = "The loss may look fine, but the model cannot continue a text."
 def in_step(case: Case) -> Findings:
     step = case.first
     shifts = step._measure("shifts")
-    has_ignored = any(
-        (step[x, "activation"] < 0).any() for x in shifts if (x, "activation") in step
-    )
-    sweeps = step.names("state")
-    if finding := _judge(case, shifts, step._measure("lookahead"), sweeps, has_ignored):
+    if finding := _judge(case, shifts, step._measure("lookahead"), step.names("state")):
         yield finding
     elif any(shares[1] > _EQUAL for shares in shifts.values()):
         yield from _by_experiment(case)
@@ -41,9 +37,7 @@ def in_run(history: History) -> Findings:
         {name: over(np.nanmedian, curve.values) for name, curve in history.measures(each).items()}
         for each in ("shifts", "lookahead")
     )
-    targets = (history.series(name, "activation") for name in shifts)
-    has_ignored = any(each and each.min.min() < 0 for each in targets)
-    if finding := _judge(history, shifts, lookaheads, history.names("state"), has_ignored):
+    if finding := _judge(history, shifts, lookaheads, history.names("state")):
         yield progress(history).added_to(finding, int(history.steps[0]))
 
 
@@ -52,12 +46,12 @@ def _judge(
     shifts: Mapping[str, Array],
     lookaheads: Mapping[str, Array],
     states: Sequence[str],
-    has_ignored: bool,
 ) -> Finding | None:
     if not shifts:
         return None
     target = next(iter(shifts))
-    same, next_one, second = np.max(list(shifts.values()), axis=0) > _EQUAL
+    shares = np.max(list(shifts.values()), axis=0)
+    same, next_one, second = shares[:3] > _EQUAL
     open_ = [name for name, heads in lookaheads.items() if (heads > _LOOKS_AHEAD).any()]
     causal = [name for name, heads in lookaheads.items() if (heads <= _LOOKS_AHEAD).all()]
     one_way, both_ways = _recurrent_layers(subject, states)
@@ -83,11 +77,7 @@ def _judge(
     if both_ways:
         message = f"{evidence} {both_ways[0]!r} reads in both directions. {_LAST_LEAKS}"
         return RULE.finding("warning", both_ways[0], message, "Let it read in one direction.")
-    # A published model may let a prompt see itself, and then has no labels there.
-    has_prompt = has_ignored and any(
-        subject.facts.of(x, WeightFacts).in_library for x in subject.facts.stored
-    )
-    if open_ and not has_prompt:
+    if open_ and not shares[3:].any():  # a prompt, which has no labels, may see itself
         message = f"{evidence} {open_[0]!r} attends to later positions. {_LAST_LEAKS}"
         return RULE.finding("warning", open_[0], message, subject.wording.causal_mask)
     return None

@@ -1,5 +1,6 @@
 """Says why a layer or a whole step was out of sight."""
 
+import inspect
 import sys
 from collections.abc import Set
 from functools import cached_property
@@ -70,5 +71,5 @@ class Causes:
 
 
 def _calls_forward(module: Any) -> bool:
-    code = getattr(getattr(module, "forward", None), "__code__", None)
+    code = getattr(inspect.unwrap(getattr(module, "forward", id)), "__code__", None)
     return code is not None and "forward" in code.co_names and "super" not in code.co_names

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from gradsight._core.measures import Measures
 from gradsight._stats.attention import of_heads, sample_of
+from . import device
 from .values import copy_of
 
 Read = Callable[[], Measures] | None
@@ -87,4 +89,6 @@ def _added(hidden: Any) -> Any:
 
 def _reader(logits: Any, queries: slice, is_causal: bool = False) -> Read:
     read = copy_of(logits.float())
-    return lambda: of_heads(read(), queries, is_causal)
+    if device.is_remote(logits):
+        return lambda: of_heads(read(), queries, is_causal)
+    return partial(dict, of_heads(read(), queries, is_causal))  # so that the sample is let go
