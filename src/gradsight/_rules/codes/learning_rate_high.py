@@ -29,6 +29,7 @@ _VIOLENT, _OPENING = 0.25, 5  # a few such steps wipe out the initialisation
 _THROWN = 3.0
 # Having shed this much of the loss, a run has got over a rough start.
 _RECOVERED = 0.8
+_LEARNING = 0.75  # of a constant guess's loss. A run that ends under it has a rate that works
 # Fine-tunes take steps of under 0.002. Steps of this size undo what trained weights knew.
 _UNDOING = 0.005
 
@@ -51,6 +52,8 @@ def in_run(history: History) -> Findings:
         return
     began, peak = sign.step, largest.values.max()
     severity: Severity = went.severity if went.has_failed or sign.is_harmful else "note"
+    if went.is_fine and went.guess and went.last < _LEARNING * went.guess:
+        severity = "note"
     if severity == "error" and went.outcome == "flat" and len(went.curve.steps) < PATIENCE:
         severity = "warning"  # a rough start may yet settle
     upto = strides(history)[:, : np.searchsorted(history.steps, began) + 1]

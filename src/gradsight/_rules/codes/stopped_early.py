@@ -7,6 +7,7 @@ from ..evidence.run.progress import (
     PATIENCE,
     Progress,
     is_cut_short,
+    is_falling,
     last_fall,
     progress,
 )
@@ -57,4 +58,5 @@ def _is_at_chance(went: Progress) -> bool:
         return False
     if len(went.curve.steps) >= PATIENCE:
         return went.gain < FLAT
-    return went.gain < LITTLE and went.last > went.guess - 2 * went.doubt
+    most = FLAT if is_falling(went.curve.values) else LITTLE
+    return went.gain < most and went.last > went.guess - 2 * went.doubt
