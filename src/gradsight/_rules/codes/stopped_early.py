@@ -38,15 +38,16 @@ def in_run(history: History) -> Findings:
     if went.gain < -FLAT:
         fix = f"The loss has risen. Try a lower value for {rate_argument(history)}."
     elif went.last > min(went.first, losses[0]):
-        fix = (
-            f"The weights have barely moved. Raise {rate_argument(history)}, or take far more "
-            "steps."
-        )
+        fix = f"The loss has not fallen. Try other values for {rate_argument(history)}."
+        if is_cut_short(history):
+            fix = (
+                f"The weights have not moved far. Raise {rate_argument(history)}, or take many "
+                "more steps."
+            )
     has_excuse = went.outcome == "unknown" or went.arrived_trained or is_warming_up(history)
     if _is_at_chance(went) and not has_excuse:
-        message += f" A constant guess scores {went.guess:.4g}." * (
-            not went.is_guessing or bool(fall)
-        )
+        if fall or not went.is_guessing:
+            message += f" A constant guess scores {went.guess:.4g}."
         yield RULE.finding("warning", None, message, fix, int(steps[-1]))
     else:
         yield RULE.finding("note", None, message, fix, int(steps[-1]))

@@ -124,8 +124,9 @@ class Progress:
             return "No finite loss was recorded."
         losses, end = self.curve.values, "NaN or Inf"
         if math.isfinite(self.last):
-            count = len(_ending(losses))
-            end = f"{self.last:.4g}" + (f", the mean of its last {count} steps" * (count > 1))
+            end = f"{self.last:.4g}"
+            if (count := len(_ending(losses))) > 1:
+                end += f", the mean of its last {count} steps"
         guess = " That is about what a constant guess scores." if self.is_guessing else ""
         return f"The loss went from {losses[0]:.4g} to {end}.{guess}"
 
