@@ -42,7 +42,7 @@ def record(case: Case, folder: Path, seeds: int) -> list[float]:
         run, twin = folder / case.name, folder / f"{case.name}.repaired"
         error, repaired = errors = [train(case, run, True), train(case, twin, False)]
         helps = repaired < BETTER * error or not math.isfinite(error)
-        known = {"code": case.code, "place": case.place, "repair": case.repair, "helps": helps}
+        known = {"code": case.code, "place": case.place, "repair": case.repair}
         role = "faulty" if helps or case.is_certain else "harmless"
         runs = {run: {"role": role, **known}, twin: {"role": "repaired"}}
     for run, known in runs.items():

@@ -17,24 +17,23 @@ RULE = Rule("eval-mode")
 @RULE.on_step(135)
 def in_step(case: Case) -> Findings:
     step = case.first
-    modes = step._measure("inference")
+    modes, owners = step._measure("inference"), _owners(case, case.trained())
 
     def zeros(name: str) -> float:
         return float(np.mean(step[name, "activation"] == 0)) if (name, "activation") in step else 0
 
-    names = _in_training(case, step.names("activation_grad"), case.trained()) if modes else []
-    if untrained := [name for name in names if name in modes and modes[name].any()]:
+    names = _in_training(step.names("activation_grad"), owners)
+    idle = [name for name in names if name in modes]
+    if untrained := [name for name in idle if modes[name].any()]:
         yield _never_trained(case, untrained)
-    elif (idle := [x for x in names if x in modes]) and not _others_train(
-        case, names, idle, case.trained(), zeros
-    ):
+    elif idle and not _others_train(case, names, idle, owners, zeros):
         yield _from_the_start(case, idle)
 
 
 @RULE.on_run(185)
 def in_run(history: History) -> Findings:
-    modes, weights = history.measures("inference"), history.names("weight_grad")
-    names = _in_training(history, history.names("activation_grad"), weights) if modes else []
+    modes, owners = history.measures("inference"), _owners(history, history.names("weight_grad"))
+    names = _in_training(history.names("activation_grad"), owners)
     idle = [
         x for x in names if x in modes and np.isin(history.steps[-FEWEST:], modes[x].steps).all()
     ]
@@ -48,7 +47,7 @@ def in_run(history: History) -> Findings:
     onset, finding = onset_of(history.steps, np.isin(history.steps, modes[idle[0]].steps)), None
     if untrained := [name for name in idle if modes[name].values[-1].any()]:
         finding = _never_trained(history, untrained)
-    elif not _others_train(history, names, idle, weights, zeros):
+    elif not _others_train(history, names, idle, owners, zeros):
         finding = _from_the_start(history, idle)
         if onset > history.steps[0]:
             message = (
@@ -60,11 +59,12 @@ def in_run(history: History) -> Findings:
         yield progress(history).added_to(finding, onset)
 
 
-def _in_training(
-    subject: Case | History, layers: Sequence[str], weights: Sequence[str]
-) -> list[str]:
+def _owners(subject: Case | History, weights: Sequence[str]) -> set[str | None]:
+    return {subject.facts.of(name, WeightFacts).layer for name in weights}
+
+
+def _in_training(layers: Sequence[str], owners: set[str | None]) -> list[str]:
     """Those up to the last that trains. A critic or a perceptual loss after it is no part."""
-    owners = {subject.facts.of(name, WeightFacts).layer for name in weights}
     last = max((i for i, name in enumerate(layers) if name.partition(":")[0] in owners), default=-1)
     return list(layers[: last + 1])
 
@@ -73,11 +73,10 @@ def _others_train(
     subject: Case | History,
     layers: Sequence[str],
     idle: Collection[str],
-    weights: Sequence[str],
+    owners: set[str | None],
     zeros: Callable[[str], float],
 ) -> bool:
     """Whether some such layer is in training mode, so that the idle ones were chosen."""
-    owners = {subject.facts.of(name, WeightFacts).layer for name in weights}
     for name in (each for each in layers if each not in idle and "#" not in each):
         role, given = subject.facts.of(name, LayerFacts).role, subject.facts.of(name, TensorFacts)
         drops = role == "dropout" and zeros(name) > max(map(zeros, given.inputs or ()), default=0)

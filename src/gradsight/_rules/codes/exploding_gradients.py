@@ -1,5 +1,7 @@
 """exploding-gradients: a gradient that grows on its way back, through layers or through time."""
 
+from itertools import islice
+
 import numpy as np
 
 from ..evidence.run.motion import grid, is_clipped, over, stride, typical
@@ -26,7 +28,7 @@ _CALM = 0.05  # an update's share of its weights, below which the rate did not s
 def in_run(history: History) -> Findings:
     """Only what large updates did not bring about: that is the rate's fault."""
     require_gradients(history)
-    return list(_in_time(history))[:1] or _in_depth(history)
+    return list(islice(_in_time(history), 1)) or _in_depth(history)
 
 
 def _in_time(history: History) -> Findings:

@@ -115,8 +115,8 @@ def _kernels(history: History) -> list[str]:
     """A bias may be kept as a row."""
     shapes = {name: history.shape(name) for name in history.names("weight")}
     rows = {(1, shape[-1]) for shape in shapes.values() if len(shape) == 2 and shape[0] > 1}
-    is_loose = {name: not history.weight(name).layer for name in shapes}
-    return [n for n, x in shapes.items() if len(x) > 1 and not (is_loose[n] and x in rows)]
+    biases = {name for name in shapes if shapes[name] in rows and not history.weight(name).layer}
+    return [name for name in shapes if history.is_kernel(name) and name not in biases]
 
 
 def _starts_constant(history: History, name: str) -> bool:

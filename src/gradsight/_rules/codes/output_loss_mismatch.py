@@ -180,7 +180,7 @@ def _with_harm(history: History, wiring: Wiring, name: str, verdict: Verdict) ->
         if lost := int((sizes.get(name, np.ones((1, 1, 1)))[0] == 0).all(axis=0).sum()):
             harm = f"{counted(lost, 'unit')} gave 0 for every example in the last recorded steps."
             return verdict._replace(severity="warning", message=f"{verdict.message} {harm}")
-    if (went.beats_guessing and went.last < (went.guess or 0) * _SOLVED) or not went.guess:
+    if not went.guess or went.last < _SOLVED * went.guess:
         return verdict
     return verdict._replace(severity="warning", message=f"{verdict.message} {went}")
 

@@ -85,12 +85,13 @@ def in_run(history: History) -> Findings:
     is_pulled = (left < _SHRUNK) | ((left < _SHRINKING) & (along > ALONG_WEIGHT))
     if (left < _WANING).all():
         is_pulled[:] = True
-    causes = [_cause(history, *each) for each in zip(names, along, strict=True)]
+    causes = [
+        _cause(history, name, cosine, is_last=name == names[-1]) if it_is else None
+        for name, cosine, it_is in zip(names, along, is_pulled, strict=True)
+    ]
     is_pulled &= [cause is not None for cause in causes]
-    if not is_pulled.any() or went.outcome == "diverged":
-        return
     # Where the inputs predict nothing, the data alone takes the last layer to 0.
-    if not is_pulled[: max(len(names) - 1, 1)].any():
+    if not is_pulled[: max(len(names) - 1, 1)].any() or went.outcome == "diverged":
         return
     errors = over(np.nanmax, grid(history, layers(history)[-1:], "activation_grad", "rms"))
     error_left = np.divide(typical(errors[-8:]), typical(errors[:3]))
@@ -116,12 +117,12 @@ def in_run(history: History) -> Findings:
     )
 
 
-def _cause(history: History, name: str, along: float) -> str | None:
+def _cause(history: History, name: str, along: float, is_last: bool) -> str | None:
     """The penalty or decay that the record shows to pull on this weight, as a sentence."""
     facts, weight = history.optimizer_facts, history[name, "weight"]
     is_declared = facts.has_penalty or history.weight(name).penalized
     # The data's own gradient points along a last layer, or a few numbers, that are too large.
-    is_telling = name != matrices(history)[-1] and weight.count[0] >= _FEWEST_ELEMENTS
+    is_telling = not is_last and weight.count[0] >= _FEWEST_ELEMENTS
     if along > ALONG_WEIGHT and (is_declared or is_telling):
         return f"Its gradient points along the weight (cosine {along:.2f}), as a penalty's does."
     if is_declared:

@@ -18,7 +18,7 @@ RULE = Rule("target-leak")
 # The share of the labels that equal the input at some shift. Masking 15% of it leaves 0.87.
 _EQUAL = 0.95
 _LOOKS_AHEAD = 1e-6  # a share of attention. A causal mask leaves exactly 0
-_LAST_LEAKS = "The loss may look fine, but the model cannot continue a text."
+_HARM = "The loss may look fine, but the model cannot continue a text."
 
 
 @RULE.on_step(115)
@@ -60,7 +60,7 @@ def _judge(
         return RULE.finding(
             "warning",
             target,
-            f"Each label is the token that the model is given at that position. {_LAST_LEAKS}",
+            f"Each label is the token that the model is given at that position. {_HARM}",
             "Shift the labels by one position, so that each is the next token.",
         )
     if second and not (same or next_one):
@@ -75,10 +75,10 @@ def _judge(
         return None
     evidence = "Each label is the next position's input, and"
     if both_ways:
-        message = f"{evidence} {both_ways[0]!r} reads in both directions. {_LAST_LEAKS}"
+        message = f"{evidence} {both_ways[0]!r} reads in both directions. {_HARM}"
         return RULE.finding("warning", both_ways[0], message, "Let it read in one direction.")
     if open_ and not shares[3:].any():  # a prompt, which has no labels, may see itself
-        message = f"{evidence} {open_[0]!r} attends to later positions. {_LAST_LEAKS}"
+        message = f"{evidence} {open_[0]!r} attends to later positions. {_HARM}"
         return RULE.finding("warning", open_[0], message, subject.wording.causal_mask)
     return None
 
@@ -120,7 +120,7 @@ def _by_experiment(case: Case) -> Findings:
                 flow.title(flow.original(name)),
                 f"Each label is the next position's input. A change to the last token of "
                 f"{len(last)} sequences moved {count:.0f} predictions, so later positions reach "
-                f"earlier ones. {_LAST_LEAKS}",
+                f"earlier ones. {_HARM}",
                 f"{case.wording.causal_mask} Pad convolutions on the left alone, and normalise "
                 "each position by itself.",
             )

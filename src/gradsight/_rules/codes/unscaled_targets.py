@@ -44,9 +44,8 @@ def in_run(history: History) -> Findings:
     if moments is None or output is None or not len(moments[0]):
         return
     size, went = math.sqrt(np.mean(np.square(moments).sum(axis=0))), progress(history)
-    is_paired = (target := history.series(TARGET, "activation")) is None or target.count[
-        0
-    ] == output.count[0]
+    target = history.series(TARGET, "activation")
+    is_paired = target is None or target.count[0] == output.count[0]
     if size < _LARGE or not is_paired or output.rms[0] > _SHORT * size or went.no_yardstick:
         return
     severity: Severity = "note" if went.outcome == "unknown" and size < _HUGE else "warning"

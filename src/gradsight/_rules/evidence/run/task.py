@@ -9,7 +9,7 @@ from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array
 from gradsight._store.rows import SCALAR
 from .history import Curve, History, Series
 from .motion import layers, matrices
-from .wiring import Wiring, by_neuron
+from .wiring import Wiring, by_neuron, ends
 
 # Class frequencies are known once each class that occurs has about this many labels.
 _LABELS_A_CLASS = 5
@@ -24,7 +24,7 @@ _MANY = 1 / 3  # of a model's layers
 
 def constant_guess(history: History, first: float) -> float | None:
     """The loss of the best output that ignores the input. None unless the record shows it."""
-    targets = Wiring(history).ends(TARGET)
+    targets = ends(history, TARGET)
     if len(targets) != 1:
         return None if targets else _without_targets(history, first)
     facts, target = history.facts.of(targets[0], LossFacts), history[targets[0], "activation"]
@@ -38,7 +38,7 @@ def constant_guess(history: History, first: float) -> float | None:
         return math.log(facts.classes) or None
     if facts.loss_kind == "binary":
         shares = _label_shares(history, targets[0], 0)
-        return float(np.mean([_entropy(np.array([x, 1 - x]) * 1e6) or 0 for x in shares])) or None
+        return float(np.mean([_binary_entropy(share) or 0 for share in shares])) or None
     if facts.loss_kind == "distance":
         is_squared = any(
             x in (facts.loss or "").lower() for x in ("mse", "squared_error", "squarederror")
@@ -52,6 +52,14 @@ def _entropy(counts: Array) -> float | None:
     if seen.sum() < _LABELS_A_CLASS * max(len(seen), 1):
         return math.log(len(counts)) or None
     return float(-np.dot(seen, np.log(seen / seen.sum())) / seen.sum()) or None
+
+
+def _binary_entropy(share: float) -> float | None:
+    return _entropy(np.array([share, 1 - share]) * 1e6)  # as counts, so many that they are trusted
+
+
+def _at_equal_odds(output_shape: tuple[int, ...]) -> float:
+    return math.log(max(output_shape[-1] if len(output_shape) > 1 else 1, 2))
 
 
 def _label_shares(history: History, name: str, classes: int) -> Array:
@@ -71,14 +79,13 @@ def _variance(history: History, name: str, target: Series) -> float | None:
 def _without_targets(history: History, first: float) -> float | None:
     """A hand-written loss is taken for a cross-entropy if it begins as one over the outputs."""
     shape = history.shape(_head(history))
-    entropy = math.log(max(shape[-1] if len(shape) > 1 else 1, 2))
+    entropy = _at_equal_odds(shape)
     return entropy if shape and abs(first - entropy) < _NEAR * entropy else None
 
 
 def _head(history: History) -> str:
     """Where a run has no output, as a graph's, its last layer stands for it."""
-    has_outputs = bool(Wiring(history).ends(OUTPUT))
-    return OUTPUT if has_outputs else next(iter(layers(history)[-1:]), OUTPUT)
+    return OUTPUT if ends(history, OUTPUT) else next(iter(layers(history)[-1:]), OUTPUT)
 
 
 def _from_shapes(history: History, target: Series, first: float) -> float | None:
@@ -86,7 +93,7 @@ def _from_shapes(history: History, target: Series, first: float) -> float | None
     shape, output = history.shape(head := _head(history)), history.series(head, "activation")
     if not shape or output is None:
         return None
-    entropy = math.log(max(shape[-1] if len(shape) > 1 else 1, 2))
+    entropy = _at_equal_odds(shape)
     if target.count[0] != output.count[0]:
         return entropy if target.count[0] * shape[-1] == output.count[0] else None
     variance = float(np.mean(target.std**2) + np.var(target.mean))
@@ -101,7 +108,7 @@ def _from_shapes(history: History, target: Series, first: float) -> float | None
     nearest = min(guesses, key=lambda guess: abs(first - guess))
     share = float(target.mean.mean())
     if nearest == math.log(2) and 0 < share < 1:  # rare labels are easier to guess
-        return _entropy(np.array([share, 1 - share]) * 1e6)
+        return _binary_entropy(share)
     return nearest
 
 
@@ -111,7 +118,7 @@ def why_no_yardstick(history: History, losses: Curve) -> str | None:
         return "optimizers that work against each other rightly have flat losses"
     if _has_moving_targets(history):
         return "the targets move, so the loss does not show progress"
-    kinds = [history.facts.of(x, LossFacts) for x in Wiring(history).ends(TARGET)]
+    kinds = [history.facts.of(x, LossFacts) for x in ends(history, TARGET)]
     is_mean = bool(kinds) and all(each.loss_kind and not each.is_summed for each in kinds)
     signs = np.sign(losses.values)
     if not is_mean and np.count_nonzero(np.diff(signs)) > max(len(signs) / 20, 1):
@@ -155,7 +162,7 @@ def _has_moving_targets(history: History) -> bool:
 def _grows_with_its_batch(history: History, losses: Curve, is_mean: bool) -> bool:
     """A model may be given an episode at once, or be called for each of its moves."""
     sizes = np.zeros(len(history.steps))
-    for name in Wiring(history).ends(INPUT) or layers(history)[:1]:
+    for name in ends(history, INPUT) or layers(history)[:1]:
         if (given := history.series(name, "activation")) is not None:
             sizes[np.searchsorted(history.steps, given.steps)] += given.count
     known = np.isin(history.steps, losses.steps)

@@ -30,8 +30,7 @@ class Wiring:
             self.weights[history.weight(weight).layer or ""].append(weight)
 
     def ends(self, role: str) -> list[str]:
-        """The models' inputs, outputs or targets, given INPUT, OUTPUT or TARGET."""
-        return [name for name in self.names if end_of(name) == role]
+        return ends(self._history, role)
 
     def sources(self, name: str) -> list[str]:
         inputs = self._history.facts.of(name, TensorFacts).inputs or ()
@@ -64,6 +63,11 @@ class Wiring:
                 break
             name = self.sources(name)[0]
         return name
+
+
+def ends(history: History, role: str) -> list[str]:
+    """The models' inputs, outputs or targets, given INPUT, OUTPUT or TARGET."""
+    return [name for name in history.names("activation") if end_of(name) == role]
 
 
 def end_of(name: str) -> str | None:
