@@ -126,27 +126,54 @@ class TapeLoop(_Keras):
         }
 
 
-class Transformer:
-    def __init__(self) -> None:
+def transformer(torch: Any) -> tuple[Any, Callable[[], Any]]:
+    nn = torch.nn
+    layer = partial(nn.TransformerEncoderLayer, 256, 4, 1024, dropout=0.0, batch_first=True)
+    model = nn.Sequential(
+        nn.Embedding(1000, 256), *(layer() for _ in range(4)), nn.Linear(256, 1000)
+    )
+    tokens, targets = torch.randint(1000, (2, 8, 128))
+    return model, lambda: nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets.ravel())
+
+
+def narrow(torch: Any) -> tuple[Any, Callable[[], Any]]:
+    nn, (x, y) = torch.nn, torch.randn(2, 32, 32)
+    blocks = ((nn.Linear(32, 32), nn.LayerNorm(32), nn.Tanh()) for _ in range(120))
+    model = nn.Sequential(*(module for block in blocks for module in block))
+    return model, lambda: nn.functional.mse_loss(model(x), y)
+
+
+def repeated(torch: Any) -> tuple[Any, Callable[[], Any]]:
+    class Unrolled(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.cell = torch.nn.RNNCell(32, 32)
+
+        def forward(self, sequence: Any) -> Any:
+            state, states = None, []
+            for x in sequence:
+                states.append(state := self.cell(x, state))
+            return torch.stack(states)
+
+    model, (x, y) = Unrolled(), torch.randn(2, 1000, 32, 32)
+    return model, lambda: torch.nn.functional.mse_loss(model(x), y)
+
+
+class TorchLoop:
+    def __init__(self, body: Callable[[Any], tuple[Any, Callable[[], Any]]]) -> None:
         import torch
-        from torch import nn
 
         torch.manual_seed(0)
-        layer = partial(nn.TransformerEncoderLayer, 256, 4, 1024, dropout=0.0, batch_first=True)
-        blocks = [layer() for _ in range(4)]
-        self.model = nn.Sequential(nn.Embedding(1000, 256), *blocks, nn.Linear(256, 1000))
+        self.model, self._loss = body(torch)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6)
-        self.tokens, self.targets = torch.randint(1000, (2, 8, 128))
-        self._after_backward: Callable[[], object] = lambda: None
+        self._after_backward: Callable[[Any], object] = lambda loss: None
 
     def run(self, steps: int, on_start: Mark, on_end: Mark) -> None:
-        from torch.nn.functional import cross_entropy
-
         on_start()
         for _ in range(steps):
             self.optimizer.zero_grad()
-            cross_entropy(self.model(self.tokens).flatten(0, 1), self.targets.flatten()).backward()
-            self._after_backward()
+            (loss := self._loss()).backward()
+            self._after_backward(loss)
             self.optimizer.step()
         on_end()
 
@@ -158,7 +185,7 @@ class Transformer:
             read(name, output.detach())
             output.register_hook(lambda gradient: (read(f"{name}/grad", gradient), None)[1])
 
-        def weights() -> None:
+        def weights(loss: Any) -> None:
             for name, weight in self.model.named_parameters():
                 read(name, weight.detach())
                 read(f"{name}/grad", weight.grad)
@@ -170,7 +197,7 @@ class Transformer:
         ]
         self._after_backward = weights
         yield flush
-        self._after_backward = lambda: None
+        self._after_backward = lambda loss: None
         for hook in hooks:
             hook.remove()
 
@@ -181,10 +208,22 @@ class Transformer:
 
         with wandb.init(dir=folder, mode="offline", settings={"x_disable_stats": True}) as run:
             run.watch(self.model, log="all", log_freq=1)
-            self._after_backward = lambda: run.log({})
+            self._after_backward = lambda loss: run.log({})
             yield lambda: None
-            self._after_backward = lambda: None
+            self._after_backward = lambda loss: None
             run.unwatch(self.model)
+
+    @contextmanager
+    def _trainscope(self, folder: Path) -> Iterator[Any]:
+        from trainscope import TrainScope
+        from trainscope.core.config import TrainScopeConfig
+
+        settings = TrainScopeConfig(run_dir=tempfile.mkdtemp(dir=folder))
+        scope = TrainScope(self.model, self.optimizer, settings).attach()
+        self._after_backward = lambda loss: scope.step(loss.item())
+        yield scope.writer.flush
+        self._after_backward = lambda loss: None
+        scope.detach()
 
     def peers(self, folder: Path) -> dict[str, Any]:
         from torch.utils.tensorboard import SummaryWriter
@@ -194,11 +233,12 @@ class Transformer:
             "one read of each tensor": partial(self._reading, lambda _, x: x.sum(), lambda: None),
             "TensorBoard histograms": partial(self._reading, writer.add_histogram, writer.flush),
             "wandb.watch": partial(self._wandb, folder),
+            "trainscope": partial(self._trainscope, folder),
         }
 
 
 MODELS: dict[str, Callable[[], Training]] = {
     **{body.__name__: partial(TapeLoop, body) for body in (mlp, conv, lstm)},
     **{f"{body.__name__}-fit": partial(Fit, body) for body in (mlp, conv, lstm)},
-    "transformer": Transformer,
+    **{body.__name__: partial(TorchLoop, body) for body in (transformer, narrow, repeated)},
 }

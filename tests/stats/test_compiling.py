@@ -14,8 +14,8 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import numpy as np
-from gradsight._stats.kernels import sums
-print(sums(np.arange(4.0))[0], "loaded" if sums.stats.cache_hits else "compiled")
+from gradsight._stats.kernels import sum_of_squares as kernel
+print(kernel(np.array([1.0, 1.0, 2.0])), "loaded" if kernel.stats.cache_hits else "compiled")
 """
 
 
@@ -28,13 +28,17 @@ def run(tmp_path):
     (package / "_stats" / "__pycache__").touch()
     env = {k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
     env |= {"HOME": str(tmp_path / "home"), "PYTHONPATH": str(tmp_path)}
-    return lambda: subprocess.check_output([sys.executable, "-c", SCRIPT], env=env, text=True)
+    command = [sys.executable, "-c", SCRIPT]
+    return lambda: subprocess.run(command, env=env, text=True, capture_output=True, check=True)
 
 
-def test_a_read_only_installation_compiles_once(run):
-    assert [run(), run()] == ["6.0 compiled\n", "6.0 loaded\n"]
+def test_a_read_only_installation_compiles_once_and_says_so(run):
+    first, second = run(), run()
+    assert [first.stdout, second.stdout] == ["6.0 compiled\n", "6.0 loaded\n"]
+    assert first.stderr.count("gradsight: compiling") == 1
+    assert not second.stderr
 
 
 def test_it_works_with_no_home_either(run, tmp_path):
     (tmp_path / "home").touch()
-    assert run() == "6.0 compiled\n"
+    assert run().stdout == "6.0 compiled\n"

@@ -15,11 +15,11 @@ from gradsight._core.observer import Draft, Examination, MicroBatch, Observer, S
 from gradsight._core.tensors import (
     OUTPUT,
     Array,
-    Change,
     Kind,
     Tensor,
     Values,
     as_real,
+    change_since,
     divided,
     split,
     total,
@@ -322,10 +322,10 @@ class StepAssembler:
 
     def _add_passes(self, draft: Draft, passes: Sequence[BackwardPass]) -> set[str]:
         """Add their tensors in forward order. Returns the layers that were called."""
-        gradients = defaultdict(list)
+        gradients: dict[LayerCall, tuple[Draft, ...]] = defaultdict(tuple)
         for each in passes:
             for call, gradient in each.gradients.items():
-                gradients[call].append(gradient)
+                gradients[call] += (gradient,)
         names = numbered_calls(passes)
         if partial_layers := seen_in_some(passes):
             names = {call: name for call, name in names.items() if call.layer not in partial_layers}
@@ -334,9 +334,9 @@ class StepAssembler:
             for part in (call.draft, *gradients[call]):
                 draft.absorb(part, rename)
             self._describe_call(call, names)
-        draft.readings += [(call.layer, read) for call in names for read in call.measures]
+        draft.readings += tuple((call.layer, read) for call in names for read in call.measures)
         for each in passes:
-            draft.readings += labels.readings_of(each)
+            draft.readings += tuple(labels.readings_of(each))
             if each.tensors is not None:
                 draft.absorb(each.tensors)
         return {call.layer for call in names}.union(*(each.called for each in passes))
@@ -420,11 +420,10 @@ def _unscaled_loss(backward: BackwardPass) -> float:
 
 def _accumulated(earlier: WeightUpdate, later: WeightUpdate) -> WeightUpdate:
     """Two micro-batches' whole change of one weight, with the sum of their gradients."""
-    assert isinstance(earlier.change, Change) and isinstance(later.change, Change)
     terms = [
         divided(x.gradient, float(x.scale)) for x in (earlier, later) if x.gradient is not None
     ]
-    change = Change(earlier.change.before, later.change.after)
+    change = change_since(earlier.before, later.change)
     return WeightUpdate(
         later.weight, earlier.before, change, reduce(total, terms) if terms else None
     )

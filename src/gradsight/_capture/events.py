@@ -58,7 +58,7 @@ class Axes(NamedTuple):
         return self._replace(feature=self.feature - 1) if self.feature < 0 else self
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LayerCall:
     """One call of a layer, a tap or a loss, or the input of a model. `ForwardPass` makes them."""
 
@@ -69,7 +69,7 @@ class LayerCall:
     facts: LayerFacts | LossFacts | None
     inputs: Sequence[tuple["LayerCall", str]] | None  # the outputs that it was given, if known
     axes: dict[str, Axes] = field(default_factory=dict)  # of each output, by its part
-    measures: list[Callable[[], Measures]] = field(default_factory=list)
+    measures: tuple[Callable[[], Measures], ...] = ()
     ids: Callable[[], Array] | None = None  # a matrix that it looked up, or a loss's class numbers
 
     def add_output(self, values: Values, part: str = "", axes: Axes = Axes()) -> None:  # noqa: B008
@@ -87,7 +87,7 @@ class ForwardPass:
         self.calls: list[LayerCall] = []
         self.is_replica = False  # it ran on a part of the batch, and shares the names of the rest
         self._observer = observer
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
 
     def add_call(
         self,
@@ -97,8 +97,8 @@ class ForwardPass:
         turn: int | None = None,
     ) -> LayerCall:
         """Add it when it returns. `turn` is for a call that is run again later than its place."""
-        self._counts[layer] += 1
-        name, draft = numbered(layer, self._counts[layer]), self._observer.draft()
+        count = self._counts[layer] = self._counts.get(layer, 0) + 1
+        name, draft = numbered(layer, count), self._observer.draft()
         self.calls.append(LayerCall(layer, name, turn or next_turn(), draft, facts, inputs))
         return self.calls[-1]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gradsight._core.facts import WeightFacts
@@ -102,22 +102,23 @@ class NameTree(ABC):
 
 def parts_of(structure: Any, as_tensor: Callable[[Any], Any | None]) -> dict[str, Any]:
     """The tensors in a layer's input or output, keyed "" or, of several, ":0" or ":key"."""
-    found = dict(_tensors(structure, "", as_tensor))
+    found: dict[str, Any] = {}
+    _find(structure, "", as_tensor, found)
     is_single = len(found) == 1 and isinstance(structure, tuple | list)
     return {"": found.popitem()[1]} if is_single else found
 
 
-def _tensors(
-    structure: Any, path: str, as_tensor: Callable[[Any], Any | None]
-) -> Iterator[tuple[str, Any]]:
+def _find(
+    structure: Any, path: str, as_tensor: Callable[[Any], Any | None], found: dict[str, Any]
+) -> None:
     items: Iterable[tuple[Any, Any]] = ()
     if (tensor := as_tensor(structure)) is not None:
-        yield path, tensor
+        found[path] = tensor
+    elif isinstance(structure, (tuple, list)):
+        items = zip(getattr(structure, "_fields", range(len(structure))), structure, strict=True)
     elif isinstance(structure, Mapping):
         items = structure.items()
-    elif isinstance(structure, tuple | list):
-        items = zip(getattr(structure, "_fields", range(len(structure))), structure, strict=True)
     elif dataclasses.is_dataclass(structure):
         items = ((f.name, getattr(structure, f.name)) for f in dataclasses.fields(structure))
     for key, item in items:
-        yield from _tensors(item, f"{path}:{key}", as_tensor)
+        _find(item, f"{path}:{key}", as_tensor, found)

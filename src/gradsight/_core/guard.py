@@ -36,6 +36,8 @@ def as_users_code() -> Iterator[None]:
 class Guard:
     """Turns a failure in its block into a warning. A class, since it wraps each tensor."""
 
+    __slots__ = ("_task", "_warn")
+
     def __init__(self, warn: Callable[[str, str], None], task: str) -> None:
         self._warn, self._task = warn, task
 
@@ -45,7 +47,7 @@ class Guard:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         _this_thread.guards -= 1
         # With a warning of ours raised, the user has asked for warnings to be errors.
-        if not isinstance(error, Exception) or isinstance(error, GradsightWarning):
+        if error is None or not isinstance(error, Exception) or isinstance(error, GradsightWarning):
             return False
         if isinstance(error, GradsightError):
             self._warn(str(error), str(error))

@@ -10,21 +10,26 @@ V = TypeVar("V")
 class OwnReference(weakref.ref[Any]):
     """Ours can be told from the program's."""
 
-    __slots__ = ()
+    __slots__ = ("place", "value")
+    place: int
+    value: Any
 
 
 class IdentityMap(MutableMapping[Any, V], Generic[V]):
     """Compares keys with `is`, and does not keep them alive."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
+        entries: dict[int, OwnReference] = {}
+        self._entries, self._drop = entries, lambda dead: entries.pop(dead.place, None)
 
     def __getitem__(self, key: Any) -> V:
-        return self._entries[id(key)][1]
+        return self._entries[id(key)].value
 
     def __setitem__(self, key: Any, value: V) -> None:
-        entries, place = self._entries, id(key)
-        entries[place] = OwnReference(key, lambda _: entries.pop(place, None)), value
+        if (entry := self._entries.get(id(key))) is None:
+            entry = OwnReference(key, self._drop)
+        entry.place, entry.value = id(key), value
+        self._entries[id(key)] = entry
 
     def __delitem__(self, key: Any) -> None:
         del self._entries[id(key)]
@@ -33,12 +38,24 @@ class IdentityMap(MutableMapping[Any, V], Generic[V]):
         return id(key) in self._entries
 
     def __iter__(self) -> Iterator[Any]:
-        keys = [reference() for reference, _ in list(self._entries.values())]
+        keys = [reference() for reference in list(self._entries.values())]
         return (key for key in keys if key is not None)
 
-    def get(self, key: Any, default: Any = None) -> Any:  # the inherited one raises and catches
+    # The inherited ones raise and catch.
+
+    def get(self, key: Any, default: Any = None) -> Any:
         entry = self._entries.get(id(key))
-        return default if entry is None else entry[1]
+        return default if entry is None else entry.value
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if default and id(key) not in self._entries:
+            return default[0]
+        return self._entries.pop(id(key)).value
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if id(key) not in self._entries:
+            self[key] = default
+        return self[key]
 
     @property
     def ids(self) -> KeysView[int]:

@@ -110,7 +110,7 @@ class Examination:
 class Draft(Protocol):
     """Some tensors of a step that is under way, reduced to what the observer keeps of them."""
 
-    readings: list[Reading]
+    readings: tuple[Reading, ...]
 
     def add(self, tensor: Tensor) -> None:
         """Take what is needed now. A name and kind that come again are a further micro-batch."""

@@ -48,7 +48,7 @@ class Sparse:
         return cls(np.stack(np.unravel_index(distinct, leading), axis=1), totals, shape)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Change:
     """`after - before`, left undone so that statistics can read both in one pass."""
 
@@ -60,16 +60,14 @@ class Change:
         return self.before.shape
 
 
-class Tallies(NamedTuple):
-    """Statistics of the parts of a tensor, each an array. The floats cover finite elements."""
+# A device reduces a tensor to tallies of shape (any number of parts, neurons, these fields), in
+# float64. The last four cover the finite elements, and mean nothing where there is none.
+FINITE, ZEROS, NANS, MIN, MAX, MEAN, STD = TALLIES = range(7)
 
-    finite: Array
-    zeros: Array
-    nans: Array
-    min: Array
-    max: Array
-    mean: Array
-    std: Array
+
+class Reduction(NamedTuple):
+    tallies: Array
+    sample: Array  # the elements that a histogram is made from
 
 
 class OnDevice(ABC):
@@ -80,14 +78,11 @@ class OnDevice(ABC):
     """
 
     shape: tuple[int, ...]
+    shares_launches = False  # so that to reduce a small one costs less than to copy it
 
     @abstractmethod
-    def tallies(self, axis: int | None) -> Callable[[], Tallies]:
-        """Of shape (any number of parts, positions on the axis). There must be an element."""
-
-    @abstractmethod
-    def sample(self) -> Callable[[], Array]:
-        """The elements that a histogram is made from."""
+    def reduce(self, axis: int | None) -> Callable[[], Reduction]:
+        """With a neuron for each position on the axis, or with one. There must be an element."""
 
     @abstractmethod
     def pick(self, places: Array) -> Callable[[], Array]:
@@ -100,9 +95,13 @@ class OnDevice(ABC):
     def rows(self, mask: Array) -> "OnDevice":
         """`values[mask]`, for a mask of the leading axes."""
 
-    @abstractmethod
     def padded(self, mask: Array) -> "OnDevice":
-        """With zeros outside a mask of the leading axes."""
+        """With zeros outside a mask of the leading axes. Only recurrent states need it."""
+        raise NotImplementedError
+
+    def since(self, before: Any) -> "OnDevice":
+        """The change of a weight, from earlier values of the same class."""
+        raise NotImplementedError
 
     @abstractmethod
     def split(self, count: int, axis: int) -> Sequence["OnDevice"]: ...
@@ -162,6 +161,13 @@ def dense(values: Values) -> Array:
     return widened(values)
 
 
+def change_since(before: Any, latest: Any) -> Values:
+    """`latest` is a weight's values, or a change that ended at them."""
+    if isinstance(latest, OnDevice):
+        return latest.since(before)
+    return Change(before, latest.after if isinstance(latest, Change) else latest)
+
+
 def total(first: Values, second: Values) -> Values:
     """The sum of two gradients of one weight, sparse if both are."""
     if isinstance(first, Sparse) and isinstance(second, Sparse):
@@ -179,7 +185,7 @@ def divided(values: Values, divisor: float) -> Values:
     return np.asarray(np.divide(dense(values), divisor, dtype=np.float64))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tensor:
     """Values under the name that the user knows.
 

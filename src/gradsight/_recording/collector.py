@@ -23,7 +23,7 @@ class WholeDraft:
     def __init__(self, allowance: Allowance) -> None:
         self.tensors: dict[Key, Array | Summary] = {}
         self.feature_axes: dict[str, int] = {}
-        self.readings: list[Reading] = []
+        self.readings: tuple[Reading, ...] = ()
         self._allowance = allowance
 
     def add(self, tensor: Tensor) -> None:

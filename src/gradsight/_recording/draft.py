@@ -1,7 +1,8 @@
 """A step's tensors, each reduced to a record as it comes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.measures import Reading
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import (
+    KINDS,
     WEIGHT_KINDS,
     Array,
     Change,
@@ -20,69 +22,90 @@ from gradsight._core.tensors import (
     joined_batches,
 )
 from gradsight._stats.cosines import PARTNERS, cosine
+from gradsight._stats.scans import Scan, Scans, load_kernels, scan
 from gradsight._stats.summary import Summary, summarize
-from gradsight._stats.tallies import summarize_later
-from gradsight._store.rows import Record
+from gradsight._stats.tallies import scan_later, summarize_later
+from gradsight._store.rows import Record, Scanned
 from .selection import Selection
+
+Series = tuple[str, str]  # a name and a kind
+Reduced = Record | Scan
 
 
 class RecordDraft:
+    """A step makes thousands, and each further object in one is work for the garbage collector."""
+
+    __slots__ = ("_awaited", "_observer", "_reduced", "_selection", "readings")
+
     def __init__(self, selection: Selection, observer: Observer) -> None:
         self._selection, self._observer = selection, observer
-        self.readings: list[Reading] = []
-        self._records: dict[tuple[str, str], Record] = {}
-        self._awaited: list[tuple[str, Callable[[], Record]]] = []
+        self.readings: tuple[Reading, ...] = ()
+        self._reduced: dict[Series, Reduced] = {}
+        self._awaited: list[tuple[Series, Callable[[], Reduced]]] | None = None
 
-    @property
-    def records(self) -> dict[tuple[str, str], Record]:
+    def reduced(self) -> dict[Series, Reduced]:
         """To ask is to wait for whatever a device is still reducing."""
-        awaited, self._awaited = self._awaited, []
-        for name, record in awaited:
-            with self._observer.guard(f"recording {name!r}"):
-                self._pool(replace(record(), name=name))
-        return self._records
+        awaited, self._awaited = self._awaited or [], None
+        for series, read in awaited:
+            with self._observer.guard(f"recording {series[0]!r}"):
+                self._pool(series, read())
+        return self._reduced
 
-    def finished(self) -> list[Record]:
-        """The records with their cosines, and without the samples that those were taken from."""
+    def records(self, kind: str) -> list[Record]:
+        return [_record(series, x) for series, x in self.reduced().items() if series[1] == kind]
 
-        def finish(record: Record) -> Record:
-            partner = self._records.get((record.name, PARTNERS.get(record.kind, "")))
-            own = record.summary
-            return Record(  # `replace` would cost more than the cosine
-                record.name,
-                record.kind,
-                record.shape,
-                Summary(own.moments, own.histogram, own.neurons, own.profile),
-                record.element_index,
-                record.element_value,
-                record.whole,
-                cosine=cosine(record.kind, own, partner.summary) if partner else None,
-            )
-
-        return list(map(finish, self.records.values()))
+    def finished(self) -> tuple[list[Record], Scanned | None]:
+        """The records have their cosines, and not the samples that those were taken from."""
+        load_kernels()
+        found = self.reduced()
+        scans = {x: each for x, each in found.items() if type(each) is Scan and not each.measured}
+        scans |= {x: each for x, each in found.items() if type(each) is Scan and each.measured}
+        apart = [series for series, each in found.items() if type(each) is Record]
+        while True:
+            for name in {name for name, _ in apart}:  # a cosine needs both tensors in one form
+                for kind in KINDS:
+                    if scan := scans.pop((name, kind), None):
+                        found[name, kind] = _record((name, kind), scan)
+            scanned = Scanned(list(scans), Scans(list(scans.values()))) if scans else None
+            if not (scanned and (apart := [scanned.series[i] for i in scanned.scans.inexact()])):
+                break
+        records = {series: each for series, each in found.items() if type(each) is Record}
+        return [_with_cosine(each, records) for each in records.values()], scanned
 
     def add(self, tensor: Tensor) -> None:
-        if not self._selection.wants(tensor.name):
-            return
-        with self._observer.guard(f"recording the {tensor.kind} of {tensor.name!r}"):
-            places = self._places(tensor)
-            if isinstance(tensor.values, OnDevice):
-                self._awaited.append((tensor.name, self._order(tensor, tensor.values, places)))
+        try:
+            series, values = (tensor.name, tensor.kind), tensor.values
+            if (is_plain := self._selection.wants_only_statistics(tensor.name)) is None:
                 return
-            record = Record(tensor.name, tensor.kind, tensor.values.shape, summarize(tensor))
-            if self._selection.wants_whole(tensor.name):
-                record.whole = tensor.whole()
-            if places is not None:
-                record.element_value = _pick(tensor.values, places) / float(tensor.scale)
-                record.element_index = places
-            self._take(record)
+            if is_plain and (found := scan(tensor)):
+                self._take(series, found)
+            elif is_plain and isinstance(values, OnDevice):
+                self._await(
+                    series, partial(_read, series, values.shape, scan_later(tensor, values))
+                )
+            elif isinstance(values, OnDevice):
+                self._await(series, self._order(tensor, values, self._places(tensor)))
+            else:
+                self._take(series, self._record(tensor, self._places(tensor)))
+        except Exception:  # a guard for each tensor would cost as much as its scan
+            with self._observer.guard(f"recording the {tensor.kind} of {tensor.name!r}"):
+                raise
 
     def absorb(self, later: "RecordDraft", rename: Callable[[str], str] = str) -> None:
         self.readings += later.readings
-        for record in later._records.values():
-            name = rename(record.name)
-            self._take(record if name == record.name else replace(record, name=name))
-        self._awaited += [(rename(name), record) for name, record in later._awaited]
+        for series, reduced in later._reduced.items():
+            self._take(series if rename is str else (rename(series[0]), series[1]), reduced)
+        for (name, kind), read in later._awaited or ():
+            self._await((rename(name), kind), read)
+
+    def _record(self, tensor: Tensor, places: Array | None) -> Record:
+        record = Record(tensor.name, tensor.kind, tensor.values.shape, summarize(tensor))
+        if self._selection.wants_whole(tensor.name):
+            record.whole = tensor.whole()
+        if places is not None:
+            record.element_value = _pick(tensor.values, places) / float(tensor.scale)
+            record.element_index = places
+        return record
 
     def _places(self, tensor: Tensor) -> Array | None:
         if tensor.kind not in WEIGHT_KINDS or tensor.is_gate:
@@ -115,22 +138,51 @@ class RecordDraft:
 
         return record
 
-    def _take(self, record: Record) -> None:
-        if self._awaited:  # keep the forward order
-            self._awaited.append((record.name, lambda: record))
-        else:
-            self._pool(record)
+    def _await(self, series: Series, read: Callable[[], Reduced]) -> None:
+        self._awaited = self._awaited or []
+        self._awaited.append((series, read))
 
-    def _pool(self, record: Record) -> None:
-        # A new record, since two optimizers' steps may share the earlier one.
-        earlier = self._records.get((record.name, record.kind))
-        if earlier is not None:
-            record = replace(
-                earlier, summary=earlier.summary.pooled(record.summary), whole=record.whole
+    def _take(self, series: Series, reduced: Reduced) -> None:
+        if self._awaited:  # keep the forward order
+            self._await(series, partial(_same, reduced))
+        else:
+            self._pool(series, reduced)
+
+    def _pool(self, series: Series, reduced: Reduced) -> None:
+        if (earlier := self._reduced.get(series)) is not None:
+            first, second = _record(series, earlier), _record(series, reduced)
+            # A new record, since two optimizers' steps may share the earlier one.
+            reduced = replace(
+                first, summary=first.summary.pooled(second.summary), whole=second.whole
             )
-            if earlier.whole is not None and record.whole is not None:
-                record.whole = joined_batches(earlier.whole, record.whole)
-        self._records[record.name, record.kind] = record
+            if first.whole is not None and second.whole is not None:
+                reduced.whole = joined_batches(first.whole, second.whole)
+        elif type(reduced) is Record:
+            reduced = _record(series, reduced)
+        self._reduced[series] = reduced
+
+
+def _read(series: Series, shape: tuple[int, ...], read: Callable[[], Scan | Summary]) -> Reduced:
+    return found if isinstance(found := read(), Scan) else Record(*series, shape, found)
+
+
+def _same(reduced: Reduced) -> Reduced:
+    return reduced
+
+
+def _record(series: Series, reduced: Reduced) -> Record:
+    if isinstance(reduced, Scan):
+        return Record(*series, reduced.shape, reduced.summary())
+    return reduced if reduced.name == series[0] else replace(reduced, name=series[0])
+
+
+def _with_cosine(record: Record, records: Mapping[Series, Record]) -> Record:
+    partner, own = records.get((record.name, PARTNERS.get(record.kind, ""))), record.summary
+    return replace(
+        record,
+        summary=Summary(own.moments, own.histogram, own.neurons, own.profile),
+        cosine=cosine(record.kind, own, partner.summary) if partner else None,
+    )
 
 
 def _pick(values: Values, places: Array) -> Array:

@@ -73,7 +73,8 @@ class Recorder(Observer):
         self._parent = None if run else Path("runs").absolute()
         self.launch = find_launch()
         run = run or default_folder(Path("runs").absolute(), self.launch)
-        self._parquet = ParquetSink(run, self._description, self.launch)
+        thins = self._schedule.every == "auto"
+        self._parquet = ParquetSink(run, self._description, self.launch, thins)
         self._sinks.append(self._parquet)
         self._report_attempt(self._parquet)
 
@@ -125,8 +126,8 @@ class Recorder(Observer):
 
     def first_step(self, optimizer: str, draft: RecordDraft | None, hint: StepHint | None) -> int:
         parquet = self._settled()
-        records = draft.records.values() if draft and parquet.source.attempt else ()
-        weights = {each.name: each.summary.moments for each in records if each.kind == "weight"}
+        records = draft.records("weight") if draft and parquet.source.attempt else ()
+        weights = {each.name: each.summary.moments for each in records}
         found = resuming.resumed_at(parquet.run, parquet.source, optimizer, weights, hint)
         if found and found.step and self.launch.rank == 0:
             self.warn(
@@ -207,12 +208,14 @@ class Recorder(Observer):
     ) -> None:
         self._settled()
         self._note_first_step(optimizer, step)
-        records = draft.records if draft else {}
-        if not self._series.issuperset(records):
-            self._amend(lambda description: description.learn(self._in_forward_order(records)))
-            self._series.update(records)  # last, in case Ctrl-C comes between
+        series = draft.reduced() if draft else {}
+        if not self._series.issuperset(series):
+            self._amend(lambda description: description.learn(self._in_forward_order(series)))
+            self._series.update(series)  # last, in case Ctrl-C comes between
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
-        entry = Entry(optimizer, step, scalars, draft.finished() if draft else [])
+        entry = Entry(optimizer, step, scalars)
+        if draft:
+            entry.records, entry.scanned = draft.finished()
         if draft and draft.readings:
             with self.guard("measuring attention, routing and labels"):
                 entry.measures = pooled(draft.readings)
@@ -223,7 +226,7 @@ class Recorder(Observer):
             self._report_unmatched()
         self._report_sinks()
         if "non-finite" not in self.warned:
-            self._report_non_finite(step, scalars, records.values())
+            self._report_non_finite(step, scalars, entry.records)
 
     def log(self, name: str, value: float) -> None:
         self.backlog.add(lambda: self._log(name, value))

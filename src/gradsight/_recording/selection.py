@@ -26,6 +26,7 @@ class Selection:
         self._tensors = patterns.as_patterns(tensors, "tensors")
         self._elements = list(map(ElementPattern.parse, patterns.as_patterns(elements, "elements")))
         self._wanted: dict[str, bool] = {}  # every name that was offered
+        self._plain: dict[str, bool | None] = {}
         self._weights: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, Array] = {}
 
@@ -37,6 +38,14 @@ class Selection:
                 included or any(patterns.matches(pattern, name) for pattern in asked)
             ) and not any(patterns.covers(pattern, name) for pattern in self._exclude)
         return self._wanted[name]
+
+    def wants_only_statistics(self, name: str) -> bool | None:
+        """False if its elements or its whole values may be wanted too, and None if nothing is."""
+        if name not in self._plain:
+            asked = [*self._tensors, *(pattern.name for pattern in self._elements)]
+            is_plain = not any(patterns.matches(pattern, name) for pattern in asked)
+            self._plain[name] = is_plain if self.wants(name) else None
+        return self._plain[name]
 
     def wants_part_of(self, layer: str) -> bool:
         """Whether the layer is wanted, or may be by a name like `layer#2` or `layer:logits`."""

@@ -5,23 +5,22 @@ bins on a log scale, values within one octave get even bins, and any two histogr
 exactly, since a coarse bin is made of whole finer ones.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from gradsight._core.tensors import Array
 from .compiling import compiled
+from .kernels import flat
 from .moments import Moments
 
 MOST_BINS = 128
 SAMPLE = 4096  # a larger tensor's histogram comes from this many elements
 _FINEST_SHIFT = 20  # keeps 32 bits of mantissa
 _INFINITY = 0x7FF << 52  # its bits, where the outermost bins end
-_CELL_SHIFT = 48  # 16 cells an octave, finer than the bins of most tensors
-_CELLS = 1024  # on each side of zero
-
-Bins = tuple[Array, Array, int]
+_SIGN = -(1 << 63)
+_CELLS = 2048  # that one round of counting may use
 
 
 class Histogram(NamedTuple):
@@ -34,9 +33,9 @@ class Histogram(NamedTuple):
     @classmethod
     def of_sample(cls, sample: Array, moments: Moments, scale: float) -> "Histogram":
         """From some or all finite elements, over `scale`. The counts add up to the finite size."""
-        known = scale, moments.min, moments.max, moments.finite
-        found = _bin_unsorted(sample, *known) if sample.size > _CELLS else None
-        return cls(*(found or _bin_sorted(np.sort(sample), *known)))
+        ends = np.array([[moments.finite, moments.min, moments.max, scale]], np.float64)
+        starts, counts, _, shifts = bin_each(sample, np.array([sample.size]), ends)
+        return cls(starts, counts, int(shifts[0]))
 
     @classmethod
     def of_zeros(cls, size: int) -> "Histogram":
@@ -47,126 +46,169 @@ class Histogram(NamedTuple):
         """Edges from `low` to `high` and counts, as `np.histogram` gives them."""
         if not self.starts.size:
             return np.empty(0), np.empty(0, np.int64)
-        keys = np.abs(self.starts).view(np.int64) * np.sign(self.starts).astype(np.int64)
+        keys = _keys(self.starts)
         width = 1 << self.shift
         following = np.minimum(keys // width * width, _INFINITY - width) + width
         bounds = np.union1d(keys, following)  # a stretch with no values becomes one empty bin
         counts = np.zeros(bounds.size - 1, np.int64)
         counts[np.searchsorted(bounds, keys)] = self.counts
-        edges = np.abs(bounds).view(np.float64) * np.sign(bounds)
-        return edges.clip(low, high), counts
+        return _numbers(bounds).clip(low, high), counts
 
     def pooled(self, other: "Histogram") -> "Histogram":
         starts = np.concatenate([self.starts, other.starts])
-        counts = np.concatenate([self.counts, other.counts])
-        order, shift = np.argsort(starts), max(self.shift, other.shift)
-        return Histogram(*_bin(_keys(starts[order], 1.0), counts[order], shift))
+        order = np.argsort(starts)
+        keys, counts = _keys(starts[order]), np.concatenate([self.counts, other.counts])[order]
+        used, shift = _coarsen(keys, counts, keys.size, max(self.shift, other.shift))
+        return Histogram(_numbers(keys[:used]), counts[:used], shift)
 
 
-def sample_of(flat: Array) -> Array:
-    return _taken(flat, sample_places(flat.size)) if flat.size > SAMPLE else flat.copy()
+def bin_each(samples: Array, lengths: Array, known: Array) -> tuple[Array, Array, Array, Array]:
+    """Of samples that lie end to end. A row of `known` is a tensor's size, min, max and scale.
+
+    Returns the starts and the counts of all bins, and each histogram's number of bins and shift.
+    """
+    room = np.minimum(lengths + 2, MOST_BINS).sum()
+    floors, counts = np.empty(room, np.int64), np.empty(room, np.int64)
+    bins = np.empty((2, len(lengths)), np.int64)
+    scratch = tuple(np.empty((5, max(lengths.max(initial=0) + 2, _CELLS)), np.int64))
+    used = _bin_each(flat(samples), lengths, known, scratch, floors, counts, bins)
+    return _numbers(floors[:used]), counts[:used], bins[0], bins[1]
+
+
+def _keys(numbers: Array) -> Array:
+    """The bits of each magnitude, with its sign."""
+    return np.abs(numbers).view(np.int64) * np.sign(numbers).astype(np.int64)
+
+
+def _numbers(keys: Array) -> Array:
+    return np.copysign(np.abs(keys.clip(-_INFINITY)).view(np.float64), keys)
+
+
+def sample_of(values: Array, before: Array | None = None) -> Array:
+    """Of flat values, less `before`."""
+    if values.size <= SAMPLE and before is None:
+        return values.copy()
+    places, earlier = sample_places(values.size), values if before is None else before
+    _take(
+        values, earlier, before is not None, places, sample := np.empty(len(places), values.dtype)
+    )
+    return sample
 
 
 @lru_cache(maxsize=256)
 def sample_places(size: int) -> Array:
     """A fixed place in each of SAMPLE equal stretches, so that no row length can hide a column."""
-    jitter = np.random.default_rng(0).random(SAMPLE)
+    if size <= SAMPLE:
+        return np.arange(size)
     bounds = np.arange(SAMPLE + 1) * size // SAMPLE
-    return bounds[:-1] + (jitter * np.diff(bounds)).astype(np.int64)
+    return bounds[:-1] + (jitter() * np.diff(bounds)).astype(np.int64)
+
+
+@cache
+def jitter() -> Array:
+    """How far into its stretch each place of a sample lies."""
+    return np.random.default_rng(0).random(SAMPLE)
 
 
 @compiled()
-def _taken(flat: Array, places: Array) -> Array:
+def _take(values: Array, before: Array, is_change: bool, places: Array, sample: Array) -> None:
     """Unlike `take`, it waits for many cache misses at once."""
-    sample = np.empty(places.size, flat.dtype)
     for i in range(places.size):
-        sample[i] = flat[np.uint64(places[i])]
-    return sample
+        place = np.uint64(places[i])
+        sample[i] = values[place] - before[place] if is_change else values[place]
 
 
 @compiled()
-def _keys(values: Array, scale: float) -> Array:
-    """The bits of each magnitude over `scale`, with its sign."""
-    keys = np.empty(values.size, np.int64)
-    for i in range(values.size):
-        value = np.float64(values[i]) / scale
-        bits = np.float64(abs(value)).view(np.int64)
-        keys[i] = -bits if value < 0 else bits
-    return keys
+def _bin_each(
+    samples: Array,
+    lengths: Array,
+    known: Array,
+    scratch: tuple[Array, ...],
+    all_floors: Array,
+    all_counts: Array,
+    bins: Array,
+) -> int:
+    """Needs no sort: each round splits the occupied cells by their keys' next bits, and counts."""
+    keys, cells, table, floors, totals = scratch
+    start = filled = 0
+    for tensor in range(len(lengths)):
+        sampled, size, scale = lengths[tensor], np.int64(known[tensor, 0]), known[tensor, 3]
+        for i in range(sampled):
+            value = samples[np.uint64(start + i)] / scale
+            bits = np.float64(abs(value)).view(np.int64)
+            keys[i], cells[i] = -bits if value < 0 else bits, 0
+        start, length = start + sampled, sampled
+        while sampled < size and length < sampled + 2:  # the sample stands beside the two extremes
+            value = known[tensor, 1 + length - sampled]
+            bits = np.float64(abs(value)).view(np.int64)
+            keys[length], cells[length] = -bits if value < 0 else bits, 0
+            length += 1
+        used, shift, floors[0], totals[0] = 1 if length else 0, 64, _SIGN, length
+        if used and known[tensor, 1] == known[tensor, 2]:
+            floors[0], shift = keys[0], _FINEST_SHIFT
+        elif length <= MOST_BINS:  # each may have a bin, so they need only be put in order
+            for i in range(length):
+                rank = 0
+                for other in range(length):
+                    rank += (keys[other] < keys[i]) | ((keys[other] == keys[i]) & (other < i))
+                floors[rank], totals[rank] = keys[i], 1
+            used, shift = length, _FINEST_SHIFT
+        while used <= MOST_BINS and shift > _FINEST_SHIFT:
+            digit = 8
+            while used << digit > _CELLS or shift - digit < _FINEST_SHIFT:
+                digit -= 1
+            shift, mask = shift - digit, (1 << digit) - 1
+            for cell in range(used << digit):
+                table[cell] = 0
+            for i in range(length):
+                cells[i] = cells[i] << digit | (keys[i] ^ _SIGN) >> shift & mask
+            for i in range(length):
+                table[np.uint64(cells[i])] += 1
+            for cell in range(used):
+                all_floors[filled + cell] = floors[cell]
+            occupied = 0
+            for cell in range(used << digit):
+                if table[cell]:
+                    parent = all_floors[filled + (cell >> digit)]
+                    floors[occupied] = parent + ((cell & mask) << shift)
+                    totals[occupied], table[cell] = table[cell], occupied
+                    occupied += 1
+            used = occupied
+            for i in range(length if used <= MOST_BINS else 0):
+                cells[i] = table[np.uint64(cells[i])]
+        used, shift = _coarsen(floors, totals, used, shift)
+        seen = given = 0
+        for cell in range(used):
+            seen += totals[cell]
+            due = seen
+            if sampled < size:
+                is_last = cell == used - 1
+                due = size if is_last else 1 + (seen - 1) * (size - 2) // sampled
+            all_floors[filled + cell], all_counts[filled + cell] = floors[cell], due - given
+            given = due
+        bins[0, tensor], bins[1, tensor], filled = used, shift, filled + used
+    return filled
 
 
 @compiled()
-def _bin_sorted(sample: Array, scale: float, low: float, high: float, size: int) -> Bins:
-    keys = _keys(sample, scale)
-    counts = np.ones(keys.size, np.int64)
-    return _bin_sample(keys, counts, low, high, size, _FINEST_SHIFT)
+def _coarsen(keys: Array, counts: Array, length: int, shift: int) -> tuple[int, int]:
+    """Join sorted keys, in place, into the finest bins from `shift` up that are few enough.
 
-
-@compiled()
-def _bin_unsorted(sample: Array, scale: float, low: float, high: float, size: int) -> Bins | None:
-    """The same bins by counting into cells, or None if those are too coarse or too few."""
-    keys = _keys(sample, scale)
-    # Cells are numbered outwards from zero, leaving out the `skipped` ones next to it.
-    skipped = (np.float64(max(abs(low), abs(high))).view(np.int64) >> _CELL_SHIFT) - _CELLS + 2
-    strays = 0
-    for i in range(keys.size):
-        cell, side = keys[i] >> _CELL_SHIFT, np.int64(keys[i] > 0) - np.int64(keys[i] < 0)
-        outwards = abs(cell) - skipped
-        strays += (side != 0) & ((outwards <= 0) | (outwards >= _CELLS))
-        keys[i] = _CELLS + side * outwards
-    if strays or skipped < 0:
-        return None
-    counts = np.zeros(2 * _CELLS, np.int32)
-    for i in range(keys.size):
-        counts[np.uint64(keys[i])] += 1
-    floors, totals = np.empty(counts.size, np.int64), np.empty(counts.size, np.int64)
+    Returns their number and their shift.
+    """
+    while length > MOST_BINS:
+        splits = 0
+        for i in range(length - 1):
+            splits += keys[i] >> shift != keys[i + 1] >> shift
+        if splits < MOST_BINS:
+            break
+        shift += 1
     used = 0
-    for place in range(counts.size):
-        if counts[place]:
-            number = place - _CELLS
-            floors[used] = (number + np.sign(number) * skipped) << _CELL_SHIFT
-            totals[used] = counts[place]
+    for i in range(length):
+        floor = keys[i] >> shift << shift
+        if used and floor == keys[used - 1]:
+            counts[used - 1] += counts[i]
+        else:
+            keys[used], counts[used] = floor, counts[i]
             used += 1
-    if used <= MOST_BINS:
-        return None
-    return _bin_sample(floors[:used], totals[:used], low, high, size, _CELL_SHIFT)
-
-
-@compiled()
-def _bin_sample(keys: Array, counts: Array, low: float, high: float, size: int, shift: int) -> Bins:
-    """Let the sample stand for `size` elements, of which the two extremes are known."""
-    sampled = counts.sum()
-    if sampled >= size:
-        return _bin(keys, counts, shift)
-    all_keys, all_counts = np.empty(keys.size + 2, np.int64), np.ones(keys.size + 2, np.int64)
-    all_keys[0], all_keys[-1] = _keys(np.array([low, high]), 1.0)
-    rest, seen, given = max(size - 2, 0), 0, 0
-    for i in range(keys.size):
-        seen += counts[i]
-        due = int(seen * rest // sampled)
-        # A cell's floor may lie below the minimum.
-        all_keys[i + 1], all_counts[i + 1] = max(keys[i], all_keys[0]), due - given
-        given = due
-    all_counts[-1] = size - 1 - given
-    return _bin(all_keys, all_counts, shift)
-
-
-@compiled()
-def _bin(keys: Array, counts: Array, shift: int) -> Bins:
-    """Put sorted keys into the finest bins, from `shift` up, of which few enough are occupied."""
-    enough = 63
-    while shift < enough:
-        middle, splits = (shift + enough) // 2, 0
-        for i in range(keys.size - 1):
-            splits += (keys[i] ^ keys[i + 1]) & (-1 << middle) != 0
-        shift, enough = (middle + 1, enough) if splits >= MOST_BINS else (shift, middle)
-
-    starts, totals = np.empty(MOST_BINS), np.zeros(MOST_BINS, np.int64)
-    used = last = 0
-    for i in range(keys.size):
-        floor = max(keys[i] >> shift << shift, -_INFINITY)
-        if used == 0 or floor != last:
-            starts[used] = np.int64(abs(floor)).view(np.float64) * np.sign(floor)
-            used, last = used + 1, floor
-        totals[used - 1] += counts[i]
-    return starts[:used], totals[:used], shift
+    return used, shift

@@ -1,12 +1,11 @@
-"""One fused pass over a tensor's memory.
+"""One fused pass over a tensor's memory, or over many small tensors that lie end to end.
 
 The sums assume finite numbers, which lets them run as vector code. A NaN or Inf still spoils them,
-and then the caller is told to take the careful path. Compiled functions that call one another share
-a file, since Numba's cache notices a change only in a function's own.
+and then the caller is told to take the careful path.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -19,8 +18,8 @@ kernel = compiled(fastmath={"reassoc", "contract", "nsz"})
 
 LARGE = 2**15  # from this size on, a float32 tensor is summed mostly in float32
 _LEAST_NARROW_SQUARE = 1e-28  # above this mean square, those that underflow float32 do not matter
-_MOST_NARROW_MEAN = 2  # in standard deviations. Beyond it the variance would lose digits
-_SAFE = (1e-140, 1e140)  # between these magnitudes no sum of squares leaves float64's range
+_MOST_NARROW_MEAN = 2.0  # in standard deviations. Beyond it the variance would lose digits
+_SAFE = 1e140  # up to this magnitude, and down to its inverse, float64 holds any sum of squares
 _LEAST_VARIANCE = 1e-6  # with this share of the mean square, ten digits of the variance are good
 _RUN = 8  # float32 adds this many numbers, then this many such sums, and errs by under 1e-6
 _LANES = 2048  # rows this long are fetched from memory ahead of their use
@@ -43,25 +42,40 @@ def _vector_op(name: str) -> Any:
 
 
 _lesser, _greater = _vector_op("llvm.minnum"), _vector_op("llvm.maxnum")
+_at = np.uint64  # an index. The check for a negative one would stop vectorising
 
-Sums = tuple[float, float, float, float, int]  # sum, sum of squares, min, max, zeros
-ColumnSums = tuple[Array, Array, Array, float, float]
-MomentFields = tuple[int, float, float, float, float, float, int, int, int]
+
+class Measured(NamedTuple):
+    moments: Array  # a row for each tensor, with the fields of `Moments`. NaN if not exact
+    neurons: Array  # rows of means, RMS and zeros, with the tensors' neurons end to end
+
+
+def measure_each(values: Array, layouts: Array, scales: Array) -> Measured:
+    """A row of `layouts` is a tensor's size, its neurons, and the elements after their axis.
+
+    A tensor is not exact if it has a NaN, an Inf, or a square beyond float64's range.
+    """
+    found = Measured(np.empty((len(layouts), 9)), np.zeros((3, layouts[:, 1].sum())))
+    _wide_sums(flat(values), layouts, *found)
+    _finish(layouts, scales, _SAFE**-2, math.inf, *found)
+    return found
 
 
 def measure(
-    values: Array, before: Array | None, neurons: int, inner: int, scale: float, out: Array
-) -> MomentFields | None:
-    """Of `(values - before) / scale`, which is flat and stands for (outer, neurons, inner).
-
-    `out` gets a row each of the neurons' means, RMS and zeros. To return arrays would cost more
-    than a small tensor's sums. None if they would not be exact, as with a NaN, an Inf or a square
-    beyond float64's range.
-    """
-    is_narrow = values.size >= LARGE and values.itemsize == 4 and inner == 1
-    if is_narrow and (found := _narrow(values, before, neurons, scale, out)):
-        return found
-    return _wide(values, neurons, inner, scale, out) if values.size and before is None else None
+    values: Array, before: Array | None, width: int, inner: int, scale: float
+) -> Measured | None:
+    """Of one flat tensor, less `before`. None if that would not be exact."""
+    layout, scales = np.array([[values.size, width, inner]]), np.array([scale])
+    if values.size >= LARGE and values.itemsize == 4 and (inner == 1 or width == 1):
+        found = Measured(np.empty((1, 9)), np.zeros((3, width)))
+        taken = (values, np.float32(0)) if before is None else (before, np.float32(1))
+        _narrow_sums(values, *taken, *_lanes(values.size, width), *found)
+        if _finish(layout, scales, _LEAST_NARROW_SQUARE, _MOST_NARROW_MEAN, *found):
+            return found
+    if before is not None or not values.size:
+        return None
+    found = measure_each(values, layout, scales)
+    return None if math.isnan(found.moments[0, 0]) else found
 
 
 def flat(array: Array) -> Array:
@@ -72,188 +86,154 @@ def flat(array: Array) -> Array:
 
 
 @kernel
-def sums(values: Array) -> Sums:
-    total, squares, zeros = 0.0, 0.0, 0
-    low = high = values[0]
-    for i in range(values.size):
-        value = values[i]
-        wide = np.float64(value)
-        total += wide
-        squares += wide * wide
-        low = _lesser(low, value)
-        high = _greater(high, value)
-        zeros += value == 0
-    return total, squares, low, high, zeros
-
-
-@kernel
 def sum_of_squares(values: Array) -> float:
     total = 0.0
     for i in range(values.size):
-        total += np.float64(values[i]) ** 2
+        total += np.float64(values[i]) * values[i]
     return total
 
 
-@kernel
-def column_sums(values: Array) -> ColumnSums:
-    """Each column's sum, sum of squares and zeros, then the min and max of the whole matrix."""
-    rows, columns = values.shape
-    total, squares = np.zeros(columns), np.zeros(columns)
-    zeros = np.zeros(columns, np.int64)
-    low = high = values[0, 0]
-    for row in range(rows):
-        for column in range(columns):
-            value = values[row, column]
-            wide = np.float64(value)
-            total[column] += wide
-            squares[column] += wide * wide
-            zeros[column] += value == 0
-            low = _lesser(low, value)
-            high = _greater(high, value)
-    return total, squares, zeros, low, high
+# The sums fill `neurons` with totals, squares and zeros. The first columns of `moments` get the
+# total and the squares of the distances from some value, then the minimum and the maximum.
 
 
 @kernel
-def channel_sums(values: Array) -> ColumnSums:
-    """As `column_sums`, for the middle axis of three."""
-    outer, channels, _ = values.shape
-    total, squares = np.zeros(channels), np.zeros(channels)
-    zeros = np.zeros(channels, np.int64)
-    low = high = values[0, 0, 0]
-    for item in range(outer):
-        for channel in range(channels):
-            part = sums(values[item, channel])
-            total[channel] += part[0]
-            squares[channel] += part[1]
-            low = _lesser(low, part[2])
-            high = _greater(high, part[3])
-            zeros[channel] += part[4]
-    return total, squares, zeros, low, high
-
-
-@kernel
-def _element(values: Array, before: Array | None, place: int) -> Any:
-    unsigned = np.uint64(place)  # the check for a negative index would stop vectorising
-    if before is None:
-        return values[unsigned]
-    return values[unsigned] - before[unsigned]
-
-
-@kernel
-def narrow_sums(values: Array, before: Array | None, columns: int) -> ColumnSums:
-    """As `column_sums`, of flat float32 `values - before`, with most of the work in float32."""
-    lanes = columns
-    while lanes < min(_LANES, values.size // _RUN**2):  # short rows are read side by side
-        lanes *= 2
-    total, squares, zeros = np.zeros(lanes), np.zeros(lanes), np.zeros(lanes, np.int64)
-    low = high = _element(values, before, 0)
-    narrow_total, narrow_squares = np.zeros(lanes, np.float32), np.zeros(lanes, np.float32)
-    narrow_zeros, tile = np.zeros(lanes, np.float32), _RUN * lanes
-    whole = values.size - values.size % tile
-    for start in range(0, whole, tile):
-        for lane in range(lanes):  # anything wider than float32 in here would halve the vectors
-            run_total = run_squares = run_zeros = np.float32(0)
-            for row in range(_RUN):
-                value = _element(values, before, start + row * lanes + lane)
-                run_total += value
-                run_squares += value * value
-                run_zeros += np.float32(1) if value == 0 else np.float32(0)
+def _wide_sums(values: Array, layouts: Array, moments: Array, neurons: Array) -> None:
+    end = first = 0
+    for tensor in range(len(layouts)):
+        size, width, inner = layouts[tensor, 0], layouts[tensor, 1], layouts[tensor, 2]
+        start, end = end, end + size
+        low = high = values[start]
+        while start < end and inner == 1:
+            for neuron in range(width):
+                value, place = values[_at(start + neuron)], _at(first + neuron)
+                neurons[0, place] += value
+                neurons[1, place] += np.float64(value) * value
+                neurons[2, place] += value == 0
                 low, high = _lesser(low, value), _greater(high, value)
-            narrow_total[lane] += run_total
-            narrow_squares[lane] += run_squares
-            narrow_zeros[lane] += run_zeros
-        if (whole - start) // tile % _RUN == 1:  # which the last tile is too
-            for lane in range(lanes):
-                total[lane] += narrow_total[lane]
-                squares[lane] += narrow_squares[lane]
-                zeros[lane] += np.int32(narrow_zeros[lane])
-                narrow_total[lane] = narrow_squares[lane] = narrow_zeros[lane] = 0
-    for start in range(whole, values.size, lanes):
-        for lane in range(min(lanes, values.size - start)):
-            value = _element(values, before, start + lane)
-            total[lane] += value
-            squares[lane] += value * value
-            zeros[lane] += value == 0
-            low, high = _lesser(low, value), _greater(high, value)
-    while lanes > columns:
-        lanes //= 2
-        for lane in range(lanes):
-            twin = np.uint64(lanes + lane)
-            total[lane] += total[twin]
-            squares[lane] += squares[twin]
-            zeros[lane] += zeros[twin]
-    return total[:columns], squares[:columns], zeros[:columns].copy(), low, high
+            start += width
+        while start < end:
+            for neuron in range(first, first + width):
+                total, squares, zeros = 0.0, 0.0, 0
+                for i in range(inner):
+                    value = values[_at(start + i)]
+                    total, squares = total + value, squares + np.float64(value) * value
+                    low, high = _lesser(low, value), _greater(high, value)
+                    zeros += value == 0
+                neurons[0, neuron] += total
+                neurons[1, neuron] += squares
+                neurons[2, neuron] += zeros
+                start += inner
+        total = squares = 0.0
+        for neuron in range(first, first + width):
+            total, squares = total + neurons[0, neuron], squares + neurons[1, neuron]
+        mean = total / size
+        if squares < (1 + _LEAST_VARIANCE) * mean * total:  # as in a normalisation's scale
+            total = squares = 0.0
+            for i in range(end - size, end):
+                offset = values[_at(i)] - mean
+                total, squares = total + offset, squares + offset * offset
+        moments[tensor, 0], moments[tensor, 1] = total, squares
+        moments[tensor, 3], moments[tensor, 4] = low, high
+        first += width
+
+
+def _lanes(size: int, width: int) -> tuple[Array, Array]:
+    """Room for the sums in float32 and in float64. Short rows are read side by side."""
+    while width < min(_LANES, size // _RUN**2):
+        width *= 2
+    return np.zeros((3, width), np.float32), np.zeros((3, width))
 
 
 @kernel
-def _centred_sums(values: Array, mean: float) -> tuple[float, float]:
-    total = squares = 0.0
-    for i in range(values.size):
-        offset = values[i] - mean
-        total += offset
-        squares += offset * offset
-    return total, squares
+def _narrow_sums(
+    values: Array,
+    before: Array,
+    share: Any,
+    narrow: Array,
+    wide: Array,
+    moments: Array,
+    neurons: Array,
+) -> None:
+    """Of `values - share * before`, with most of the work in float32."""
+    lanes, width = wide.shape[1], neurons.shape[1]
+    low = high = values[0] - share * before[0]
+    start = tiles = 0
+    while start < values.size:
+        if start + _RUN * lanes <= values.size:
+            for lane in range(lanes):  # anything wider than float32 here would halve the vectors
+                total = squares = zeros = np.float32(0)
+                for row in range(_RUN):
+                    place = _at(start + row * lanes + lane)
+                    value = values[place] - share * before[place]
+                    total, squares = total + value, squares + value * value
+                    zeros += np.float32(value == 0)
+                    low, high = _lesser(low, value), _greater(high, value)
+                narrow[0, lane] += total
+                narrow[1, lane] += squares
+                narrow[2, lane] += zeros
+            start += _RUN * lanes
+        else:
+            for lane in range(lanes if start + lanes < values.size else values.size - start):
+                value = values[_at(start + lane)] - share * before[_at(start + lane)]
+                narrow[0, lane] += value
+                narrow[1, lane] += value * value
+                narrow[2, lane] += np.float32(value == 0)
+                low, high = _lesser(low, value), _greater(high, value)
+            start += lanes
+        tiles += 1
+        if tiles % _RUN == 0 or start >= values.size:
+            for row in range(3):
+                for lane in range(lanes):
+                    wide[row, lane] += narrow[row, lane]
+                    narrow[row, lane] = 0
+    for row in range(3):
+        half = lanes // 2
+        while half >= width:
+            for lane in range(half):
+                wide[row, lane] += wide[row, _at(half + lane)]
+            half //= 2
+        whole = 0.0
+        for neuron in range(width):
+            neurons[row, neuron] = wide[row, neuron]
+            whole += wide[row, neuron]
+        moments[0, row] = whole
+    moments[0, 3], moments[0, 4] = low, high
 
 
-@compiled()
-def _narrow(
-    values: Array, before: Array | None, neurons: int, scale: float, out: Array
-) -> MomentFields | None:
-    """The fastest way, where it is good to six digits."""
-    found = narrow_sums(values, before, neurons)
-    if not _are_in_range(found, values.size, _LEAST_NARROW_SQUARE):
-        return None
-    mean, variance = _mean_and_variance(found, values.size)
-    if mean * mean > _MOST_NARROW_MEAN**2 * variance:
-        return None
-    return _measures(found, values.size, mean, variance, scale, out)
-
-
-@compiled()
-def _wide(values: Array, neurons: int, inner: int, scale: float, out: Array) -> MomentFields | None:
-    inner = values.size if neurons == 1 else inner
-    if inner == 1:
-        found = column_sums(values.reshape(-1, neurons))
-    else:
-        found = channel_sums(values.reshape(-1, neurons, inner))
-    if not _are_in_range(found, values.size, _SAFE[0] ** 2):
-        return None
-    mean, variance = _mean_and_variance(found, values.size)
-    if variance < _LEAST_VARIANCE * mean * mean:  # as in a normalisation's scale, which is near 1
-        total, squares = _centred_sums(values, mean)
-        variance = max(squares - total * total / values.size, 0) / values.size
-    return _measures(found, values.size, mean, variance, scale, out)
-
-
-@compiled()
-def _are_in_range(found: ColumnSums, size: int, least_square: float) -> bool:
-    """One neuron's squares can vanish while the tensor's do not."""
-    _, squares, zeros, low, high = found
-    if not math.isfinite(squares.sum()) or max(-low, high) >= _SAFE[1]:
-        return False
-    each, faint = size // squares.size, 0
-    for i in range(squares.size):
-        faint += (zeros[i] < each) & (squares[i] < least_square * each)
-    return not faint
-
-
-@compiled()
-def _mean_and_variance(found: ColumnSums, size: int) -> tuple[float, float]:
-    total, squares, _, low, high = found
-    if low == high:  # which the sums' rounding would hide
-        return np.float64(low), 0.0
-    mean = total.sum() / size
-    return mean, squares.sum() / size - mean * mean
-
-
-@compiled()
-def _measures(
-    found: ColumnSums, size: int, mean: float, variance: float, scale: float, out: Array
-) -> MomentFields:
-    total, squares, zeros, low, high = found
-    each = size // total.size
-    for i in range(out.shape[1]):
-        out[0, i], out[1, i] = total[i] / each / scale, math.sqrt(squares[i] / each) / scale
-        out[2, i] = zeros[i]
-    std, norm = math.sqrt(variance) / scale, math.sqrt(squares.sum()) / scale
-    return size, mean / scale, std, low / scale, high / scale, norm, zeros.sum(), 0, 0
+@compiled(fastmath={"reassoc"})
+def _finish(
+    layouts: Array,
+    scales: Array,
+    least_square: float,
+    most_mean: float,
+    moments: Array,
+    neurons: Array,
+) -> bool:
+    """Turn the sums into statistics. Returns whether the last tensor's are exact."""
+    first, is_exact = 0, True
+    for i in range(len(layouts)):
+        size, width, scale = layouts[i, 0], layouts[i, 1], scales[i]
+        each, low, high = size / width, moments[i, 3], moments[i, 4]
+        total = squares = zeros = 0.0
+        is_faint = False  # one neuron's squares can vanish while the tensor's do not
+        for neuron in range(width):
+            place = _at(first + neuron)
+            total, squares = total + neurons[0, place], squares + neurons[1, place]
+            zeros += neurons[2, place]
+            is_faint |= (neurons[2, place] < each) & (neurons[1, place] < least_square * each)
+            neurons[0, place] /= each * scale
+            neurons[1, place] = math.sqrt(neurons[1, place] / each) / scale
+        offset = moments[i, 0] / size
+        mean, variance = total / size, moments[i, 1] / size - offset * offset
+        if low == high:  # which the sums' rounding would hide
+            mean, variance, offset = low, 0.0, 0.0
+        std = math.sqrt(variance)
+        is_in_range = (squares < math.inf) & (low > -_SAFE) & (high < _SAFE) & (std >= 0)
+        is_exact = is_in_range & (not is_faint) & (not abs(offset) > most_mean * std)
+        moments[i, 0] = size if is_exact else math.nan
+        moments[i, 1], moments[i, 2], moments[i, 3] = mean / scale, std / scale, low / scale
+        moments[i, 4], moments[i, 5] = high / scale, math.sqrt(squares) / scale
+        moments[i, 6], moments[i, 7], moments[i, 8] = zeros, 0.0, 0.0
+        first += width
+    return is_exact

@@ -32,6 +32,11 @@ class Moments(NamedTuple):
         return not (self.nans or self.infs)
 
     @classmethod
+    def of_row(cls, row: Array) -> "Moments":
+        size, mean, std, low, high, norm, zeros, nans, infs = row.tolist()
+        return cls(int(size), mean, std, low, high, norm, int(zeros), int(nans), int(infs))
+
+    @classmethod
     def of_zeros(cls, size: int) -> "Moments":
         return cls(size, 0.0, 0.0, 0.0, 0.0, 0.0, size, 0, 0) if size else cls.of(np.empty(0))
 

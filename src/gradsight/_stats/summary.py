@@ -24,8 +24,6 @@ from .moments import Moments
 from .neurons import Neurons
 from .profile import Profile
 
-_NO_NEURONS = np.empty((3, 0))
-
 
 @dataclass(frozen=True, slots=True)
 class Summary:
@@ -58,13 +56,34 @@ def summarize(tensor: Tensor) -> Summary:
         states, mask = np.ascontiguousarray(dense(values)), tensor.mask
         summary = _of_array(states if mask is None else states[mask], -1, scale)
         return replace(summary, profile=Profile.of(states, mask).divided(scale))
-    axis = tensor.feature_axis if tensor.kind not in WEIGHT_KINDS and values.shape else None
+    axis = neuron_axis(tensor)
     if isinstance(values, np.ndarray):
         return _of_array(widened(values), axis, scale)
     if isinstance(values, Sparse):
         return _of_sparse(values, axis is not None, scale)
     found = _of_change(values, scale) if isinstance(values, Change) and axis is None else None
     return found or _of_array(dense(values), axis, scale)
+
+
+def neuron_axis(tensor: Tensor) -> int | None:
+    return tensor.feature_axis if tensor.kind not in WEIGHT_KINDS and tensor.values.shape else None
+
+
+def around_axis(shape: tuple[int, ...], axis: int | None) -> tuple[int, int]:
+    """The length of the axis, and the elements after it. With no axis there is one neuron."""
+    if axis is None:
+        return 1, math.prod(shape)
+    return shape[axis], 1 if axis == -1 else math.prod(shape[axis % len(shape) + 1 :])
+
+
+def summary_of(found: kernels.Measured, sample: Array, scale: float, has_neurons: bool) -> Summary:
+    """Of one finite tensor."""
+    moments, neurons = Moments.of_row(found.moments[0]), None
+    if has_neurons:
+        mean, rms, zeros = found.neurons
+        finite = np.full(len(mean), moments.size // len(mean))
+        neurons = Neurons(mean, rms, zeros.astype(np.int64), finite)
+    return Summary(moments, Histogram.of_sample(sample, moments, scale), neurons, sample=sample)
 
 
 def summarize_kept(values: Array | Summary, kind: str, feature_axis: int) -> Summary:
@@ -84,33 +103,22 @@ def _of_change(change: Change, scale: float) -> Summary | None:
     if not change.before.dtype == change.after.dtype == np.float32:
         return None
     after, before = kernels.flat(change.after), kernels.flat(change.before)
-    if not (found := kernels.measure(after, before, 1, 1, scale, _NO_NEURONS)):
-        return None
-    moments, sample = Moments(*found), sample_of(after) - sample_of(before)
-    return Summary(moments, Histogram.of_sample(sample, moments, scale), sample=sample)
+    found = kernels.measure(after, before, 1, after.size, scale)
+    return found and summary_of(found, sample_of(after, before), scale, has_neurons=False)
 
 
 def _of_array(array: Array, feature_axis: int | None, scale: float) -> Summary:
     flat, neurons = kernels.flat(array), None
-    outer, width, inner = array.size, 1, 1
+    width, inner = around_axis(array.shape, feature_axis)
+    if found := kernels.measure(flat, None, width, inner, scale):
+        return summary_of(found, sample_of(flat), scale, feature_axis is not None)
+    moments = Moments.of(flat).divided(scale)
     if feature_axis is not None:
-        axis, shape = feature_axis % array.ndim, array.shape
-        outer, width, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    out = _NO_NEURONS if feature_axis is None else np.empty((3, width))
-    if found := kernels.measure(flat, None, width, inner, scale, out):
-        moments = Moments(*found)
-        if feature_axis is not None:
-            finite = np.full(width, outer * inner)
-            neurons = Neurons(out[0], out[1], out[2].astype(np.int64), finite)
-    else:
-        moments = Moments.of(flat).divided(scale)
-        if feature_axis is not None:
-            neurons = Neurons.of(flat.reshape(outer, width, inner)).divided(scale)
-    if not moments.is_finite:
-        finite = sample_of(flat[np.isfinite(flat)])
-        return Summary(moments, Histogram.of_sample(finite, moments, scale), neurons)
-    sample = sample_of(flat)
-    return Summary(moments, Histogram.of_sample(sample, moments, scale), neurons, sample=sample)
+        outer = math.prod(array.shape[: feature_axis % array.ndim])
+        neurons = Neurons.of(flat.reshape(outer, width, inner)).divided(scale)
+    sample = sample_of(flat if moments.is_finite else kernels.flat(flat[np.isfinite(flat)]))
+    histogram = Histogram.of_sample(sample, moments, scale)
+    return Summary(moments, histogram, neurons, sample=sample if moments.is_finite else None)
 
 
 def _of_sparse(sparse: Sparse, by_neuron: bool, scale: float) -> Summary:

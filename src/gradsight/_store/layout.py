@@ -14,7 +14,7 @@ from gradsight._core.errors import GradsightError
 FORMAT = 1
 MARKER = "gradsight.json"
 ATTEMPTS, RECORDS, ROLLUPS, TENSORS = "attempts", "records", "rollups", "tensors"
-INCIDENTS = "incidents"
+INCIDENTS, NEURONS = "incidents", "neurons"
 # What reading a file may raise if it is not as it was written.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
 

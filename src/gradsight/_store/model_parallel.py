@@ -83,7 +83,7 @@ def _side_by_side(team: list[dict[str, Any]]) -> dict[str, Any]:
         columns["shape"] = [*first["shape"][:-1], sum(row["shape"][-1] for row in team)]
     if first.get("tensor_file"):
         columns["tensor_file"] = NEURON_SHARDS.join(row["tensor_file"] for row in team)
-    if first.get("neuron_mean"):
+    if all(row.get("neuron_mean") for row in team):
         for row in team:
             width = len(row["neuron_mean"])
             row["neuron_finite"] = row["neuron_finite"] or [row["count"] // width] * width

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gradsight._core.errors import GradsightError, GradsightWarning, listing
-from . import layout, model_parallel, parquet, rollups, salvage
+from . import latest_neurons, layout, model_parallel, parquet, rollups, salvage
 from .description import Description
 from .layout import Chunk, Source
 from .parquet import Wanted
@@ -168,6 +168,7 @@ class Reader:
         if self.optimizer is not None:
             wanted = {**wanted, "optimizer": [self.optimizer]}
         waiting = [(chunk, range(chunk.first, chunk.last + 1)) for chunk in chunks]
+        latest = {x: self._latest_neurons(x, columns, wanted) for x in {c.source for c in chunks}}
         while waiting:
             chunk, batches = waiting.pop(0)
             try:
@@ -181,7 +182,17 @@ class Reader:
                 if isinstance(found, list):
                     waiting[:0] = [(chunk, fewer) for fewer in found]
                 elif found.num_rows:
+                    found = latest_neurons.filled_in(found, latest[chunk.source])
                     yield _in_view(found, parts, chunk.source)
+
+    def _latest_neurons(
+        self, source: Source, columns: list[str], wanted: Wanted
+    ) -> pa.Table | None:
+        try:
+            return latest_neurons.read(self.run, source, columns, wanted)
+        except parquet.DAMAGE as error:
+            self._skip(self.run / layout.NEURONS / f"{source}_*.parquet", error, _WITHOUT_ROWS)
+            return None
 
     def _chunks(self) -> list[Chunk]:
         # A listing taken during a merge can miss both the old files and the new one.

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
-from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,8 @@ import pyarrow.parquet as pq
 
 from gradsight._core.measures import Measure
 from gradsight._core.tensors import Array
+from gradsight._stats.cosines import CENTRED, PARTNERS
+from gradsight._stats.scans import Scans
 from gradsight._stats.summary import Summary
 from . import parquet
 from .layout import Chunk
@@ -83,9 +84,41 @@ class Record:
 
     @property
     def nbytes(self) -> int:
-        """Roughly, for bounding the queue."""
         arrays = (*(self.summary.neurons or ()), self.element_value, self.whole)
         return 3000 + sum(array.nbytes for array in arrays if array is not None)
+
+
+@dataclass(slots=True)
+class Scanned:
+    """The step's other tensors, of which only the statistics are kept, as columns."""
+
+    series: Sequence[tuple[str, str]]  # each one's name and kind
+    scans: Scans
+
+    def columns(self) -> dict[str, Any]:
+        scans, places = self.scans, {series: i for i, series in enumerate(self.series)}
+        names, kinds = zip(*self.series, strict=True)
+        partners = [places.get((name, PARTNERS.get(kind, "")), -1) for name, kind in self.series]
+        centred = np.array(list(map(CENTRED.__eq__, kinds)))
+        starts, counts, bins, shifts = scans.histograms()
+        widths = np.where(scans.has_neurons, scans.widths, -1)
+        neurons = scans.neurons[:, scans.has_neurons.repeat(scans.widths)]
+        return {
+            "name": names,
+            "kind": kinds,
+            "shape": scans.shapes,
+            **dict(zip(STATISTICS, scans.moments.T, strict=True)),
+            "cosine": scans.cosines(np.array(partners), centred),
+            "bin_starts": _Lists(starts, bins),
+            "bin_counts": _Lists(counts, bins),
+            "bin_shift": shifts,
+            **{name: _Lists(row, widths) for name, row in zip(NEURONS, neurons, strict=False)},
+        }
+
+
+class _Lists(NamedTuple):
+    items: Array  # of all rows, end to end
+    lengths: Array  # -1 for null
 
 
 @dataclass(slots=True)
@@ -97,6 +130,17 @@ class Entry:
     scalars: Mapping[str, float]
     records: Sequence[Record] = field(default=())
     measures: Mapping[tuple[str, Measure], Array] = field(default_factory=dict)
+    scanned: Scanned | None = None
+
+    @property
+    def tensors(self) -> int:
+        return len(self.records) + (len(self.scanned.series) if self.scanned else 0)
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly, for bounding the queue."""
+        scanned = self.scanned.scans.nbytes + 300 * self.tensors if self.scanned else 0
+        return 500 + scanned + sum(record.nbytes for record in self.records)
 
 
 def is_ours(schema: pa.Schema) -> bool:
@@ -105,17 +149,48 @@ def is_ours(schema: pa.Schema) -> bool:
 
 
 def to_table(chunk: Chunk, entries: Sequence[Entry]) -> pa.Table:
-    """In `ORDER`. Sorting is far cheaper here than once the lists are packed into columns."""
-    rows = sorted(chain.from_iterable(map(_rows, entries)), key=itemgetter(*map(KEYS.index, ORDER)))
-    if not rows:
-        return SCHEMA.empty_table()
-    origin = [[value] * len(rows) for value in (*chunk.source, chunk.first)]
-    columns = zip(SCHEMA, [*origin, *zip_longest(*rows)], strict=False)
-    arrays = {column.name: pa.array(values, column.type) for column, values in columns}
+    """In `ORDER`."""
+    rows = zip_longest(*chain.from_iterable(map(_rows, entries)))
+    fields = list(SCHEMA)[SCHEMA.names.index("optimizer") :]
+    columns = zip(fields, rows, strict=False)
+    parts = [{field.name: pa.array(values, field.type) for field, values in columns}]
+    parts.append(_scanned_columns(entries))
+    tables = [_completed(chunk, part) for part in parts if part]
+    return in_series_order(pa.concat_tables(tables)) if tables else SCHEMA.empty_table()
+
+
+def _completed(chunk: Chunk, arrays: dict[str, pa.Array]) -> pa.Table:
+    length = len(arrays["step"])
+    for name, value in zip(SCHEMA.names, (*chunk.source, chunk.first), strict=False):
+        arrays[name] = pa.repeat(pa.scalar(value, SCHEMA.field(name).type), length)
     for name in arrays.keys() & {"neuron_mean", "neuron_rms"}:
         arrays[name] = _rounded(arrays[name])
-    absent = {c.name: pa.nulls(len(rows), c.type) for c in SCHEMA if c.name not in arrays}
+    absent = {c.name: pa.nulls(length, c.type) for c in SCHEMA if c.name not in arrays}
     return pa.table(arrays | absent, SCHEMA)
+
+
+def _scanned_columns(entries: Sequence[Entry]) -> dict[str, pa.Array]:
+    steps = [
+        {"optimizer": [entry.optimizer] * length, "step": np.full(length, entry.step)}
+        | entry.scanned.columns()
+        for entry in entries
+        if entry.scanned and (length := len(entry.scanned.series))
+    ]
+    fields = map(SCHEMA.field, steps[0] if steps else ())
+    return {x.name: _joined([step[x.name] for step in steps], x) for x in fields}
+
+
+def _joined(parts: list[Any], column: pa.Field) -> pa.Array:
+    if isinstance(parts[0], _Lists):
+        items, lengths = map(np.concatenate, zip(*parts, strict=True))
+        offsets = np.append(0, lengths.clip(0).cumsum())
+        values = pa.array(items).cast(column.type.value_type)
+        return pa.ListArray.from_arrays(offsets, values, mask=pa.array(lengths < 0))
+    if isinstance(parts[0], np.ndarray):
+        values = np.concatenate(parts)
+        unknown = ~np.isfinite(values) if column.name == "cosine" else None
+        return pa.array(values, mask=unknown).cast(column.type)
+    return pa.array(list(chain.from_iterable(parts)), column.type)
 
 
 def _rows(entry: Entry) -> Iterator[tuple[Any, ...]]:
@@ -123,8 +198,8 @@ def _rows(entry: Entry) -> Iterator[tuple[Any, ...]]:
     step = entry.optimizer, entry.step
     for name, value in entry.scalars.items():
         yield *step, name, SCALAR, value
-    if entry.records:
-        yield *step, "", STEP, len(entry.records)
+    if entry.tensors:
+        yield *step, "", STEP, entry.tensors
     for (layer, measure), values in entry.measures.items():
         yield *step, f"{layer}:{measure}", MEASURE, *_BEFORE_ELEMENT_VALUE, values
     for record in entry.records:

@@ -13,7 +13,9 @@ HERE = Path(__file__).parent
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_conformance_and_cases(backend):
-    files = [f"tests/conformance/test_{name}.py" for name in ("conformance", "branched")]
+    files = [
+        f"tests/conformance/test_{name}.py" for name in ("conformance", "branched", "on_a_gpu")
+    ]
     files += [HERE / "cases.py", "tests/incidents/test_every_mode.py"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-rp", "-p", "no:cacheprovider", *files],

@@ -11,14 +11,17 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import gradsight as gs
 from gradsight._adapters.torch.tensors import device, reduction, transfer
 from gradsight._adapters.torch.tensors.device import Dense, Scattered
 from gradsight._core import observer
 from gradsight._core.tensors import Change, Tensor, dense
+from gradsight._recording.draft import RecordDraft
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Schedule
 from gradsight._recording.selection import Selection
@@ -173,7 +176,7 @@ def test_a_draft_takes_all_it_needs_at_once_and_fetches_it_in_one_copy(
     assert not any(storage() for storage in storages)
     assert (ops.waits, transfers) == (0, [])
 
-    hidden, update = draft.records.values()
+    hidden, update = (*draft.records("activation_grad"), *draft.records("update"))
     assert len(transfers) == 1
     batches = np.concatenate([first, second]) / 4
     twin.assert_summary(hidden.summary, batches)
@@ -196,12 +199,12 @@ def test_no_op_needs_a_value():
 def test_scratch_memory_and_launches_are_bounded(monkeypatch):
     values = Dense(torch.ones(40, 50, 60).permute(2, 0, 1))
     with Ops() as ops:
-        values.tallies(1)
-    assert ops.counts.total() <= 25
+        values.reduce(1)
+    assert ops.counts.total() <= 17
     monkeypatch.setattr(reduction, "PIECE", 10_000)
     for axis in (None, 0, 2):
         with Ops() as ops:
-            values.tallies(axis), values.sample()
+            values.reduce(axis)
         assert ops.largest <= 10_000
 
 
@@ -336,3 +339,93 @@ def test_a_packed_lstm_under_autocast_is_recorded_as_on_the_host(monkeypatch, tr
     expected, found = record(on_host=True), record(on_host=False)
     assert_frame_equal(found.stats(), expected.stats(), rtol=1e-9, atol=1e-15)
     assert_frame_equal(found.timesteps("0"), expected.timesteps("0"), rtol=1e-9, atol=0)
+
+
+@pytest.fixture
+def reduced(monkeypatch):
+    """The name and kind of each tensor that is read."""
+    seen, real = Counter(), RecordDraft.add
+    monkeypatch.setattr(
+        RecordDraft, "add", lambda draft, x: seen.update([(x.name, x.kind)]) or real(draft, x)
+    )
+    return seen
+
+
+def two_layers():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+    return model, torch.optim.SGD(model.parameters(), 0.1)
+
+
+def accumulate(model, optimizer, micro_batches, clip):
+    """Returns the norm of the first weight's gradient."""
+    optimizer.zero_grad()
+    for _ in range(micro_batches):
+        model(torch.randn(5, 3)).square().sum().backward()
+    norm = model[0].weight.grad.norm().item()
+    clip(model.parameters(), 0.01)
+    optimizer.step()
+    return norm
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_gradient_is_reduced_once_a_step_also_in_a_short_one(
+    monkeypatch, tmp_path, reduced, on_host
+):
+    monkeypatch.setattr(device, "CPU_IS_HOST", on_host)
+    (model, optimizer), norms, counts = two_layers(), [], []
+    with gs.watch(model, dir=tmp_path):
+        for micro_batches in (4, 4, 2, 2, 4):
+            norms.append(accumulate(model, optimizer, micro_batches, clip_grad_norm_))
+            counts.append(reduced.pop(("0.weight", "weight_grad")))
+    assert counts == [4, 1, 1, 1, 3]
+    found = gs.load(tmp_path).stats("0.weight", "weight_grad")
+    assert found["norm"].tolist() == pytest.approx(norms, rel=1e-6)
+
+
+def test_a_loop_that_clips_values_has_its_gradients_read_after_each_micro_batch(tmp_path):
+    model, optimizer = two_layers()
+    with gs.watch(model, dir=tmp_path):
+        norms = [accumulate(model, optimizer, n, clip_grad_value_) for n in (4, 4, 2)]
+    found = gs.load(tmp_path).stats("0.weight", "weight_grad")
+    assert found["norm"].tolist() == pytest.approx(norms, rel=1e-6)
+
+
+def test_a_short_step_that_is_the_first_to_clip_values_lacks_them_and_says_so(tmp_path):
+    model, optimizer = two_layers()
+    with pytest.warns(gs.GradsightWarning, match="fewer micro"), gs.watch(model, dir=tmp_path):
+        accumulate(model, optimizer, 4, clip_grad_norm_)
+        for micro_batches in (2, 4, 2):
+            accumulate(model, optimizer, micro_batches, clip_grad_value_)
+    assert gs.load(tmp_path).stats("0.weight", "weight_grad")["step"].tolist() == [0, 2, 3]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_recomputed_module_is_reduced_once(tmp_path, reduced, reentrant):
+    model, optimizer = two_layers()
+    with gs.watch(model, dir=tmp_path):
+        x = torch.randn(5, 3, requires_grad=True)
+        checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+        optimizer.step()
+    assert reduced["0", "activation"] == reduced["0", "activation_grad"] == 1
+
+
+def test_weights_outside_the_optimizer_do_not_make_unrecorded_steps_wait(
+    monkeypatch, stream, tmp_path
+):
+    monkeypatch.setattr(device, "CPU_IS_HOST", False)
+    monkeypatch.setattr(observer, "PATIENCE", math.inf)
+    model, _ = two_layers()
+    optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+
+    def step():
+        for _ in range(2):
+            model(torch.randn(5, 3)).sum().backward()
+        optimizer.step()
+
+    with gs.watch(model, dir=tmp_path, every=9, incidents=0):
+        step()
+        waits = stream.waits
+        with Ops() as ops:
+            step()
+        assert (ops.waits, ops.counts["allclose"], stream.waits) == (0, 0, waits)

@@ -182,11 +182,11 @@ def _measure(
 ) -> None:
     layer = call.subject
     if call.is_in_inference:
-        event.measures.append(partial(dict, measures.of_inference(layer)))
+        event.measures += (partial(dict, measures.of_inference(layer)),)
     elif layers.is_a(layer, "Embedding"):
         # A cast hides what it was given. That may be the model's input, if there is just one.
         given = call.fed_by or [x for each in calls if each.is_input for x in each.outputs]
-        if len(given) == 1 and np.ndim(ids := read(given[0].value)) == 2:
+        if len(given) == 1 and len(getattr(ids := read(given[0].value), "shape", ())) == 2:
             _keep_ids(event, ids)
     elif layers.is_a(layer, "MultiHeadAttention"):
         inner = list(takewhile(_is_no_attention, reversed(calls[: calls.index(call)])))
@@ -196,7 +196,7 @@ def _measure(
         )
         if key is not None and layer.__class__.__module__.startswith(("keras.", "tf_keras.")):
             found = measures.of_attention(query, key, mask, call.is_causal)
-            event.measures.append(partial(dict, found))
+            event.measures += (partial(dict, found),)
 
 
 def _is_no_attention(call: WiredCall) -> bool:

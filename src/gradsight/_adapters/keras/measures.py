@@ -1,6 +1,7 @@
 """The measures of Keras's layers: attention's heads, inference mode, and the ids that they take."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from gradsight._capture.labels import MOST_IDS
 from gradsight._core.measures import Measures
-from gradsight._core.tensors import Array, Values
+from gradsight._core.tensors import Array, OnDevice, Values, dense
 from gradsight._stats.attention import of_heads, sample_of
 from . import compat, layers
 
@@ -44,18 +45,31 @@ def of_inference(layer: Any) -> Measures:
 
 def of_attention(query: Any, key: Any, mask: Any, is_causal: bool) -> Measures:
     """From its projections, which are (examples, time, heads, width)."""
-    if not (isinstance(query, np.ndarray) and query.ndim == 4 and query.size and key.size):
+    if not isinstance(query, np.ndarray | OnDevice) or len(query.shape) != 4:
         return {}
-    examples, queries = sample_of(len(query), query.shape[2], query.shape[1], key.shape[1])
-    ours, theirs = query[examples, queries].astype("f4"), key[examples].astype("f4")
+    if 0 in (*query.shape, *key.shape):
+        return {}
+    batch, time, heads, _ = query.shape
+    examples, queries = sample_of(batch, heads, time, key.shape[1])
+    ours, theirs = _some(query, examples)[:, queries], _some(key, examples)
     logits = ours.transpose(0, 2, 1, 3) @ theirs.transpose(0, 2, 3, 1) * query.shape[-1] ** -0.5
     if mask is not None:
         mask = mask[:, None] if mask.ndim == 3 else mask
-        mask = np.broadcast_to(mask, (len(query), logits.shape[1], queries.stop, key.shape[1]))
+        mask = np.broadcast_to(mask, (batch, logits.shape[1], queries.stop, key.shape[1]))
         logits = np.where(mask[examples, :, queries], logits, -np.inf)
     return of_heads(logits, queries, is_causal)
 
 
+def _some(values: Any, examples: slice) -> Array:
+    if not isinstance(values, OnDevice):
+        return values[examples].astype("f4")
+    mask = np.zeros(values.shape[0], bool)
+    mask[examples] = True
+    return dense(values.rows(mask))
+
+
 def as_ids(values: Values | None) -> Array | None:
     """A copy, since the program may refill it."""
-    return values.copy() if isinstance(values, np.ndarray) and values.size <= MOST_IDS else None
+    if not isinstance(values, np.ndarray | OnDevice) or math.prod(values.shape) > MOST_IDS:
+        return None
+    return dense(values) if isinstance(values, OnDevice) else values.copy()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 from gradsight._capture.patches import Patches
 from gradsight._core.identity import OwnReference
@@ -102,9 +102,10 @@ def without_modes() -> AbstractContextManager[object]:
     """Selective checkpointing counts the ops that it sees, and must not see ours."""
     if torch._C._len_torch_dispatch_stack():
         return _python_dispatch._disable_current_modes()
-    return nullcontext()
+    return _NOTHING
 
 
+_NOTHING = nullcontext()
 without_autocast = torch._C._DisableAutocast
 
 
@@ -122,6 +123,19 @@ def has_own_memory(tensor: Any) -> bool:
     """A wrapper subclass or a lazy zero has none, and DLPack would hand out a stray pointer."""
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not (is_wrapper or tensor._is_zerotensor())
+
+
+def is_plain_memory(tensor: Any) -> bool:
+    return not (tensor.is_sparse or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def members_of(module: Any) -> tuple[Iterable[Any], Iterable[Any]]:
+    """Its own parameters and its children, either of which may be None, at a tenth of the cost."""
+    return module._parameters.values(), module._modules.values()
+
+
+def is_fully_sharded(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
 
 
 def shared_with_replicas(module: Any) -> Any:
@@ -150,13 +164,14 @@ def pipeline_stage(schedule: Any) -> int:
 
 def own_weight(module: Any) -> Any | None:
     """As a call finds it. Reading it by name would run any parametrization again."""
-    is_fully_sharded = hasattr(type(module), "_get_fsdp_state")
     has_weight = "weight" in module._parameters  # which in TorchScript is no dict
-    return module._parameters["weight"] if has_weight and not is_fully_sharded else None
+    return module._parameters["weight"] if has_weight and not is_fully_sharded(module) else None
 
 
 def wrapped_module(module: Any) -> Any | None:
     """The module inside a wrapper that adds nothing to its names."""
+    if not module._modules:
+        return None
     parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
     keys = ["module"] if isinstance(module, parallel) else _WRAPPED
     return next((module._modules[key] for key in keys if key in module._modules), None)
@@ -169,7 +184,7 @@ def unwrapped(module: Any) -> Any:
 
 
 def _shard_groups(module: Any) -> list[Any]:
-    if not hasattr(type(module), "_get_fsdp_state"):
+    if not is_fully_sharded(module):
         return []
     state = module._get_fsdp_state()
     if hasattr(state, "_fsdp_param_groups"):  # from 2.12
@@ -185,7 +200,8 @@ def stand_ins(module: Any) -> list[tuple[Any, Any]]:
 
 def is_flattened(parameter: Any) -> bool:
     """By `FullyShardedDataParallel`, whose shards are plain tensors."""
-    return any(getattr(parameter, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened"))
+    marks = vars(parameter)
+    return bool(marks.get("_is_flat_param") or marks.get("_fsdp_flattened"))
 
 
 def withheld(module: Any) -> list[Any]:
@@ -205,6 +221,14 @@ def base_of(view: Any) -> Any | None:
 
 def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_recomputing() -> bool:
+    """Whether the form of checkpointing that is not reentrant is running its function again."""
+    return is_in_backward() and any(
+        frame.f_code.co_name == "recompute_fn" and frame.f_globals is vars(checkpoint)
+        for frame in live_frames()
+    )
 
 
 def is_in_custom_function() -> bool:
@@ -241,7 +265,7 @@ def sparse_entries(tensor: Any) -> tuple[Any, Any]:
 # What follows is for noting how to take a step again.
 
 COMPILER, ENTERING_COMPILED = "torch._dynamo.eval_frame", "_callback_from_stance"
-norms_of = torch._foreach_norm
+norms_of, copy_each = torch._foreach_norm, torch._foreach_copy_
 
 
 class OnEachFunction(torch.overrides.TorchFunctionMode):

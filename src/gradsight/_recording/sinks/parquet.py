@@ -5,6 +5,7 @@ import copy
 import hashlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,14 +13,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from gradsight._core.errors import GradsightError
 from gradsight._core.launch import Launch
-from gradsight._store import attempts, layout, merging, rows
+from gradsight._store import attempts, latest_neurons, layout, merging, rows
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
 from gradsight._store.rows import Entry
+from .neuron_budget import NeuronBudget
 from .sink import Sink
+
+_NEURON_INTERVAL = 30  # seconds between writes of the latest neurons, which may take megabytes
 
 
 class ParquetSink(Sink):
@@ -27,8 +32,13 @@ class ParquetSink(Sink):
 
     loses_rows = True
 
-    def __init__(self, run: Path, description: Description, launch: Launch) -> None:
+    def __init__(
+        self, run: Path, description: Description, launch: Launch, thins: bool = False
+    ) -> None:
+        """`thins` keeps to the budget for neurons."""
         self.run, self.merge_problem = run, ""
+        self._budget = NeuronBudget() if thins else None
+        self._latest_due = 0.0  # the time at which the latest neurons may be written again
         self._description, self._changed = description, False
         description.started = datetime.now(UTC).isoformat(timespec="seconds")
         self.source = self._begin(run, launch)
@@ -81,12 +91,20 @@ class ParquetSink(Sink):
             self._describe(changed)
             if entries:
                 self._write(entries)
+            self._write_latest_neurons()
+
+    def flush(self) -> None:
+        super().flush()
+        if self._budget and self._budget.has_news:
+            self._latest_due = 0.0
+            super().flush()
 
     def note_loss(self, entries: list[Entry], cause: str) -> str:
         return self._note_gaps([(entry.step, entry.step) for entry in entries], cause)
 
     def finish(self) -> None:
         self.amend(lambda description: vars(description).update(closed=True, batches=self._batches))
+        self._latest_due = 0.0
         self._round()
         self._to_merge.put(None)
         self._merging.join()
@@ -112,6 +130,7 @@ class ParquetSink(Sink):
             for entry in entries:
                 self._write_tensors(entry)
             table = rows.to_table(chunk, entries)
+            table = self._budget.thinned(table) if self._budget else table
             with layout.publishing(chunk.path(self.run)) as temporary:
                 rows.write_table(table, temporary)
         except Exception:
@@ -124,6 +143,15 @@ class ParquetSink(Sink):
             first, _ = self._spans.get(entry.optimizer, (entry.step, entry.step))
             self._spans[entry.optimizer] = first, entry.step
         self._to_merge.put((chunk, len(table), table.nbytes))
+
+    def _write_latest_neurons(self) -> None:
+        if self._budget and self._budget.has_news and time.monotonic() >= self._latest_due:
+            self._latest_due, self._budget.has_news = time.monotonic() + _NEURON_INTERVAL, False
+            latest = pa.concat_tables(self._budget.latest.values())
+            try:
+                latest_neurons.write(self.run, self.source, self._batches, latest)
+            except OSError as error:  # the steps' own rows are safe, so this is no gap
+                self.problems.setdefault("neurons", f"cannot write the latest neurons ({error}).")
 
     def _write_tensors(self, entry: Entry) -> None:
         for record in entry.records:

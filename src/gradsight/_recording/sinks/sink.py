@@ -9,7 +9,7 @@ from gradsight._store.rows import Entry
 
 INTERVAL = 1.0  # seconds between writes
 MOST_QUEUED = 256 * 2**20  # bytes waiting to be written, beyond which steps are dropped
-_WAKE_AT = 16 * 2**20
+_WAKE_AT = 48 * 2**20
 
 
 class Sink(ABC):
@@ -44,7 +44,7 @@ class Sink(ABC):
                 self.problems.setdefault("slow", self.note_loss([entry], "it is too slow"))
                 return
             self._queue.append(entry)
-            self._queued += 500 + sum(record.nbytes for record in entry.records)
+            self._queued += entry.nbytes
         if self._queued > _WAKE_AT:
             self._wake.set()
 

@@ -10,7 +10,7 @@ from ..registry import Findings, History, Rule
 
 RULE = Rule("dead-neurons", symptom="stuck", explains=["fading"], is_damage=True)
 
-
+_FEWEST_VALUES = 256  # of each neuron, that can stand for many steps
 _FIXES = neurons.Fixes(
     "Start the biases at 0 and the weights around 0, and centre the inputs.",
     "Lower the learning rate: a large step pushed their inputs below 0 for good.",
@@ -43,14 +43,23 @@ def _dead(history: History, steps: Array) -> list[neurons.StuckLayer]:
     }
     layers = []
     for name in suspects:
-        sizes, series = by_name[kinds[name]].get(name), history.series(name, kinds[name])
-        if sizes is None or series is None:
+        found, series = by_name[kinds[name]].get(name), history.series(name, kinds[name])
+        if found is None or series is None:
             continue
-        its_steps = np.intersect1d(read, series.steps)
-        is_late, is_off = its_steps >= steps[0], sizes[0] == 0
-        is_dead = is_off[is_late].all(axis=0) & (is_late.sum() >= neurons.FEWEST_STEPS)
+        its_steps, is_off = found.steps, found.values[0] == 0
+        is_late, late = its_steps >= steps[0], series.where(np.isin(series.steps, steps))
+        is_dead = is_off[is_late].all(axis=0) & (len(late.steps) >= neurons.FEWEST_STEPS)
+        if is_late.sum() < min(
+            len(late.steps), neurons.FEWEST_STEPS
+        ):  # a wide layer's were thinned
+            zeros = (late.zeros / late.count).min()
+            if zeros < 1 and is_late.sum() * late.count[-1] < _FEWEST_VALUES * len(is_dead):
+                why = "wide layers have their neurons at too few steps. Record with every=N."
+                history.skip(RULE.code, why)
+                continue
+            is_dead &= zeros >= neurons.MANY
         if kinds[name] != "activation":  # it may get no gradient because of what follows
-            is_dead &= by_name["activation"][name][1, -1] <= 0
+            is_dead &= by_name["activation"][name].values[1, -1] <= 0
             if not series.norm[-1] and _may_be_on(history, name):
                 continue
         if is_dead.mean() >= neurons.MANY:

@@ -1,5 +1,7 @@
 """identical-neurons: neurons that start equal, and that nothing ever tells apart."""
 
+from functools import partial
+
 import numpy as np
 
 from gradsight._core.errors import listing
@@ -78,7 +80,9 @@ def in_run(history: History) -> Findings:
         raise CannotJudge(f"needs {_FEWEST_STEPS} recorded steps")
     wiring, steps = Wiring(history), history.steps[:_LONG]
     layers = {(history.weight(name).layer or ""): name for name in reversed(constant)}
-    neurons = by_neuron(history, "activation", ["mean", "rms"], steps[-2:], list(layers))
+    read = partial(by_neuron, history, "activation", ["mean", "rms"])
+    found = read(history.steps[-1:], list(layers)) | read(steps[-2:], list(layers))  # for wide ones
+    neurons = {name: each.values for name, each in found.items()}
     equal = [
         name
         for name in wiring.names

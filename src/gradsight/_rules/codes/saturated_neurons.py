@@ -35,7 +35,7 @@ def in_run(history: History) -> Findings:
     layers = []
     for name in filter(by_name.__contains__, candidates):
         function, is_input = candidates[name], neurons.is_input_of(history, name, _SQUASHES)
-        means, sizes = by_name[name]
+        means, sizes = by_name[name].values
         pooled = means.mean(axis=0), np.sqrt(np.square(sizes).mean(axis=0))
         is_flat = _slope(function, is_input, *pooled) < _FLAT
         if is_flat.mean() >= neurons.MANY:

@@ -166,7 +166,7 @@ def _judge(history: History, wiring: Wiring, name: str, layer: str, operand: str
 
     def column_sizes() -> Array:
         found = by_neuron(history, "activation", ["rms"], values.steps, [operand])
-        return found.get(operand, np.empty(0))
+        return found[operand].values if found else np.empty(0)
 
     given = spread_of(values)
     if (

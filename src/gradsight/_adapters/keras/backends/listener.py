@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from gradsight._capture import provenance
@@ -10,7 +11,7 @@ from gradsight._capture.events import BackwardPass, WeightUpdate
 from gradsight._capture.hook_set import Listeners
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MicroBatch
-from gradsight._core.tensors import TARGET, Array, Change
+from gradsight._core.tensors import TARGET, Array, Values, change_since
 from .. import layers, optimizers
 from ..calls import WiredCall, add_calls
 from ..compat import inner_optimizer
@@ -28,9 +29,16 @@ class Box:
     def array(self) -> Array:
         return compat.keras().ops.convert_to_numpy(self.tensor)
 
+    def values(self) -> Values:
+        """A large tensor on a GPU stays there."""
+        module = "gradsight._adapters.torch.tensors.device"
+        if compat.backend() == "jax":
+            module = f"{__package__}.jax_device"
+        return import_module(module).on_device(self.tensor) or self.array()
 
-def read(box: Box | None) -> Array | None:
-    return None if box is None or box.tensor is None else box.array()
+
+def read(box: Box | None) -> Values | None:
+    return None if box is None or box.tensor is None else box.values()
 
 
 def _sample(box: Box) -> Array:
@@ -130,8 +138,8 @@ class FitListener(KerasListener):
     ) -> Iterator[WeightUpdate]:
         for each in note.weights:
             if weight := self.wanted(each.variable):
-                before = each.before.array()
-                new = WeightUpdate(weight, before, Change(before, each.after.array()))
+                before = each.before.values()
+                new = WeightUpdate(weight, before, change_since(before, each.after.values()))
                 own = [backward for backward in passes if each.key in backward.gradients]
                 if len(own) == 1:  # what the optimizer is handed may be clipped already
                     its_scale = scale if own[0].is_scaled else 1.0

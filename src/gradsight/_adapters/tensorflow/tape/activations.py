@@ -25,7 +25,7 @@ def add_activations(
     assert isinstance(note, BackwardNote)
 
     def read(place: Any) -> Any:
-        return None if place is None else step_output.get(place)
+        return None if place is None else step_output.values(place)
 
     events = add_calls(backward, note.calls, names, observer, read)
     for call, event in events.items():

@@ -1,6 +1,7 @@
 """Every use of TensorFlow's private names for tapes, functions and variables."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import wrapt
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.distribute import mirrored_run, mirrored_strategy, values
+from tensorflow.python.distribute import distribute_lib, mirrored_run, mirrored_strategy, values
 from tensorflow.python.eager import backprop, context, core, execute, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, op_def_registry, ops
@@ -36,6 +37,7 @@ stop_recording = record.stop_recording
 in_save_context = save_context.in_save_context
 EagerTensorBase = ops._EagerTensorBase
 op_definition = op_def_registry.get
+default_strategy = distribute_lib._get_default_strategy
 next_tensor_id = ops.uid
 _call_flat = ConcreteFunction._call_flat
 _gradient_function = backprop._gradient_function
@@ -145,6 +147,13 @@ def written_inputs(concrete: Any) -> list[int]:
 
 def traces_of(function: Any) -> list[Any]:
     return function._list_all_concrete_functions()
+
+
+def run_untraced(patches: Patches, function: Any) -> None:
+    """Until the patches close, without keeping it alive. Functions that it calls are traced."""
+    if "_call" not in vars(function):
+        function._call, alive = function.python_function, weakref.ref(function)
+        patches.callback(lambda: alive() and vars(alive()).pop("_call"))
 
 
 def with_more_outputs(concrete: Any, extras: Sequence[Any]) -> Any:

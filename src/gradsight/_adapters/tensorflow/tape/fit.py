@@ -49,7 +49,23 @@ def _make_train_function(original: Original, model: Any, force: bool = False) ->
             force = _prepare(model) or force
     result = original(model, force)
     _seen[model] = weakref.ref(model.train_function)
+    with HOOKS.guard("preparing Keras's training step"):
+        _call_xla_directly(model)
     return result
+
+
+def _call_xla_directly(model: Any) -> None:
+    """As Keras does from 3.16. From inside another trace, a step must always give every tensor."""
+    is_xla = type(model).make_train_function.__module__.startswith("keras.") and model.jit_compile
+    if is_xla and model.steps_per_execution == 1 and HOOKS.patches and _listeners(model):
+        if model.distribute_strategy is not compat.default_strategy():
+            return
+        for function in _functions(model.train_function):
+            is_watched = all(
+                functions.Trace.of(x.graph).watched for x in compat.traces_of(function)
+            )
+            if is_watched and not compat.asks_for_xla(function):
+                compat.run_untraced(HOOKS.patches, function)
 
 
 def _prepare(model: Any) -> bool:
@@ -92,12 +108,16 @@ def _obstacle(model: Any, traces: list[Any]) -> str | None:
 
 
 def _traces(step: Any) -> list[Any]:
-    """The traces of the tf.functions that a `train_function` is, or has in its closure."""
+    return [trace for function in _functions(step) for trace in compat.traces_of(function)]
+
+
+def _functions(step: Any) -> list[Any]:
+    """The tf.functions that a `train_function` is, or has in its closure."""
     if isinstance(step, compat.Function):
-        return compat.traces_of(step)
+        return [step]
     if not inspect.isfunction(step):
         return []
-    return [trace for cell in step.__closure__ or () for trace in _traces(cell.cell_contents)]
+    return [each for cell in step.__closure__ or () for each in _functions(cell.cell_contents)]
 
 
 def _batch_end(original: Original, callbacks: Any, batch: int, logs: Any = None) -> Any:

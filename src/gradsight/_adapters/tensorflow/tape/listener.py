@@ -16,7 +16,7 @@ from gradsight._capture.events import BackwardPass, Update, WeightUpdate
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Examination, MicroBatch
 from gradsight._core.ops import OpGraph
-from gradsight._core.tensors import Change
+from gradsight._core.tensors import OnDevice, change_since, dense
 from ..framework import TAPE
 from ..ops.eager import step_calls
 from ..ops.eager.op_graph import TapeGraphBuilder
@@ -293,9 +293,9 @@ class TapeListener(Receiver):
                 self._left_out.note_held(variable, weight.name)
                 key = id(variable)
                 earlier = found.get(key)  # a step by hand may assign to it twice
-                before: Any = earlier.before if earlier else step_output.get(note.before[index])
-                after: Any = step_output.get(note.after[index])
-                new = WeightUpdate(weight, before, Change(before, after))
+                before: Any = earlier.before if earlier else step_output.values(note.before[index])
+                after = step_output.values(note.after[index])
+                new = WeightUpdate(weight, before, change_since(before, after))
                 own = [each for each in taken.passes or () if key in each.note.reached]
                 if len(own) == 1 and key in own[0].gradients:
                     new = new._replace(gradient=own[0].gradients[key][1], scale=own[0].scale)
@@ -314,5 +314,6 @@ class TapeListener(Receiver):
         updated, notes = log.updates.get(id(optimizer), ()), [each.note for each in passes]
         ops = TapeGraphBuilder(log, self.names, updated, notes).build()
         before: dict[str, Any] = {each.weight.name: each.before for each in update.weights or ()}
-        ops.values |= {name: before[name] for name in ops.weights if name in before}
+        for name in before.keys() & ops.weights.keys():
+            ops.values[name] = dense(x) if isinstance(x := before[name], OnDevice) else x
         return ops

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradsight._adapters.keras.calls import WiredCall
 from gradsight._core.tensors import Array, Sparse, Values, dense, total
+from ..device import on_device
 from . import compat
 
 
@@ -101,8 +102,12 @@ class StepOutput:
             self.tensors.append(tensor)
         return self._places[id(tensor)]
 
+    def values(self, place: Place) -> Values:
+        """For statistics. A large tensor on a GPU stays there."""
+        return (isinstance(place, int) and on_device(self.tensors[place])) or self.get(place)
+
     def get(self, place: Place) -> Values:
-        """The values, as a view of TensorFlow's memory where they are on the host."""
+        """The values on the host, as a view of TensorFlow's memory if they are there already."""
         if isinstance(place, SparsePlace):
             positions, values, shape = (_view(self.tensors[i]) for i in place)
             rows = positions.reshape(-1, 1) if positions.ndim == 1 else positions
@@ -121,7 +126,7 @@ class StepOutput:
     def gradient(self, index: int) -> Values | None:
         """That of the note's weight at this index, summed over the replicas."""
         places = [(part, part.note.gradients[index]) for part in self.replicas()]
-        terms = [part.get(place) for part, place in places if place is not None]
+        terms = [part.values(place) for part, place in places if place is not None]
         return reduce(total, terms) if terms else None
 
     def _light(self) -> list[dict[Any, Any]]:

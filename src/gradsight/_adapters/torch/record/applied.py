@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from gradsight._capture.events import scalars_of_factor
@@ -16,12 +17,12 @@ from .passes import Differentiation
 Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
 
 
-@dataclass
+@dataclass(slots=True)
 class GradHistory:
     """The passes that reached one parameter since its last step."""
 
     stored: list[Differentiation] = field(default_factory=list)  # since `.grad` was None
-    others: list[Differentiation] = field(default_factory=list)  # returned, or thrown away
+    others: Sequence[Differentiation] = ()  # returned, or thrown away
     mark: Mark = None  # as the last stored one left it
     is_whole: bool = True  # the first stored one was added to nothing, or to a leftover
     total: Any | None = None  # of the stored ones, whatever was done to `.grad` between them
@@ -32,10 +33,23 @@ class GradHistory:
 
 
 @dataclass
+class Habits:
+    """What lets us read a step's gradients once, and not after each micro-batch.
+
+    If a step then comes early, `.grad` must do, which is good if it has at most been scaled.
+    """
+
+    passes: dict[int | None, int] = field(default_factory=dict)  # in each optimizer's last step
+    only_scales: bool = True
+
+
+@dataclass
 class Applied:
     attribution: Attribution
     histories: dict[int, GradHistory]  # by the parameters' ids
     is_summed: set[int]  # those whose micro-batches we added up by ourselves
+    habits: Habits
+    rounding: float  # of a gradient's norm, when it is scaled
     norms: Norms | None = None  # of each `.grad` as it was applied, where that may differ
 
     def is_as_left(self, parameters: Sequence[Any]) -> bool:
@@ -54,18 +68,45 @@ class Applied:
         found = (self.histories[id(x)].leftover for x in parameters if id(x) in self.histories)
         return next((each for each in found if each is not None), None)
 
-    def gradient(self, parameter: Any) -> Draft | bool:
-        """As its passes gave it. Else whether `.grad` can stand for it."""
-        source = self._source(id(parameter))
+    def gradient(self, parameter: Any) -> Draft | float | None:
+        """As its passes gave it. Else the factor that `.grad` holds, if that can stand for it."""
+        source, fitted = self._source(id(parameter)), self.attribution.fitted
         if isinstance(source, bool):
-            return source
-        fitted = self.attribution.fitted
-        return source.reduced.get(id(parameter)) or bool(fitted and fitted.is_plain)
+            return 1.0 if source else None
+        if reduced := source.reduced.get(id(parameter)):
+            return reduced
+        if fitted or not self.is_postponed(parameter):
+            return 1.0 if fitted and fitted.is_plain else None
+        factor = self._factor
+        if factor is None and not math.isfinite(source.gradient_norm()):
+            factor = 1.0 if self.is_as_left([parameter]) else None
+        return factor and factor * float(source.scale)
+
+    def is_postponed(self, parameter: Any) -> bool:
+        source = self._source(id(parameter))
+        return not isinstance(source, bool) and source.is_postponed
+
+    @cached_property
+    def _factor(self) -> float | None:
+        """By which every `.grad` has changed since its last pass. To ask is to wait."""
+        ratios = []
+        for key, handed in self.norms.squares.items() if self.norms else ():
+            source = self._source(key)
+            if isinstance(source, Differentiation) and (own := source.norms.squares.get(key)):
+                ratios.append(math.sqrt(handed / own))
+        if not all(map(math.isfinite, ratios)):
+            return None
+        low, high = min(ratios, default=1.0), max(ratios, default=1.0)
+        is_even = high - low <= self.rounding * high and (len(ratios) > 1 or high == 1)
+        self.habits.only_scales &= is_even
+        return (low + high) / 2 if is_even and high else None
 
     def norm_scalars(self, parameters: Sequence[Any], scale: float) -> dict[str, float]:
         """`grad_norm` and `clip_factor`, if they are known. `scale` is still in each `.grad`."""
         handed = self.norms.squares if self.norms else {}
         total = before = after = 0.0
+        if len(self.attribution.stored) > 1:
+            _ = self._factor  # which teaches the habits
         for key, share in zip(map(id, parameters), sharding.shares(parameters), strict=True):
             source = self._source(key)
             if source is False:
@@ -87,6 +128,8 @@ class Applied:
         history, found = self.histories.get(key), self.attribution
         if history is None or found.passes is None:
             return found.passes is not None
+        if len(found.candidates) == 1:
+            return found.candidates[0]
         own = [each for each in (*history.others, *history.stored) if each in found.passes]
         if not own:
             return True

@@ -7,7 +7,7 @@ forward pass that is never differentiated, as in evaluation, is forgotten by its
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -52,12 +52,16 @@ class Calls:
         self._causes, self._this_thread = causes, _Thread()
         self._wrappers: set[object] = set()  # the calls of an nn.DataParallel under way
         self._postponed: IdentityMap[int] = IdentityMap()  # modules that will be recomputed
+        self._ran_unseen: set[object] = set()  # their ids, and the names of such taps
 
     def begin(self, under_way: ModuleCall, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         """Returns what to call with the module's result."""
         thread, module = self._this_thread, under_way.module
         if compat.is_in_custom_function():
+            self._ran_unseen.add(id(module))
             return lambda _: self._postponed.__setitem__(module, next_turn())
+        if not thread.forward and self._is_recomputed(id(module)):
+            return None
         original = self._names.original(module)
         outer = thread.forward
         if original is not module and not (outer and outer.is_replica):
@@ -74,13 +78,12 @@ class Calls:
         forward.is_replica |= original is not module
         # nn.DataParallel has the whole batch, of which each replica has a part.
         is_silent = not outer and forward.is_replica and bool(self._wrappers)
-        given = layers.parts([*args, *kwargs.values()] if len(args) + len(kwargs) == 1 else {})
-        given = given or layers.parts(args) | layers.parts(kwargs)
+        given = layers.arguments(args, kwargs)
         stem = name
         if self._names.is_root(original) and not is_silent:
             self._add_outputs(forward, forward.add_call(name + INPUT), given, None, follows=False)
             stem += OUTPUT
-        inputs = [forward.makers[x] for x in given.values() if x in forward.makers]
+        inputs = tuple(filter(None, map(forward.makers.get, given.values())))
         is_recurrent = isinstance(module, torch.nn.RNNBase) and self._observer.wants_layer(name)
         loop = side_pass.begin(module, args, kwargs) if is_recurrent else None
         earlier, thread.forward, began = thread.forward, forward, next_turn()
@@ -95,11 +98,11 @@ class Calls:
             if is_silent:
                 return
             turn, parts = self._postponed.pop(module, None), layers.parts(result)
-            call = forward.add_call(stem, layers.facts(module), inputs, turn)
+            call = forward.add_call(stem, facts := layers.facts(module), inputs, turn)
             self._add_outputs(forward, call, parts, module, began)
             if self._observer.wants_layer(stem):
-                call.measures = [*under_way.measures, *layers.inference_mode(module)]
-            if layers.facts(module).role == "lookup":
+                call.measures += (*under_way.measures, *layers.inference_mode(module))
+            if facts.role == "lookup":
                 call.ids = layers.ids_among(given.values())
             if loop and result is not None:
                 loop.end(result)
@@ -113,6 +116,9 @@ class Calls:
         self._steps.expect_tap(name)
         outer = self._this_thread.forward
         if compat.is_in_custom_function():
+            self._ran_unseen.add(name)
+            return
+        if not outer and self._is_recomputed(name):
             return
         if outer or (torch.is_grad_enabled() and self._begin_forward(None)):
             forward = outer or Forward(self._observer)
@@ -126,6 +132,10 @@ class Calls:
 
     def forget_loose(self) -> None:
         self._this_thread.loose = {}
+
+    def _is_recomputed(self, subject: object) -> bool:
+        """Checkpointing calls it again in the backward pass. The reentrant form hid the first."""
+        return subject not in self._ran_unseen and compat.is_recomputing()
 
     def _close(self, forward: Forward, name: str) -> None:
         forward.makers.clear()
@@ -152,12 +162,11 @@ class Calls:
                 with self._observer.guard(f"recording the activation of {name!r}"):
                     self._add_output(forward, call, part, tensor, module, axes)
             if follows and tensor.requires_grad:
-                receive = self._gradients.note_gradient
                 if tensor.grad_fn is None:
                     self._hook_leaf(tensor, weakref.ref(forward), call, part)
                 else:
                     forward.is_hooked = True
-                    _hook(tensor, partial(receive, forward, call, part))
+                    _hook(tensor, _Receiver(self._gradients, forward, call, part))
 
     def _add_output(
         self, forward: Forward, call: LayerCall, part: str, tensor: Any, module: Any, axes: Axes
@@ -184,6 +193,19 @@ class Calls:
                 self._gradients.note_gradient(forward, call, part, gradient)
 
         weakref.finalize(alive(), leaf.register_hook(receive).remove)
+
+
+@dataclass(slots=True)
+class _Receiver:
+    """A tensor's hook. One object, where a partial would be three."""
+
+    gradients: GradAccumulation
+    forward: Forward
+    call: LayerCall
+    part: str
+
+    def __call__(self, gradient: Any) -> None:
+        self.gradients.note_gradient(self.forward, self.call, self.part, gradient)
 
 
 def _hook(tensor: Any, receive: Callable[[Any], None]) -> None:

@@ -1,7 +1,7 @@
 """Follows the backward passes that reach each parameter, until a step applies its gradient."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +13,11 @@ from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import LayerCall, NamedWeight
 from gradsight._core.identity import IdentityMap
 from .. import compat
-from ..tensors import sharding
+from ..tensors import fused, sharding
 from ..tensors.norms import Norms
 from ..tensors.values import sample_of, values_of
 from . import running, targets
-from .applied import Applied, GradHistory, Mark, in_order, mark_of
+from .applied import Applied, GradHistory, Habits, Mark, in_order, mark_of
 from .attribution import Attribution, since_zeroed
 from .passes import Differentiation, Forward, exact, size_in_bytes
 
@@ -50,6 +50,7 @@ class GradAccumulation:
         self._wanted, self._owners = wanted, owners
         self._recorded = self._passes = 0
         self._is_edited = False  # the loop changes `.grad` between micro-batches
+        self._habits = Habits()
         self._threads: set[int] = set()
         self._trainers: dict[int, int] = {}  # where there are several: by each parameter's id
         self.histories: IdentityMap[GradHistory] = IdentityMap()
@@ -140,8 +141,8 @@ class GradAccumulation:
         if new.is_returned:
             for source, gradient in zip(backward.inputs or (), results, strict=True):
                 if gradient is not None and id(source) in current.marks:
-                    others = self.histories.setdefault(source, GradHistory()).others
-                    others[:] = [*others[1 - _MOST_WAITING :], new]
+                    history = self.histories.setdefault(source, GradHistory())
+                    history.others = [*history.others[1 - _MOST_WAITING :], new]
                     current.reached.append(source)
                     gradients[id(source)] = gradient
         else:
@@ -157,18 +158,20 @@ class GradAccumulation:
         reached = [each for each in current.reached if gradients.get(id(each)) is not None]
         with self._observer.guard("sampling the gradients"):
             self._sample(new, reached, gradients)
-        for parameter in reached:
-            if not new.is_returned:
-                with self._observer.guard("adding up the gradients"):
-                    gradients[id(parameter)] = self._summed(new, parameter)
-            self._reduce(new, parameter, gradients[id(parameter)])
+        for parameter in () if new.is_returned else reached:
+            with self._observer.guard("adding up the gradients"):
+                gradients[id(parameter)] = self._summed(new, parameter)
+        if new.is_recorded:
+            with self._observer.guard("reading the gradients"), fused.gathering():
+                self._reduce_all(new, reached, gradients)
         with self._observer.guard("taking the gradient's norm"):
             new.norms = Norms({id(x): gradients[id(x)] for x in reached}, current.early_norms)
         self._end_forwards(new)
         return current.reached
 
     def _store(self, current: _Running, parameter: Any, before: Mark) -> None:
-        history = self.histories.setdefault(parameter, GradHistory())
+        if (history := self.histories.get(parameter)) is None:
+            history = self.histories[parameter] = GradHistory()
         if history.stored and before is None and history.mark is not None:
             history.others = [*history.others, *history.stored][-_MOST_WAITING:]
             history.stored, history.total = [], None
@@ -215,6 +218,33 @@ class GradAccumulation:
             history.total = sharding.readable(gradient.detach()).clone()
         return gradient
 
+    def _reduce_all(
+        self, new: Differentiation, reached: list[Any], gradients: dict[int, Any]
+    ) -> None:
+        new.is_postponed = not new.is_returned and self._expects_more(reached)
+        if new.is_postponed:
+            return
+        for parameter in reached:
+            self._reduce(new, parameter, gradients[id(parameter)])
+        if self._habits.passes and not new.is_returned:
+            for parameter in [each for each in self.histories if id(each) not in gradients]:
+                history = self.histories[parameter]  # as of an expert that the last one left out
+                is_owed = history.stored and history.stored[-1].is_postponed
+                if is_owed and not self.has_threads and history.mark == mark_of(parameter):
+                    self._reduce(history.stored[-1], parameter, parameter.grad)
+
+    def _expects_more(self, reached: list[Any]) -> bool:
+        """Whether each optimizer had more passes in its last step than it has had so far."""
+        if not (self._habits.passes and self._habits.only_scales) or self._is_edited:
+            return False
+        counts: Counter[int | None] = Counter()
+        for parameter in reached:
+            owner = self._owners.get(parameter)
+            counts[owner] = max(counts[owner], len(self.histories[parameter].stored))
+        if len(counts) > 1:
+            del counts[None]  # those that no optimizer holds go with its step
+        return all(count < self._habits.passes.get(owner, 0) for owner, count in counts.items())
+
     def _reduce(self, new: Differentiation, parameter: Any, gradient: Any) -> None:
         if new.is_recorded and (weight := self._wanted(parameter)):
             with self._observer.guard(f"reading the gradient of {weight.name!r}"):
@@ -254,10 +284,16 @@ class GradAccumulation:
         is_summed = {key for key, history in histories.items() if history.total is not None}
         for history in histories.values():
             history.total = None
-        return Applied(found, histories, is_summed)
+        narrowest = min((each.element_size() for each in probes), default=4)
+        return Applied(found, histories, is_summed, self._habits, 1e-6 if narrowest > 2 else 1e-2)
 
     def note_step(self, parameters: Sequence[Any], applied: Applied) -> None:
         self._is_edited |= applied.attribution.is_edited
+        owner = self._owners.get(parameters[0]) if parameters else None
+        if len(applied.attribution.stored) > 1 and owner is not None:
+            self._habits.passes[owner] = max(len(x.stored) for x in applied.histories.values())
+        else:
+            self._habits.passes.pop(owner, None)
         for parameter in parameters:
             self.applied[parameter] = mark_of(parameter)
 

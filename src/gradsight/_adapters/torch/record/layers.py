@@ -20,6 +20,7 @@ from ..tensors.values import copy_of
 
 _CHANNELS_FIRST = re.compile(r".*[123]d|GroupNorm|SyncBatchNorm|Upsample|PixelShuffle")
 _FEATURES_LAST = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RNNBase, nn.MultiheadAttention
+_LAST, _BY_EXAMPLE = Axes(-1), Axes(-1, 0)
 _ACTIVATIONS = {
     nn.ReLU: "relu", nn.ReLU6: "relu6", nn.LeakyReLU: "leaky_relu", nn.PReLU: "prelu",
     nn.ELU: "elu", nn.SELU: "selu", nn.GELU: "gelu", nn.SiLU: "silu", nn.Mish: "mish",
@@ -31,9 +32,9 @@ _ACTIVATIONS = {
 def axes(module: Any, rank: int, inherited: Mapping[int, int]) -> Axes:
     """Of a module's output. `inherited` has the feature axis of the last tensor of each rank."""
     if rank < 3:
-        return Axes(-1, 0 if rank == 2 else None)
+        return _BY_EXAMPLE if rank == 2 else _LAST
     if isinstance(module, _FEATURES_LAST):
-        return Axes(-1)  # time may come first
+        return _LAST  # time may come first
     if name := _channels_first_class(module.__class__):
         is_unbatched = name.endswith(f"{rank - 1}d") and "Norm" not in name
         return Axes(0) if is_unbatched else Axes(1, 0)
@@ -48,10 +49,14 @@ def _channels_first_class(module_class: type) -> str | None:
 
 
 def facts(module: Any) -> LayerFacts:
-    activation = _ACTIVATIONS.get(type(module))
-    if isinstance(module, nn.GRU | nn.GRUCell) or vars(module).get("nonlinearity") == "tanh":
-        activation = "tanh"
-    return class_facts(module.__class__, ("torch.",), "forward", activation)
+    return _facts(module.__class__, vars(module).get("nonlinearity") == "tanh")
+
+
+@cache
+def _facts(module_class: type, has_tanh: bool) -> LayerFacts:
+    is_tanh = has_tanh or issubclass(module_class, nn.GRU | nn.GRUCell)
+    activation = "tanh" if is_tanh else _ACTIVATIONS.get(module_class)
+    return class_facts(module_class, ("torch.",), "forward", activation)
 
 
 def unit_axis(module: Any) -> int | None:
@@ -83,7 +88,15 @@ def ids_among(tensors: Iterable[Any]) -> Callable[[], Array] | None:
 
 
 def parts(structure: Any) -> dict[str, Any]:
-    return parts_of(structure, _as_tensor)
+    return {"": structure} if type(structure) is torch.Tensor else parts_of(structure, _as_tensor)
+
+
+def arguments(args: Any, kwargs: Any) -> dict[str, Any]:
+    """The tensors that a module was given. A lone one has no part in its name."""
+    if len(args) + len(kwargs) == 1:
+        [only] = args or kwargs.values()
+        return {"": only} if type(only) is torch.Tensor else parts([only])
+    return parts(args) | parts(kwargs) if kwargs else parts(args)
 
 
 def _as_tensor(given: Any) -> Any | None:

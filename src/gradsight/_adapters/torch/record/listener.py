@@ -21,7 +21,7 @@ from ..ops.op_graph import TorchGraphBuilder
 from ..ops.op_log import OpLog
 from ..tensors import sharding
 from ..tensors.norms import Norms
-from ..tensors.values import as_number, is_awaited
+from ..tensors.values import as_number, copies_of, is_awaited
 from . import causes, resuming, running, targets
 from .applied import in_order
 from .calls import Calls
@@ -74,6 +74,7 @@ class TorchListener(Listener):
         self._this_thread = _Thread()
         self._validation = Validation(observer)
         self._splits_passes = self._is_blind = self._clips_unmarked = False
+        self._unheld_stay = False  # the weights that no optimizer holds were not moved by hand
         self._expected: IdentityMap[None] = IdentityMap()
         for optimizer in living(torch.optim.Optimizer):
             self.expect(optimizer)
@@ -281,11 +282,12 @@ class TorchListener(Listener):
         if step := self._begun.pop(optimizer, None):
             self._report(optimizer, step, parameters_of(optimizer), skipped)
 
-    def flush(self) -> None:
+    def flush(self, may_wait: bool = True) -> None:
         if manual := self._manual:
-            has_moved = manual.has_moved()
+            has_moved = manual.has_moved(may_wait)
             successors = {} if has_moved else self.names.successors(manual.parameters)
             if has_moved or successors:
+                self._unheld_stay = False
                 self._manual, step = None, Step(manual.parameters, manual.before)
                 step.applied = self._gradients.attribute(step.parameters, is_by_hand=True)
                 step.successors = successors
@@ -293,10 +295,10 @@ class TorchListener(Listener):
                 self._report(MANUAL, step, manual.parameters)
                 self.names.hand_over(manual.parameters, successors)
 
-    def _end_manual_step(self) -> None:
+    def _end_manual_step(self, may_wait: bool = True) -> None:
         if self._manual and self._manual.thread == threading.get_ident():
             with self.observer.guard("reading a step by hand"):
-                self.flush()
+                self.flush(may_wait and (self.steps.is_due or not self._unheld_stay))
 
     def _begin_within(self, backward: Backward, optimizer: Any, own: list[Any]) -> None:
         """The optimizers of one class that step inside a backward pass take one step together."""
@@ -332,13 +334,13 @@ class TorchListener(Listener):
         manual = self._manual
         if manual is None or manual.thread != threading.get_ident():
             return []
-        self._manual = None
+        self._manual, self._unheld_stay = None, True
         unheld = (each for each in manual.parameters if each not in self._owners)
         return [each for each in unheld if self.names.is_trained(each, self._owners)]
 
     def _begin_forward(self, module: Any | None) -> bool:
         """Whether to record an outermost call."""
-        self._end_manual_step()
+        self._end_manual_step(may_wait=not this_thread.calls)
         if self.steps.is_due and module is not None:
             self.names.discover([module], self._owners.ids)
         return self.steps.is_due and not self._is_reevaluating()
@@ -368,7 +370,8 @@ class TorchListener(Listener):
     def _copies(self, parameters: list[Any]) -> dict[int, Any]:
         """None at all if memory runs out, which leaves the step its other tensors."""
         with self.observer.guard("copying the weights"):
-            return {id(each): each.detach().clone() for each in filter(self._wanted, parameters)}
+            wanted = list(filter(self._wanted, parameters))
+            return dict(zip(map(id, wanted), copies_of(wanted), strict=True))
         return {}
 
     def _report(self, optimizer: Any, step: Step, held: list[Any], skipped: Any = 0) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..tensors import sharding
+from ..tensors import device, sharding
 
 _PROBES = 3  # parameters whose values are compared, since a change through `.data` leaves no mark
 _PROBE_SIZE = 4096
@@ -24,10 +24,12 @@ class ManualUpdate:
         smallest = sorted(parameters, key=torch.numel)[:_PROBES]
         self._probes = [(each, _probe(each).clone()) for each in smallest]
 
-    def has_moved(self) -> bool:
+    def has_moved(self, may_wait: bool) -> bool:
+        """To compare values on an accelerator is to wait for it."""
         if self._versions != list(map(compat.version, self.parameters)):
             return True
-        return any(not _are_same(_probe(each), before) for each, before in self._probes)
+        probes = (pair for pair in self._probes if may_wait or not device.is_remote(pair[1]))
+        return any(not _are_same(_probe(each), before) for each, before in probes)
 
 
 def _probe(parameter: Any) -> Any:

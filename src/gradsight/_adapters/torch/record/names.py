@@ -57,6 +57,24 @@ class Names(NameTree):
             self._in_library[child] = is_published
             yield Member("" if child is compat.wrapped_module(layer) else label, child)
 
+    def refresh(self) -> None:
+        if not self._knows_all():
+            super().refresh()
+
+    def _knows_all(self) -> bool:
+        """It is asked at each recorded step, and is far quicker than to name everything."""
+        waiting, seen, named = list(self.roots), set(), self._names.get
+        for module in waiting:
+            if module is not None and id(module) not in seen:
+                seen.add(id(module))
+                parameters, children = compat.members_of(module)
+                if named(module) is None or compat.is_fully_sharded(module):
+                    return False
+                if any(each is not None and named(each) is None for each in parameters):
+                    return False
+                waiting += children
+        return True
+
     def describe_weight(self, layer: Any, label: str, name: str, owner: str) -> NamedWeight:
         facts = WeightFacts(owner, weight_purpose(label), layers.unit_axis(layer))
         facts = replace(facts, in_library=self._is_published(layer) or None)

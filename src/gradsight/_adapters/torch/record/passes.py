@@ -51,6 +51,7 @@ class Differentiation(BackwardPass):
         self.has_penalty: bool | None = None
         self.roots: Any = None  # as the forward log has them, with the works that made them
         self.works: list[Work] = []
+        self.is_postponed = False  # its gradients were not reduced, as more were to be added
         self.reduced: dict[int, Draft] = {}  # whole gradients in the place of `after`
         # Gradients of outputs, where another pass may add to them or a recurrent layer needs them.
         self.kept: dict[tuple[LayerCall, str], Any] = {}

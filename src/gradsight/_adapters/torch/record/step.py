@@ -10,10 +10,10 @@ import torch
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import NamedWeight, Update, WeightUpdate
 from gradsight._core.facts import OptimizerFacts, WeightFacts
-from gradsight._core.tensors import Array, dense
+from gradsight._core.tensors import Array, Change, dense
 from gradsight._core.walk import reachable
 from ..restrict.step_hooks import RESTRICTED
-from ..tensors import sharding
+from ..tensors import fused, sharding
 from ..tensors.values import (
     as_number,
     change_of,
@@ -26,6 +26,12 @@ from .applied import Applied
 from .passes import Differentiation, with_sums
 
 Wanted = Callable[[Any], NamedWeight | None]
+
+_SHORT_STEP = (
+    "a step has no weight_grad, because it had fewer micro-batches than the one before, and its "
+    "gradients were changed by more than a factor before they could be read. From now on they are "
+    "read after each micro-batch."
+)
 
 
 @dataclass
@@ -49,16 +55,19 @@ class Step:
     def fill(self, update: Update, steps: StepAssembler, wanted: Wanted, skipped: Any) -> None:
         assert self.applied
         found = self.applied.attribution
+        optimizer = update.optimizer  # a cycle would keep the step until a garbage collection
 
         def add_norms() -> None:
             if found.passes is None:
-                steps.warn_of_unknown_passes(update.optimizer)
+                steps.warn_of_unknown_passes(optimizer)
             elif "grad_norm" not in self.norm_scalars:
-                steps.warn_of_changed_gradients(update.optimizer)
+                steps.warn_of_changed_gradients(optimizer)
             self.scalars |= self.norm_scalars
 
+        passes: list[Differentiation] = []
+
         def add_passes_and_norms() -> None:
-            update.passes = with_heads(found.passes or [])
+            passes.extend(with_heads(found.passes or []))
             add_norms()
 
         candidates = with_heads(found.candidates)
@@ -79,33 +88,39 @@ class Step:
             numbers = [number for each in candidates for number in (each.loss, each.scale)]
             numbers += [*self.scalars.values(), self.scale]
             update.is_ready = fetch_later([*numbers, *self.applied.awaited()])
-            update.on_arrival = add_passes_and_norms
+            update.passes, update.on_arrival = passes, add_passes_and_norms
 
     def _weight_updates(
         self, applied: Applied, steps: StepAssembler, wanted: Wanted
     ) -> Iterator[WeightUpdate]:
         """One at a time, since to read a tensor may be to copy it."""
-        for parameter in self.parameters:
-            copy = (self.before or {}).pop(id(parameter), None)
-            if copy is None or not (weight := wanted(parameter)):
-                continue
-            update = None
-            with steps.observer.guard(f"reading {weight.name!r}"):
-                if parameter in RESTRICTED:
-                    steps.describe(weight.name, WeightFacts(restricted=True))
-                if parameter.element_size() < 4:
-                    dtype = str(parameter.dtype).removeprefix("torch.")
-                    steps.describe(weight.name, WeightFacts(half_precision=dtype))
-                before = sharding.local(copy)
-                after = sharding.local(self.successors.get(id(parameter), parameter))
-                update = WeightUpdate(weight, values_of(before), change_of(before, after.detach()))
-                gradient = applied.gradient(parameter)
-                if not isinstance(gradient, bool):
-                    update = update._replace(reduced_gradient=gradient)
-                elif gradient and parameter.grad is not None:  # set by hand, or left from before
-                    update = update._replace(gradient=values_of(parameter.grad))
-            if update:
-                yield update
+        with fused.gathering():
+            for parameter in self.parameters:
+                copy = (self.before or {}).pop(id(parameter), None)
+                if copy is None or not (weight := wanted(parameter)):
+                    continue
+                update = None
+                with steps.observer.guard(f"reading {weight.name!r}"):
+                    _describe(weight.name, parameter, steps)
+                    update = self._weight_update(weight, parameter, copy, applied, steps)
+                if update:
+                    yield update
+
+    def _weight_update(
+        self, weight: NamedWeight, parameter: Any, copy: Any, applied: Applied, steps: StepAssembler
+    ) -> WeightUpdate:
+        before = sharding.local(copy)
+        change = change_of(before, sharding.local(self.successors.get(id(parameter), parameter)))
+        weights = change.before if isinstance(change, Change) else values_of(before)
+        found = applied.gradient(parameter)
+        if isinstance(found, float):
+            if parameter.grad is not None:
+                return WeightUpdate(weight, weights, change, values_of(parameter.grad), found)
+        elif found is not None:
+            return WeightUpdate(weight, weights, change, None, 1.0, found)
+        elif applied.is_postponed(parameter):
+            steps.observer.warn("short step", _SHORT_STEP)
+        return WeightUpdate(weight, weights, change)
 
     def introduce(self, optimizer: object, steps: StepAssembler, wanted: Wanted) -> None:
         """At its optimizer's first step."""
@@ -121,6 +136,14 @@ def with_heads(passes: Sequence[Differentiation]) -> list[Differentiation]:
     """With the passes that these carry on."""
     whole = reachable(passes, lambda each: [each.head] if each.head else [])
     return sorted(whole, key=lambda each: each.turn)
+
+
+def _describe(name: str, parameter: Any, steps: StepAssembler) -> None:
+    if parameter in RESTRICTED:
+        steps.describe(name, WeightFacts(restricted=True))
+    if parameter.element_size() < 4:
+        dtype = str(parameter.dtype).removeprefix("torch.")
+        steps.describe(name, WeightFacts(half_precision=dtype))
 
 
 def _read(tensor: Any) -> Array:

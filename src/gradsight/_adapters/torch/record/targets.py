@@ -113,7 +113,7 @@ def of_difference(works: Sequence[Work], forward: ForwardPass) -> None:
         values = found[0].float()
         read = copy_of(torch.stack([*values.aminmax(), values.mean(), values.var(0, False).mean()]))
         call = forward.add_call(TARGET)
-        call.measures.append(lambda: {"moments": read()})
+        call.measures += (lambda: {"moments": read()},)
 
 
 def _is_output(work: Work) -> bool:

@@ -7,9 +7,10 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from gradsight._core.tensors import Array, Change, OnDevice, Sparse, Tallies, dense
+from gradsight._core.tensors import Array, Change, OnDevice, Reduction, Sparse, dense
+from gradsight._stats import tallies
 from gradsight._stats.histogram import SAMPLE, sample_places
-from . import reduction
+from . import fused, reduction
 from .transfer import Result, stream_of, to_device
 
 CPU_IS_HOST = True  # the tests clear this, to send CPU tensors the way of an accelerator's
@@ -38,10 +39,27 @@ class Dense(OnDevice):
             return exact(of(self._tensor), copy)
         return exact(of(self._tensor)) - exact(of(self._before))
 
-    def tallies(self, axis: int | None) -> Callable[[], Tallies]:
-        return reduction.tally(lambda index: self._part(lambda x: x[index]), self.shape, axis)
+    @property
+    def shares_launches(self) -> bool:  # type: ignore[override]
+        return fused.is_gathering() and fused.takes(self._tensor, self._before)
 
-    def sample(self) -> Callable[[], Array]:
+    def reduce(self, axis: int | None) -> Callable[[], Reduction]:
+        if fused.takes(self._tensor, self._before):
+            return fused.reduce(self._tensor, self._before, axis, _by_plain_ops)
+        return self.by_plain_ops(axis)
+
+    def by_plain_ops(self, axis: int | None) -> Callable[[], Reduction]:
+        def piece_at(index: reduction.Index) -> torch.Tensor:
+            is_usual = self._before is None and self._tensor.dtype in fused.DTYPES
+            return self._tensor[index] if is_usual else self._part(lambda x: x[index])
+
+        parts, sample = reduction.tally(piece_at, self.shape, axis), self._sample()
+        return lambda: Reduction(parts(), sample())
+
+    def since(self, before: "Dense") -> "Dense":
+        return Dense(self._tensor, before._tensor)
+
+    def _sample(self) -> Callable[[], Array]:
         if math.prod(self.shape) <= SAMPLE:
             return Result(self._part(torch.flatten, copy=True))
         device = self._tensor.device
@@ -77,6 +95,12 @@ class Dense(OnDevice):
     def split(self, count: int, axis: int) -> list["Dense"]:
         whole = [self._tensor] if self._before is None else [self._tensor, self._before]
         return [Dense(*parts) for parts in zip(*(x.chunk(count, axis) for x in whole), strict=True)]
+
+
+def on_device(tensor: torch.Tensor) -> Dense | None:
+    """For a tensor that nothing will change. None if it is better read on the host."""
+    is_large = tensor.numel() > tallies.SMALL and tensor.is_floating_point()
+    return Dense(tensor) if is_large and is_remote(tensor) and not tensor.is_sparse else None
 
 
 class Scattered(OnDevice):
@@ -123,11 +147,8 @@ class Scattered(OnDevice):
         whole = self._summed(self._rows, math.prod(self._leading), self._values)
         return Dense(whole.view(self.shape))
 
-    def tallies(self, axis: int | None) -> Callable[[], Tallies]:
-        return self._dense().tallies(axis)
-
-    def sample(self) -> Callable[[], Array]:
-        return self._dense().sample()
+    def reduce(self, axis: int | None) -> Callable[[], Reduction]:
+        return self._dense().reduce(axis)
 
     def rows(self, mask: Array) -> Dense:
         return self._dense().rows(mask)
@@ -137,6 +158,12 @@ class Scattered(OnDevice):
 
     def split(self, count: int, axis: int) -> list[Dense]:
         return self._dense().split(count, axis)
+
+
+def _by_plain_ops(
+    tensor: torch.Tensor, before: torch.Tensor | None, axis: int | None
+) -> Callable[[], Reduction]:
+    return Dense(tensor, before).by_plain_ops(axis)
 
 
 def _index(places: Array, shape: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, ...]:

@@ -11,7 +11,7 @@ from gradsight._stats.kernels import sum_of_squares
 from .. import compat
 from . import device, reduction, sharding
 from .transfer import Result
-from .values import as_numpy, is_ordinary
+from .values import is_ordinary, view_of
 
 
 class Norms:
@@ -23,7 +23,7 @@ class Norms:
         alike: dict[object, dict[int, Any]] = defaultdict(dict)
         for key, tensor in tensors.items():
             if is_ordinary(tensor):
-                self._squares[key] = sum_of_squares(as_numpy(tensor).ravel("K"))
+                self._squares[key] = sum_of_squares(view_of(tensor).ravel("K"))
             elif not sharding.is_partial(tensor):
                 plain = sharding.local(tensor.detach())
                 plain = plain.coalesce().values() if plain.is_sparse else plain

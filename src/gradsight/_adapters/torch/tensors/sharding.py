@@ -10,6 +10,8 @@ import torch
 from gradsight._core.errors import GradsightError
 from gradsight._core.facts import ShardFacts
 
+PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+
 
 def rank_and_world_size() -> tuple[int, int] | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -22,6 +24,8 @@ def may_be_used() -> bool:
 
 
 def is_distributed(tensor: object) -> bool:
+    if type(tensor) in PLAIN_TYPES:
+        return False
     # To import it takes seconds, and a program that has not done so has no DTensor.
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(tensor, getattr(module, "DTensor", ()))
@@ -29,6 +33,8 @@ def is_distributed(tensor: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """What this rank holds. Any op on the DTensor itself might be a collective."""
+    if type(tensor) in PLAIN_TYPES:
+        return tensor
     if is_distributed(tensor):
         with torch.no_grad():
             tensor = tensor.to_local()

@@ -95,7 +95,7 @@ def to_host(tensor: torch.Tensor, wait: bool = True) -> torch.Tensor:
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:
-    # CUDA has read the array when the call returns. Others may read it after it has been freed.
-    return torch.from_numpy(np.ascontiguousarray(array)).to(
-        device, non_blocking=device.type == "cuda"
-    )
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type == "cuda":  # a copy from other memory may wait for the device's work
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,6 +1,6 @@
 """PyTorch's tensors as the values of `_core.tensors`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, SupportsFloat
@@ -18,7 +18,7 @@ from . import device, sharding, transfer
 
 def values_of(tensor: Any) -> Values:
     if is_ordinary(tensor):
-        return as_numpy(tensor)
+        return view_of(tensor)
     tensor = _plain(tensor)
     if device.is_remote(tensor):
         if tensor.is_sparse:
@@ -31,8 +31,9 @@ def values_of(tensor: Any) -> Values:
 
 
 def change_of(before: Any, after: Any) -> Values:
-    if not is_ordinary(after):
-        before, after = _plain(before), _plain(after)
+    if is_ordinary(after) and is_ordinary(before):
+        return Change(view_of(before), view_of(after))
+    before, after = _plain(before), _plain(after)
     if device.is_remote(after):
         return device.Dense(after, before)
     return Change(_array(before), _array(after))
@@ -48,7 +49,7 @@ def as_number(value: Any) -> SupportsFloat:
 def sample_of(tensor: Any) -> Callable[[], Array]:
     """A few elements as they are now, from the same places in any tensor of this shape."""
     if is_ordinary(tensor):
-        values = as_numpy(tensor).flat[:: stride_for(tensor.numel())]
+        values = view_of(tensor).flat[:: stride_for(tensor.numel())]
         return lambda: values
     tensor = sharding.local(tensor.detach())
     if tensor.is_sparse:  # sums of rows, which add up as the elements do
@@ -66,6 +67,18 @@ def copy_of(tensor: Any) -> Callable[[], Array]:
     return transfer.Result(copy) if device.is_remote(copy) else copy.numpy
 
 
+def copies_of(tensors: Sequence[Any]) -> list[Any]:
+    """Plain tensors on an accelerator share a few launches."""
+    if not tensors or not all(
+        type(x) in sharding.PLAIN_TYPES and device.is_remote(x) for x in tensors
+    ):
+        return [each.detach().clone() for each in tensors]
+    copies = list(map(torch.empty_like, tensors))
+    with torch.no_grad():
+        compat.copy_each(copies, tensors)
+    return copies
+
+
 def array_of(tensor: Any) -> Array:
     """A copy on the host, in its own dtype where NumPy has that."""
     plain = _plain(tensor).cpu()
@@ -79,7 +92,11 @@ def as_numpy(tensor: Any) -> Array:
             f"a {type(tensor).__name__} is not recorded, since it holds no plain values. Leave it "
             "out with exclude=."
         )
-    return np.from_dlpack(_Exported(to_dlpack(tensor.detach().resolve_conj().resolve_neg())))
+    return view_of(tensor.detach().resolve_conj().resolve_neg())
+
+
+def view_of(ordinary: Any) -> Array:
+    return np.from_dlpack(_Exported(to_dlpack(ordinary)))
 
 
 @dataclass(slots=True)
@@ -113,8 +130,12 @@ def is_awaited(numbers: Iterable[object]) -> bool:
 
 def is_ordinary(tensor: Any) -> bool:
     """Most tensors are, and each question that the others need costs them a little."""
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
-    return is_dense and tensor.dtype is torch.float32 and not device.is_remote(tensor)
+    return (
+        type(tensor) in sharding.PLAIN_TYPES
+        and tensor.dtype is torch.float32
+        and compat.is_plain_memory(tensor)
+        and not device.is_remote(tensor)
+    )
 
 
 def _plain(tensor: Any) -> Any:

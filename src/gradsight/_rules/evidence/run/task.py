@@ -64,7 +64,8 @@ def _at_equal_odds(output_shape: tuple[int, ...]) -> float:
 
 def _label_shares(history: History, name: str, classes: int) -> Array:
     """The mean of each of the target's columns."""
-    found = by_neuron(history, "activation", ["mean"], history.steps[:64], [name])
+    curves = by_neuron(history, "activation", ["mean"], history.steps[:64], [name])
+    found = {name: each.values for name, each in curves.items()}
     width = found[name].shape[-1] if name in found and len(history.shape(name)) > 1 else None
     if width and classes in (0, width):
         return np.asarray(np.nanmean(found[name][0], axis=0))

@@ -9,7 +9,7 @@ import numpy as np
 from gradsight._core.facts import TensorFacts
 from gradsight._core.roles import LayerRole
 from gradsight._core.tensors import Array
-from .history import History, Series
+from .history import Curve, History, Series
 
 _END = re.compile(r":(input|output|target)(?=$|[:#])")
 
@@ -78,14 +78,15 @@ def end_of(name: str) -> str | None:
 
 def by_neuron(
     history: History, kind: str, columns: Sequence[str], steps: Array, names: Sequence[str]
-) -> dict[str, Array]:
-    """For each name an array of (column, step, neuron), where its width is steady."""
+) -> dict[str, Curve]:
+    """As (column, step, neuron), where the width is steady. A wide tensor may lack some steps."""
     if not names:
         return {}
     found = {}
     wanted = [f"neuron_{column}" for column in columns]
     for name, rows in history.rows(kind, wanted, steps, names).items():
-        widths = {np.shape(row[wanted[0]]) for row in rows}
-        if len(widths) == 1 and widths != {()}:
-            found[name] = np.array([[row[column] for row in rows] for column in wanted], float)
+        rows = [row for row in rows if np.ndim(row[wanted[0]])]
+        if len({len(row[wanted[0]]) for row in rows}) == 1:
+            values = np.array([[row[column] for row in rows] for column in wanted], float)
+            found[name] = Curve(np.array([row["step"] for row in rows]), values)
     return found
