@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed uncompiled, so each of the tests' processes would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint oldest
+.PHONY: demo test quick lint oldest triton gpu
 
 demo: .venv/demo.installed
 	rm -rf runs/demo
@@ -25,6 +25,20 @@ build/oldest/installed: pyproject.toml
 		python=3.11 pip "pytorch-cpu=2.6" "numpy=1.26"
 	build/oldest/bin/pip install --quiet --no-compile --group oldest --editable .
 	touch $@
+
+# Triton's interpreter runs the GPU kernels on the CPU. It has a folder of its own, since torch's
+# compiler behaves otherwise where it finds Triton.
+triton: build/triton/installed
+	PYTHONPATH=build/triton TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 tests/gpu
+
+build/triton/installed: .venv/dev.installed
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target build/triton triton
+	touch $@
+
+# For a machine with a GPU, whose $(PYTHON) has torch, pytest and this package's dependencies.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu_overhead.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

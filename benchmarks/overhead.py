@@ -7,6 +7,7 @@ wall clock, with its 90% confidence interval. The bare blocks train a twin that 
 
 The settled default records one step in 128. Its blocks are whole strides where one takes under
 four seconds. For a slower model it is worked out from one recorded step and 127 unrecorded ones.
+So is the cost of a run's first 1,000 steps, from the share of them that the default records.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from overhead_models import MODELS, Training
@@ -87,8 +89,12 @@ def megabytes_an_hour(training: Training, folder: Path, step_seconds: float) -> 
     return (sizes[1] - sizes[0]) / 1e6 * 3600 / (STRIDE * step_seconds)
 
 
-def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
-    twin, training = MODELS[name](), MODELS[name]()
+# Each block is a new watch, which would begin densely.
+@patch.object(Schedule, "has", lambda self, step, first=0, has=Schedule.has: has(self, step))
+def measure(
+    name: str, make: Callable[[], Training], folder: Path, options: argparse.Namespace
+) -> None:
+    twin, training = make(), make()
     ours, against_twin = partial(watching, training, folder), partial(compare, twin, training)
     every_step, default = partial(ours, every=1), partial(ours, start_step=SETTLED)
     block(training, every_step, WARM_UP)
@@ -101,10 +107,13 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     recorded = against_twin(every_step, max(steps, FEWEST_STEPS), options.rounds)
     report("every=1", recorded)
     if STRIDE * step_seconds < LONGEST_STRIDE:
-        report("default", against_twin(default, STRIDE, options.rounds))
+        report("default", settled := against_twin(default, STRIDE, options.rounds))
+        unrecorded = (STRIDE * settled - np.median(recorded)) / (STRIDE - 1)
     else:
         unrecorded = against_twin(default, steps, options.rounds)
         report("default, worked out", (np.median(recorded) + (STRIDE - 1) * unrecorded) / STRIDE)
+    share = np.mean([Schedule("auto").has(step) for step in range(1000)])
+    report("first 1,000 steps", share * np.median(recorded) + (1 - share) * unrecorded)
     written = megabytes_an_hour(training, folder / "size", step_seconds)
     print(f"  {'default, MB an hour':<24}{written:6.0f}", flush=True)
     for label, peer in training.peers(folder).items() if options.peers else ():
@@ -120,11 +129,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"no model is called {unknown[0]!r}. Choose from {', '.join(MODELS)}.")
-    # Each block is a new watch, which would begin densely.
-    Schedule.has = lambda self, step, first=0, has=Schedule.has: has(self, step)
     for name in options.models or MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            measure(name, Path(folder), options)
+            measure(name, MODELS[name], Path(folder), options)
 
 
 if __name__ == "__main__":

@@ -52,9 +52,9 @@ with v1.Session() as sess:
 
 @pytest.fixture
 def check(tmp_path):
-    def run(text):
+    def run(text, *flags):
         (tmp_path / "train.py").write_text(text)
-        command = [sys.executable, "-m", "gradsight", "check", "--json", "train.py"]
+        command = [sys.executable, "-m", "gradsight", "check", "--json", *flags, "train.py"]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
     return run
@@ -67,6 +67,19 @@ def test_a_healthy_fit_is_checked_in_full_and_stopped(check):
         {"ok": True, "findings": [], "unchecked": []},
     )
     assert "the script speaks" in done.stderr and "Epoch 2" not in done.stderr
+
+
+def test_what_exceeds_a_budget_is_listed(check):
+    script = """
+import torch
+model = torch.nn.Linear(4, 1)
+for _ in range(50):
+    model(torch.randn(8, 4)).square().mean().backward()
+torch.optim.SGD(model.parameters()).step()
+"""
+    done = check(script, "--time-budget", "1e-9", "--memory-budget", "20MB")
+    unchecked = " ".join(json.loads(done.stdout)["unchecked"])
+    assert done.returncode == 0 and "0.02 GB" in unchecked and "--time-budget" in unchecked
 
 
 def test_an_inline_loop_is_checked_as_far_as_one_step_shows(check):

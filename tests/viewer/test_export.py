@@ -8,7 +8,6 @@ from click.testing import CliRunner
 from gradsight._cli import main
 from gradsight._store.reader import Reader
 from gradsight._viewer.embedded import embedded
-from gradsight._viewer.points import as_json
 from tests.synthetic import Recording, write_run
 
 ODD = "<!--<script></script><b>'&amp;"
@@ -58,13 +57,13 @@ def test_a_folder_is_refused_as_the_page(tmp_path):
     [(600_000, "rounded"), (60_000, "layers have a page"), (3000, "of 30 layers")],
 )
 def test_the_data_fits_any_room_and_says_what_it_lacks(deep, room, words):
-    data = embedded(deep, room)
-    assert len(as_json(data)) <= room
-    assert words in data["runs"][0]["thinned"]
+    text = embedded(deep, room)
+    assert len(text) <= room
+    assert words in json.loads(text)["runs"][0]["thinned"]
 
 
 def test_layers_with_findings_are_dropped_last(deep):
-    answers = embedded(deep, 60_000)["answers"]
+    answers = json.loads(embedded(deep, 60_000))["answers"]
     assert "NaN" in answers["layer/0/adam/l29"]["tensors"][0]["stats"]["rms"]
     assert "layer/0/adam/l28" not in answers
 

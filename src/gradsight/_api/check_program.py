@@ -6,12 +6,13 @@ from functools import partial
 
 from gradsight._adapters import registry
 from gradsight._core.adapter import DryRuns
+from gradsight._core.budget import Budget
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._core.observer import StepCall
 from gradsight._core.ops import OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._recording.collector import QuietCollector
+from gradsight._recording.check_collector import CheckCollector
 from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.judge_step import judge_all
 from .attachments import WHATEVER_TRAINS, Attachments
@@ -27,9 +28,9 @@ class _Enough(BaseException):
     """Passes through the program's own `except Exception`."""
 
 
-class _FirstSteps(QuietCollector):
-    def __init__(self) -> None:
-        super().__init__()
+class _FirstSteps(CheckCollector):
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget)
         self.firsts: dict[str, Captured] = {}
         self.made = 0  # the optimizers of the program
         self._steps = 0
@@ -56,8 +57,8 @@ def _can_be_judged(step: Snapshot, again: StepCall | None) -> bool:
     return not (is_idle or step.scalars.get("skipped"))
 
 
-def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
-    observer = _FirstSteps()
+def check_program(program: Callable[[], None], ignore: set[str], budget: Budget) -> Report:
+    observer = _FirstSteps(budget)
     with suppress(_Enough), closing(Attachments(observer)) as attachments:
         attachments.attach(WHATEVER_TRAINS)
         program()
@@ -65,7 +66,7 @@ def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
         return report_refusal(observer.refusal, ignore)
     if not observer.firsts:
         raise GradsightError("The script ended without a training step, so nothing was checked.")
-    report = check_captured(list(observer.firsts.values()), ignore)
+    report = check_captured(list(observer.firsts.values()), ignore, budget)
     if (idle := observer.made - len(observer.firsts)) > 0:
         report.unchecked.append(
             f"all: {idle} of the script's {observer.made} optimizers took none of its first "
@@ -74,17 +75,18 @@ def check_program(program: Callable[[], None], ignore: set[str]) -> Report:
     return report
 
 
-def check_captured(steps: Sequence[Captured], ignore: set[str]) -> Report:
+def check_captured(steps: Sequence[Captured], ignore: set[str], budget: Budget) -> Report:
     note_other_optimizers([first for first, _ in steps])
-    return judge_all(_cases(steps), ignore)
+    budget.start()
+    return judge_all(_cases(steps, budget), ignore)
 
 
-def _cases(captured: Sequence[Captured]) -> Iterator[Case]:
+def _cases(captured: Sequence[Captured], budget: Budget) -> Iterator[Case]:
     for first, again in captured:
         with ExitStack() as undo:
-            steps = again and undo.enter_context(Steps.of(again, None, QuietCollector()))
+            steps = again and undo.enter_context(Steps.of(again, None, CheckCollector(budget)))
             later = _later(first, steps) if steps else iter(())
-            yield Case(first, set(), partial(next, later, None))
+            yield Case(first, set(), partial(next, later, None), budget)
 
 
 def _later(first: Snapshot, steps: Steps) -> Iterator[Snapshot]:

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,13 +13,15 @@ import numpy as np
 from gradsight._adapters import registry
 from gradsight._core import patterns
 from gradsight._core.adapter import DryRuns, ReadsGraphs
+from gradsight._core.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget, OverBudget
 from gradsight._core.errors import GradsightError, listing
 from gradsight._core.findings import Finding, Report
 from gradsight._core.observer import StepCall
 from gradsight._core.patterns import Patterns
 from gradsight._core.snapshot import Objective, Snapshot
 from gradsight._recording.allowance import DEFAULT_MEMORY
-from gradsight._recording.collector import Collector, QuietCollector
+from gradsight._recording.check_collector import CheckCollector
+from gradsight._recording.collector import Collector
 from gradsight._rules.evidence.step.case import Case
 from gradsight._rules.judge_step import judge_all
 from gradsight._rules.registry import as_codes
@@ -94,6 +97,8 @@ def check(
     frozen: Any = (),
     ignore: str | Iterable[str] = (),
     optimizer: Any = None,
+    time_budget: float = DEFAULT_SECONDS,
+    memory_budget: float = DEFAULT_BYTES,
     **kwargs: Any,
 ) -> Report:
     """Test a training step. It is taken a few times, and undone.
@@ -103,18 +108,21 @@ def check(
         frozen: Variables that are meant not to train, or patterns of their names.
         ignore: Codes of findings to leave out.
         optimizer: The optimizer or its name. By default each of the step's is checked.
+        time_budget: The seconds that the rules may take, after the first step.
+        memory_budget: The bytes that it may hold. What exceeds a budget is listed as unchecked.
 
     >>> gs.check(train_step, x, y).assert_ok()
     """
-    codes = as_codes(ignore)
-    with Steps.of(StepCall(step, args, kwargs), optimizer, QuietCollector()) as steps:
+    codes, budget = as_codes(ignore), Budget(time_budget, memory_budget)
+    with Steps.of(StepCall(step, args, kwargs), optimizer, CheckCollector(budget)) as steps:
         try:
             firsts = [steps.unskipped(first) for first in steps.firsts()]
         except _Refused as refused:
             return report_refusal(refused.args[0], codes)
         note_other_optimizers([*firsts, *steps.of_others])
         names = _frozen_names(frozen, firsts)
-        cases = [Case(first, names, steps.follower(first)) for first in firsts]
+        cases = [Case(first, names, steps.follower(first), budget) for first in firsts]
+        budget.start()
         return judge_all(cases, codes)
 
 
@@ -141,6 +149,7 @@ class Steps:
         self._take, self._collector, self._only = take, collector, only
         self._waiting = collector.snapshots
         self.of_others: list[Snapshot] = []  # the first steps of the optimizers not picked
+        self._seconds = self._size = 0.0  # that the latest call took, and that the first kept
 
     @classmethod
     @contextmanager
@@ -207,19 +216,36 @@ class Steps:
             if find():
                 break
             try:
-                self._take()
+                self._take_within_budget()
             except ValueError as error:
                 if self._collector.refusal:
                     raise _Refused(self._collector.refusal) from error
                 raise
         return find()
 
+    def _take_within_budget(self) -> None:
+        collector = self._collector
+        if not isinstance(collector, CheckCollector):
+            self._take()
+            return
+        budget = collector.budget
+        if self._seconds >= budget.seconds_left:
+            raise OverBudget(budget.lack_of_time)
+        if budget.has_started and not collector.has_room_for(self._size):
+            raise OverBudget(budget.lack_of_memory)
+        began, used = time.monotonic(), budget.memory_used()
+        self._take()
+        self._seconds, self._size = (
+            time.monotonic() - began,
+            self._size or budget.memory_used() - used,
+        )
+
 
 def _objectives(call: StepCall, optimizer: Any) -> list[Objective]:
     for adapter in registry.offering(ReadsGraphs):
         if (found := adapter.objectives(call.step)) is not None:
             return [each for each in found if optimizer in (None, each.optimizer)]
-    with Steps.of(call, optimizer, QuietCollector()) as steps:
+    with Steps.of(call, optimizer, CheckCollector(Budget())) as steps:
         return [
             Objective(step.loss, _trained(step), step.optimizer, train_op=call.step)
             for step in steps.firsts()

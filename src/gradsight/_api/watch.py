@@ -104,6 +104,7 @@ def watch(
     tensorboard: bool | PathLike = False,
     start_step: int | None = None,
     incidents: int = 3,
+    inside_compiled: bool = False,
 ) -> Watcher:
     """Record the weights, activations, gradients and updates of training, from now until `close`.
 
@@ -122,6 +123,8 @@ def watch(
         start_step: The first step's number, by default the optimizer's own count.
         incidents: How many steps that went non-finite or spiked to keep whole, with their batch.
             0 keeps none, holds no batch, and never waits for a device.
+        inside_compiled: Also record the layers inside a module that torch.compile has compiled,
+            by running it once more, eagerly, on recorded steps.
 
     >>> with gs.watch(model, dir="runs/b", elements="2.weight[0, :2]"):
     ...     train_step(x, y)
@@ -129,7 +132,7 @@ def watch(
     ['[0, 0]', '[0, 1]']
     """
     selection = Selection(include, exclude, elements, tensors)
-    recorder = Recorder(Schedule(every), selection, start_step, incidents)
+    recorder = Recorder(Schedule(every), selection, start_step, incidents, inside_compiled)
     return Watcher(target, optimizer, recorder, dir, tensorboard)
 
 

@@ -123,6 +123,10 @@ class HookSet(Listeners[L]):
     def wants_ops(self) -> bool:
         return any(listener.observer.wants_ops() for listener in self.listeners)
 
+    def wants_more_ops(self, count: int, has_gradients: bool) -> bool:
+        observers = (x.observer for x in self.listeners if x.observer.wants_ops())
+        return any(each.wants_more_ops(count, has_gradients) for each in observers)
+
     def offer(self, values: Array) -> Any:
         """An op's output, if any observer has room for it. Else its `Summary`."""
         answers = [x.observer.offer(values) for x in self.listeners if x.observer.wants_ops()]

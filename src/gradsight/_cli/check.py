@@ -5,15 +5,41 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+import click
+
+from gradsight._core.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
 from gradsight._core.errors import GradsightError
 from .script import run_script, script_command
+from .sizes import size
 from .verdict import conclude, ignore_option, json_option
 
 
 @script_command
 @json_option
 @ignore_option
-def check(script: str, args: tuple[str, ...], as_json: bool, ignore: tuple[str, ...]) -> None:
+@click.option(
+    "--time-budget",
+    type=click.FloatRange(0, min_open=True),
+    default=DEFAULT_SECONDS,
+    show_default=True,
+    metavar="SECONDS",
+    help="What the rules may take. Work beyond a budget is listed as unchecked.",
+)
+@click.option(
+    "--memory-budget",
+    type=size,
+    default=f"{DEFAULT_BYTES / 1e9:g}GB",
+    show_default=True,
+    help="What the check may hold, beside the script's own memory.",
+)
+def check(
+    script: str,
+    args: tuple[str, ...],
+    as_json: bool,
+    ignore: tuple[str, ...],
+    time_budget: float,
+    memory_budget: int,
+) -> None:
     """Check a script's first step of each optimizer, then stop it.
 
     Exits 0 if no finding is an error, 1 if one is, and 2 if nothing could be checked.
@@ -29,7 +55,7 @@ def check(script: str, args: tuple[str, ...], as_json: bool, ignore: tuple[str, 
 
     codes = as_codes(ignore)
     with _output_to_standard_error() if as_json else nullcontext():
-        report = check_program(program, codes)
+        report = check_program(program, codes, Budget(time_budget, memory_budget))
     if not as_json:
         print()  # a progress bar may have left its line open
     conclude(report, as_json)

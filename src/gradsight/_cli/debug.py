@@ -1,21 +1,12 @@
 """`gradsight debug`."""
 
-import re
 from functools import partial
 from pathlib import Path
 
 import click
 
 from .script import run_script, script_command
-
-
-def size(text: str) -> int:
-    """Bytes, from the likes of 500MB or 2GiB."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
-    if not found:
-        raise click.BadParameter(f"{text!r} is not a size. Write it as in 500MB or 2GiB.")
-    power = " KMGT".index(found[2] or " ")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+from .sizes import size
 
 
 @click.option(

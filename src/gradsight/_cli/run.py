@@ -46,6 +46,11 @@ def _patterns(flag: str, help: str) -> Any:
     metavar="N",
     help="How many steps that went non-finite or spiked to keep whole, with their batch.",
 )
+@click.option(
+    "--inside-compiled",
+    is_flag=True,
+    help="Also record the layers inside torch.compile, from an eager side pass.",
+)
 def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
     """Record an unmodified script, then print the layer table and the findings.
 

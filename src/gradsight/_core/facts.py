@@ -32,6 +32,7 @@ class TensorFacts:
     neuron_shards: bool | None = None  # each tensor-parallel rank has some of its neurons
     # The nearest recorded tensors that it is computed from, through any ops.
     sources: tuple[str, ...] | None = None
+    side_pass: bool | None = None  # it is inside compiled code, and was computed once more
 
 
 @dataclass(frozen=True, slots=True)

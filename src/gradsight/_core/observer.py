@@ -122,6 +122,8 @@ class Draft(Protocol):
 class Observer(ABC):
     """Says what it wants of each step, and is given the steps by a `StepAssembler`."""
 
+    wants_inside_compiled = False  # the layers there, from a side pass
+
     def __init__(self, start_step: int | None = None) -> None:
         self.start_step = start_step  # of each optimizer, in place of its own count
         self.optimizers: list[str] = []  # the names given so far
@@ -175,6 +177,10 @@ class Observer(ABC):
     def wants_ops(self) -> bool:
         """Whether the next step is wanted op by op. Asked before it is known whose step it is."""
         return False
+
+    def wants_more_ops(self, count: int, has_gradients: bool) -> bool:
+        """After so many of one step. `has_gradients` says that a whole backward pass is there."""
+        return True
 
     def offer(self, values: Array) -> Any:
         """An op's output, as it is made. Returns it, or a `Summary` to keep in its place."""

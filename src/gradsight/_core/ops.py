@@ -106,6 +106,7 @@ class OpGraph:
     outline: "OpGraph | None" = field(default=None, repr=False)
     # For each value that did not fit in memory, a `Summary` of it.
     summaries: dict[str, Any] = field(default_factory=dict, repr=False)
+    passes_left_out: int = 0  # backward passes that came after the observer had had enough ops
 
     @property
     def framework(self) -> str:

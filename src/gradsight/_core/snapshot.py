@@ -73,6 +73,9 @@ class Snapshot:
             )
         return found
 
+    def _is_summarised(self, name: str, kind: str) -> bool:
+        return (name, kind) in self._summaries
+
     def _cure(self) -> str:
         return (
             f"A step's values may take {self.memory_limit:,.0f} bytes. Raise that with memory= "

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from gradsight._api.check_program import check_captured
+from gradsight._core.budget import Budget
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._core.observer import Again
@@ -98,7 +99,7 @@ def _check(snapshot: Snapshot | None, again: Again) -> Report:
             f"{snapshot.memory_limit:,.0f} bytes. Raise that with memory= or --memory, or use a "
             "smaller batch."
         )
-    return check_captured([(snapshot, again())], ignore=set())
+    return check_captured([(snapshot, again())], set(), Budget())
 
 
 class _Interrupt:

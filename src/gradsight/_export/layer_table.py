@@ -70,6 +70,7 @@ class LayerTable:
     optimizers: list[Section]
     warnings: list[str]
     gaps: list[list[int]]
+    from_side_pass: list[str]  # the outputs inside compiled code
 
 
 def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
@@ -84,8 +85,9 @@ def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
         for name in description.first_steps
         if name in trends
     ]
+    aside = [x for x in description.names() if description.facts.get(x, {}).get("side_pass")]
     return LayerTable(
-        str(reader.run), description.closed, sections, description.warnings, description.gaps
+        str(reader.run), description.closed, sections, description.warnings, description.gaps, aside
     )
 
 

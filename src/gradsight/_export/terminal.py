@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from gradsight._core.errors import listing
 from gradsight._stats.profile import Profile
 from . import time_plot
 from .layer_table import TREND_STEPS, Layer, LayerTable, Recurrent, Section
@@ -72,6 +73,8 @@ def _legend(table: LayerTable) -> Text:
     legend = "Gradients are RMS too. upd/wgt is the RMS of the update over the weights'."
     if any(section.recurrent for section in table.optimizers):
         legend += "\nPlots: the L2 norm of the state's gradient, on a log scale. 0 is exactly 0."
+    if table.from_side_pass:
+        legend += f"\nFrom an eager side pass: {printable(listing(table.from_side_pass, 3))}."
     return Text(legend, "dim")
 
 

@@ -14,6 +14,7 @@ from gradsight._stats.summary import Summary, summarize
 
 DEFAULT_MEMORY = 2 * 2**30
 _TINY = 256  # bytes. A summary would take more
+_LARGE = 2**16
 _LEAST_ROWS = 32  # with fewer, the neurons' statistics take about as much as the values
 
 
@@ -24,27 +25,38 @@ def require_bytes(memory: float) -> float:
 
 
 class Allowance:
-    """The bytes that one step may keep. An array counts for as long as it lives."""
+    """The bytes that may be kept. An array counts for as long as it lives, and a view is free."""
 
     def __init__(self, limit: float) -> None:
-        self._left = limit
+        self.limit, self.used = limit, 0
         self._sizes: dict[int, int] = {}  # by the array's id
+        self._large: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()
 
-    def fits(self, size: int) -> bool:
-        return size <= max(self._left, _TINY)
+    def fits(self, size: float) -> bool:
+        return size <= max(self.limit - self.used, _TINY)
 
     def count(self, values: Array) -> Array:
-        if id(values) not in self._sizes and math.isfinite(self._left):
-            self._sizes[id(values)] = values.nbytes
-            self._left -= values.nbytes
-            weakref.finalize(values, self._release, id(values))
+        if math.isfinite(self.limit):
+            if not self._is_counted(values):
+                self._sizes[id(values)] = values.nbytes
+                self.used += values.nbytes
+                weakref.finalize(values, self._release, id(values))
+            if values.nbytes > _LARGE and values.dtype.kind == "f":
+                self._large[_fingerprint(values)] = values
         return values
 
-    def offer(self, values: Array) -> Array | Summary:
+    def offer(self, values: Array, reserve: float = 0) -> Array | Summary:
+        """A large array must leave `reserve` bytes free."""
         has_no_statistics = values.dtype.kind in "OSUc"
-        if has_no_statistics or id(values) in self._sizes or self.fits(values.nbytes):
+        size = values.nbytes + (reserve if values.nbytes > _LARGE else 0)
+        if has_no_statistics or self._is_counted(values) or self.fits(size):
             return self.count(values)
         return summary_of(values)
+
+    def twin_of(self, values: Array) -> Array | None:
+        """An equal array that is kept already, as a weight is by the op that read it."""
+        twin = self._large.get(_fingerprint(values)) if values.nbytes > _LARGE else None
+        return twin if twin is not None and np.array_equal(twin, values) else None
 
     def trim(self, ops: OpGraph) -> dict[str, Summary | None]:
         """Put summaries in place of the values that do not fit. Returns those of lost gradients."""
@@ -67,8 +79,15 @@ class Allowance:
                     ops.summaries[name] = reduce(Summary.pooled, parts)
         return gradients
 
+    def _is_counted(self, values: Array) -> bool:
+        return id(values) in self._sizes or id(values.base) in self._sizes
+
     def _release(self, place: int) -> None:
-        self._left += self._sizes.pop(place)
+        self.used -= self._sizes.pop(place)
+
+
+def _fingerprint(values: Array) -> object:
+    return values.shape, values.dtype, values.flat[:: values.size // 61 + 1].tobytes()
 
 
 def summary_of(values: Array) -> Summary:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradsight._core.findings import Finding
-from gradsight._core.guard import FAILURE
 from gradsight._core.measures import Reading, pooled
 from gradsight._core.observer import Again, Observer
 from gradsight._core.ops import OpGraph
@@ -17,6 +16,12 @@ from gradsight._stats.tallies import summarize_later
 from .allowance import Allowance, require_bytes
 
 Key = tuple[str, str]  # a name and a kind
+
+
+def summary_of_tensor(tensor: Tensor) -> Summary:
+    if isinstance(tensor.values, OnDevice):
+        return summarize_later(tensor, tensor.values)()
+    return summarize(tensor)
 
 
 class WholeDraft:
@@ -33,10 +38,8 @@ class WholeDraft:
         whole = tensor.whole() if self._allowance.fits(4 * math.prod(tensor.values.shape)) else None
         if whole is not None and self._allowance.fits(whole.nbytes):
             self._join(key, self._allowance.count(whole))
-        elif isinstance(tensor.values, OnDevice):
-            self._join(key, summarize_later(tensor, tensor.values)())
         else:
-            self._join(key, summarize(tensor))
+            self._join(key, summary_of_tensor(tensor))
 
     def absorb(self, later: "WholeDraft", rename: Callable[[str], str] = str) -> None:
         self.readings += later.readings
@@ -96,7 +99,7 @@ class Collector(Observer):
         self, optimizer: str, step: int, scalars: Mapping[str, float], draft: WholeDraft | None
     ) -> None:
         ops, self._ops = self._ops, None
-        allowance, self._allowance = self._allowance, Allowance(self._memory)
+        allowance, self._allowance = self._allowance, self._next_allowance()
         if draft is None:
             return
         kept = {key: None if isinstance(x, Summary) else x for key, x in draft.tensors.items()}
@@ -119,16 +122,5 @@ class Collector(Observer):
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)
 
-
-class QuietCollector(Collector):
-    """For the rules, which read ops and not layers, and say by themselves what they lack."""
-
-    def __init__(self) -> None:
-        super().__init__(ops=True)
-
-    def wants_insides(self) -> bool:
-        return False
-
-    def warn(self, topic: str, message: str) -> None:
-        if topic.startswith(FAILURE):
-            super().warn(topic, message)
+    def _next_allowance(self) -> Allowance:
+        return Allowance(self._memory)

@@ -75,7 +75,7 @@ class RecordDraft:
     def add(self, tensor: Tensor) -> None:
         try:
             series, values = (tensor.name, tensor.kind), tensor.values
-            if (is_plain := self._selection.wants_only_statistics(tensor.name)) is None:
+            if (is_plain := self._selection.wants_only_statistics(*series)) is None:
                 return
             if is_plain and (found := scan(tensor)):
                 self._take(series, found)
@@ -94,9 +94,13 @@ class RecordDraft:
     def absorb(self, later: "RecordDraft", rename: Callable[[str], str] = str) -> None:
         self.readings += later.readings
         for series, reduced in later._reduced.items():
-            self._take(series if rename is str else (rename(series[0]), series[1]), reduced)
+            if rename is str:
+                self._take(series, reduced)
+            elif self._selection.admits(name := rename(series[0])):
+                self._take((name, series[1]), reduced)
         for (name, kind), read in later._awaited or ():
-            self._await((rename(name), kind), read)
+            if rename is str or self._selection.admits(rename(name)):
+                self._await((rename(name), kind), read)
 
     def _record(self, tensor: Tensor, places: Array | None) -> Record:
         record = Record(tensor.name, tensor.kind, tensor.values.shape, summarize(tensor))

@@ -41,11 +41,17 @@ class Recorder(Observer):
     """Nothing touches the disk before `open`, so a wrong argument leaves no folder behind."""
 
     def __init__(
-        self, schedule: Schedule, selection: Selection, start_step: int | None, incidents: int = 0
+        self,
+        schedule: Schedule,
+        selection: Selection,
+        start_step: int | None,
+        incidents: int = 0,
+        inside_compiled: bool = False,
     ) -> None:
         if start_step is not None and not (is_whole(start_step) and start_step >= 0):
             raise GradsightError(f"start_step= takes a step number from 0 up, not {start_step!r}.")
         super().__init__(None if start_step is None else int(start_step))
+        self.wants_inside_compiled = bool(inside_compiled)
         self._schedule, self.selection = schedule, selection
         self._keeper, self._incidents = Keeper(incidents), 0
         self._dense = range(0)  # the steps just after an incident
@@ -225,6 +231,8 @@ class Recorder(Observer):
         if draft and self._recorded == _STEPS_TO_SEE_ALL_NAMES:
             self._report_unmatched()
         self._report_sinks()
+        for limit, message in self.selection.limits_met.items():
+            self.warn(f"limit on {limit}", message)
         if "non-finite" not in self.warned:
             self._report_non_finite(step, scalars, entry.records)
 

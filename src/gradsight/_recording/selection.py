@@ -8,9 +8,11 @@ import numpy as np
 from gradsight._core import patterns
 from gradsight._core.errors import GradsightError
 from gradsight._core.patterns import ElementPattern, Patterns
-from gradsight._core.tensors import Array
+from gradsight._core.tensors import WEIGHT_KINDS, Array
 
 MOST_CURVES = 10_000
+MOST_CALLS = 10_000  # of one layer in a step
+MOST_OUTPUTS = 100_000  # names of activations and states in a run
 
 
 class Selection:
@@ -27,6 +29,8 @@ class Selection:
         self._elements = list(map(ElementPattern.parse, patterns.as_patterns(elements, "elements")))
         self._wanted: dict[str, bool] = {}  # every name that was offered
         self._plain: dict[str, bool | None] = {}
+        self._outputs: set[str] = set()
+        self.limits_met: dict[str, str] = {}  # a warning for each
         self._weights: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, Array] = {}
 
@@ -39,13 +43,38 @@ class Selection:
             ) and not any(patterns.covers(pattern, name) for pattern in self._exclude)
         return self._wanted[name]
 
-    def wants_only_statistics(self, name: str) -> bool | None:
+    def wants_only_statistics(self, name: str, kind: str) -> bool | None:
         """False if its elements or its whole values may be wanted too, and None if nothing is."""
         if name not in self._plain:
             asked = [*self._tensors, *(pattern.name for pattern in self._elements)]
             is_plain = not any(patterns.matches(pattern, name) for pattern in asked)
-            self._plain[name] = is_plain if self.wants(name) else None
+            is_wanted = self.wants(name) and (kind in WEIGHT_KINDS or self.admits(name))
+            self._plain[name] = is_plain if is_wanted else None
         return self._plain[name]
+
+    def admits(self, output: str) -> bool:
+        """Whether it is within the limits, which keep a runaway loop from filling the disk."""
+        if output in self._outputs:
+            return True
+        call = re.fullmatch(r"(.*)#(\d+)(:.*)?", output)
+        if call and int(call[2]) > MOST_CALLS:
+            self.limits_met.setdefault(
+                "calls",
+                f"{call[1]!r} is called more than {MOST_CALLS:,} times in a step. Later calls of "
+                "any layer are not recorded, though they count in its weights' gradients. To "
+                "record less of it, pass exclude=.",
+            )
+        elif len(self._outputs) >= MOST_OUTPUTS:
+            self.limits_met.setdefault(
+                "outputs",
+                f"the layers have more than {MOST_OUTPUTS:,} outputs. From {output!r} on they are "
+                "not recorded, though all weights are. Choose among them with include=.",
+            )
+        else:
+            self._outputs.add(output)
+            return True
+        self._wanted[output] = False
+        return False
 
     def wants_part_of(self, layer: str) -> bool:
         """Whether the layer is wanted, or may be by a name like `layer#2` or `layer:logits`."""

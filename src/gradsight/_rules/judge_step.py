@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Set
 from dataclasses import replace
 
+from gradsight._core.errors import listing
 from gradsight._core.findings import Finding, Report
-from .evidence.step.case import Case
+from .evidence.step.case import Case, is_kept
 from .registry import RULES, Form, in_order
 
 
@@ -30,6 +31,7 @@ def judge_all(cases: Iterable[Case], ignore: Set[str]) -> Report:
 def _judge(case: Case, ignore: Set[str]) -> list[Finding]:
     """Causes first. What could not be checked is added to the case."""
     findings: list[Finding] = []
+    _note_what_was_left_out(case)
     for form in in_order(lambda rule: rule.for_step, ignore):
         code, lacking = form.rule.code, form.rule.without_loss
         is_poisoned = any(f.code == "non-finite" and f.step == case.first.step for f in findings)
@@ -40,9 +42,26 @@ def _judge(case: Case, ignore: Set[str]) -> list[Finding]:
         else:
             if lacking and not case.ops.losses:
                 case.skip(code, f"the loss was not found among the ops, so {lacking}")
-            for finding in form.apply(case):
+            case.budget.task = f"checking {code}"
+            case.budget.show_progress()
+            with case.budget.half_of_the_time():
+                found = form.apply(case)
+            for finding in found:
                 _add(findings, finding, form)
     return findings
+
+
+def _note_what_was_left_out(case: Case) -> None:
+    ops, lack = case.ops, case.budget.lack_of_memory
+    if ops.passes_left_out:
+        which = (
+            f"the last {ops.passes_left_out} of its backward passes" if ops.losses else "the step"
+        )
+        case.skip("all", f"the ops of {which}, as {lack}")
+    if ops.summaries:
+        case.skip("all", f"what only the values of {listing(ops.summaries)} show, as {lack}")
+    if unkept := [name for name in case.trained() if not is_kept(case.first, name)]:
+        case.skip("all", f"the updates of {listing(unkept)}, but for NaN and Inf, as {lack}")
 
 
 def _add(findings: list[Finding], new: Finding, form: Form) -> None:

@@ -44,15 +44,8 @@ class Histogram(NamedTuple):
 
     def with_edges(self, low: float, high: float) -> tuple[Array, Array]:
         """Edges from `low` to `high` and counts, as `np.histogram` gives them."""
-        if not self.starts.size:
-            return np.empty(0), np.empty(0, np.int64)
-        keys = _keys(self.starts)
-        width = 1 << self.shift
-        following = np.minimum(keys // width * width, _INFINITY - width) + width
-        bounds = np.union1d(keys, following)  # a stretch with no values becomes one empty bin
-        counts = np.zeros(bounds.size - 1, np.int64)
-        counts[np.searchsorted(bounds, keys)] = self.counts
-        return _numbers(bounds).clip(low, high), counts
+        lengths, ends = np.array([self.starts.size]), np.array([[low], [high]])
+        return edges_of(self.starts, self.counts, lengths, np.array([self.shift]), *ends)[:2]
 
     def pooled(self, other: "Histogram") -> "Histogram":
         starts = np.concatenate([self.starts, other.starts])
@@ -73,6 +66,30 @@ def bin_each(samples: Array, lengths: Array, known: Array) -> tuple[Array, Array
     scratch = tuple(np.empty((5, max(lengths.max(initial=0) + 2, _CELLS)), np.int64))
     used = _bin_each(flat(samples), lengths, known, scratch, floors, counts, bins)
     return _numbers(floors[:used]), counts[:used], bins[0], bins[1]
+
+
+def edges_of(
+    starts: Array, counts: Array, lengths: Array, shifts: Array, lows: Array, highs: Array
+) -> tuple[Array, Array, Array]:
+    """Of histograms that lie end to end: all edges, all counts, and each one's number of bins."""
+    keys, owners = _keys(starts), np.arange(len(lengths)).repeat(lengths)
+    widths = 1 << shifts[owners]
+    following = np.minimum(keys // widths * widths, _INFINITY - widths) + widths
+    is_last = owners != np.append(owners[1:], -1)
+    is_gap = ~is_last & (
+        following != np.roll(keys, -1)
+    )  # a stretch with no values is one empty bin
+
+    def with_gaps(own: Array, next_: Array, has_next: Array) -> Array:
+        return np.column_stack([own, next_])[np.column_stack([np.ones_like(has_next), has_next])]
+
+    edges = _numbers(with_gaps(keys, following, is_gap | is_last))
+    of_edges = owners.repeat(1 + (is_gap | is_last))
+    return (
+        edges.clip(lows[of_edges], highs[of_edges]),
+        with_gaps(counts, np.zeros_like(counts), is_gap).astype(np.int64),
+        lengths + np.bincount(owners[is_gap], minlength=len(lengths)),
+    )
 
 
 def _keys(numbers: Array) -> Array:

@@ -1,11 +1,10 @@
 """What one process says about its rows: names, their order and meaning, and what it missed."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin
-
-from . import layout
 
 
 @dataclass
@@ -24,7 +23,11 @@ class Description:
 
     @classmethod
     def read(cls, path: Path) -> "Description":
-        stored = {"job": "", "restart": 0, "batches": 0} | layout.read_json(path)
+        return cls.parse(path.read_bytes())
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Description":
+        stored = {"job": "", "restart": 0, "batches": 0} | json.loads(text)
         for key in fields(cls):
             if not _is_a(stored[key.name], key.type):
                 raise TypeError(f"{key.name!r} has the wrong type")

@@ -5,6 +5,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -212,7 +213,7 @@ class Reader:
             if self.attempt not in (None, source.attempt):
                 continue
             try:
-                parts[source] = Description.read(source.description(self.run))
+                parts[source] = _parsed(source.description(self.run).read_bytes())
             except layout.DAMAGE as error:
                 if isinstance(error, FileNotFoundError) and source not in with_rows:
                     continue  # withdrawn since the listing, by a rank in the wrong attempt
@@ -283,6 +284,12 @@ class Reader:
                 GradsightWarning,
                 stacklevel=2,
             )
+
+
+@lru_cache(maxsize=16)
+def _parsed(description: bytes) -> Description:
+    """Each question reads it again, and a large model's takes long to parse. Do not change it."""
+    return Description.parse(description)
 
 
 def _of_attempt(parts: dict[Source, Description], attempt: int) -> dict[int, Description]:

@@ -18,6 +18,7 @@ from gradsight._stats.scans import Scans
 from gradsight._stats.summary import Summary
 from . import parquet
 from .layout import Chunk
+from .shaping import taken
 
 SCALAR = "scalar"  # the kind of a row that holds one value
 STEP = "step"  # the kind of the row that marks a recorded step
@@ -102,7 +103,8 @@ class Scanned:
         centred = np.array(list(map(CENTRED.__eq__, kinds)))
         starts, counts, bins, shifts = scans.histograms()
         widths = np.where(scans.has_neurons, scans.widths, -1)
-        neurons = scans.neurons[:, scans.has_neurons.repeat(scans.widths)]
+        is_neuron = scans.has_neurons.repeat(scans.widths)
+        neurons = (row[is_neuron] for row in scans.neurons)
         return {
             "name": names,
             "kind": kinds,
@@ -184,7 +186,7 @@ def _joined(parts: list[Any], column: pa.Field) -> pa.Array:
     if isinstance(parts[0], _Lists):
         items, lengths = map(np.concatenate, zip(*parts, strict=True))
         offsets = np.append(0, lengths.clip(0).cumsum())
-        values = pa.array(items).cast(column.type.value_type)
+        values = pa.array(items.astype(column.type.value_type.to_pandas_dtype(), copy=False))
         return pa.ListArray.from_arrays(offsets, values, mask=pa.array(lengths < 0))
     if isinstance(parts[0], np.ndarray):
         values = np.concatenate(parts)
@@ -223,7 +225,8 @@ def _rounded(lists: pa.ListArray) -> pa.ListArray:
 
 
 def in_series_order(table: pa.Table) -> pa.Table:
-    return table.sort_by([(column, "ascending") for column in ORDER])
+    order = pc.sort_indices(table, [(column, "ascending") for column in ORDER])
+    return taken(table, order.to_numpy().astype(np.int64)) if len(table) else table
 
 
 def write_table(table: pa.Table, path: Path) -> None:

@@ -8,6 +8,8 @@ import pyarrow.compute as pc
 
 from gradsight._core.tensors import KINDS, Array
 
+_LONG_LIST = 200  # bytes a row
+
 
 def in_step_order(table: pa.Table, *then: pa.ChunkedArray) -> pa.Table:
     keys = {str(i): key for i, key in enumerate([table["step"], table["optimizer"], *then])}
@@ -18,6 +20,24 @@ def in_forward_order(table: pa.Table, names: Sequence[str]) -> pa.Table:
     """By step, and within a step as in `names`."""
     name_order = pc.index_in(table["name"], pa.array(names, pa.string()))
     return in_step_order(table, name_order, pc.index_in(table["kind"], pa.array(KINDS)))
+
+
+def taken(table: pa.Table, places: Array) -> pa.Table:
+    """As `table.take`, which copies a list item by item, and so takes many times as long."""
+    return pa.table([taken_from(column, places) for column in table.columns], table.schema)
+
+
+def taken_from(column: pa.ChunkedArray, places: Array) -> pa.Array | pa.ChunkedArray:
+    """A place of -1 gives a null."""
+    indices = pa.array(places, mask=places < 0)
+    if not pa.types.is_list(column.type) or column.nbytes < _LONG_LIST * len(column):
+        return column.take(indices)
+    lists = column.combine_chunks() if column.num_chunks != 1 else column.chunk(0)
+    bounds, is_null = lists.offsets.to_numpy(), lists.is_null().take(indices).fill_null(True)
+    lengths = np.where(is_null, 0, np.diff(bounds)[places]).astype(np.int32)
+    items = pa.ListViewArray.from_arrays(bounds[:-1][places], lengths, lists.values).flatten()
+    offsets = np.append(0, lengths.cumsum())
+    return pa.ListArray.from_arrays(offsets, items, column.type, mask=is_null)
 
 
 def group_starts(table: pa.Table, keys: Sequence[str]) -> Array:

@@ -1,5 +1,6 @@
 """All the answers that a page without a server needs, thinned until they fit."""
 
+import random
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -17,26 +18,27 @@ _DETAILS = [
     Detail(points=120, profiles=10, neuron_steps=16, neurons=64, digits=4),
 ]
 _MOST_ROWS = 600_000  # read for the layers' pages, so that a long run is exported in seconds
+_TRIED_PAGES = 8
 _FEWEST_PAGES = 3  # however long the run
 
 
-def embedded(reader: Reader, room: int) -> Answer:
-    """At most `room` bytes as JSON. `thinned` tells of all that was left out."""
+def embedded(reader: Reader, room: int) -> str:
+    """At most `room` bytes of JSON. `thinned` tells of all that was left out."""
     run = Answers(reader, reader.run.resolve().name)
     losses: list[str] = []
     summary = _cut(run.summary(), ["warnings", "gaps"], room // 50, losses)
     findings = _cut(run.findings(), ["findings", "unchecked"], room // 20, losses)
-    answers = {"findings/0": findings}
+    answers = [_entry("findings/0", findings)]
     faulty = {finding["layer"] for finding in findings["findings"]}
     optimizers = summary["optimizers"]
     for done, optimizer in enumerate(optimizers):
-        left = room - room // 100 - _size(summary) - _size(answers)
+        left = room - room // 100 - _size(summary) - sum(map(len, answers))
         part = _Part(run, reader.of(optimizer), losses)
-        answers |= part.answers(faulty, left // (len(optimizers) - done))
+        answers += part.answers(faulty, left // (len(optimizers) - done))
     if losses:
         told = "; ".join(list(dict.fromkeys(losses))[:8])
         summary["thinned"] = f"This page is thinned: {told}. gradsight view shows everything."
-    return {"runs": [summary], "answers": answers}
+    return f'{{"runs":{as_json([summary])},"answers":{{{"".join(answers)[:-1]}}}}}'
 
 
 class _Part:
@@ -48,11 +50,11 @@ class _Part:
         self._scalar_steps = len(reader.read([], kind=[SCALAR])["step"].unique())
         self._reader = reader
 
-    def answers(self, faulty: set[str], room: int) -> Answer:
-        answers = {f"overview/0/{self._optimizer}": (overview := self._overview(room // 2))}
+    def answers(self, faulty: set[str], room: int) -> list[str]:
+        first = _entry(f"overview/0/{self._optimizer}", overview := self._overview(room // 2))
         known = layers(self._reader.description())
         names = sorted((row["name"] for row in overview["layers"]), key=lambda x: x not in faulty)
-        return answers | self._layers({name: known[name] for name in names}, room - _size(answers))
+        return [first, *self._layers({name: known[name] for name in names}, room - len(first))]
 
     def _overview(self, room: int) -> Answer:
         detail, rows = Detail(), 3 * max(len(layers(self._reader.description())), 1)
@@ -80,24 +82,22 @@ class _Part:
             self._losses.append(f"it has the first {len(cut['layers']):,} of {total:,} layers")
         return cut
 
-    def _layers(self, wanted: dict[str, Members], room: int) -> Answer:
+    def _layers(self, wanted: dict[str, Members], room: int) -> list[str]:
         """Fewer points first, and then fewer layers: the last of `wanted` go first."""
         tensors = list(accumulate(len(members.series) for members in wanted.values()))
         if not tensors:
-            return {}
+            return []
         most = min(_MOST_ROWS // max(self._steps, 1), room // self._least_size(_DETAILS[-1]))
         names = list(wanted)[: max(sum(count <= most for count in tensors), _FEWEST_PAGES)]
-        hopeful = [d for d in _DETAILS[:-1] if tensors[len(names) - 1] * self._least_size(d) < room]
-        for detail in [*hopeful, _DETAILS[-1]]:
-            pages = self._pages(names, detail, room)
+        for detail in [*self._hopeful(names, room), _DETAILS[-1]]:
+            pages, widest = self._pages(names, detail, room)
             if len(pages) == len(names):
                 break
 
         self._tell_of(detail, self._steps)
         if self._steps > detail.profiles:
             self._losses.append("histograms and neurons are shown at some of the steps")
-        neurons = (tensor["neurons"] for page in pages.values() for tensor in page["tensors"])
-        if any(each and each["total"] > detail.neurons for each in neurons):
+        if widest > detail.neurons:
             self._losses.append(f"a wide layer shows {detail.neurons} of its neurons")
         if len(pages) < len(wanted):
             self._losses.append(
@@ -105,17 +105,29 @@ class _Part:
             )
         return pages
 
-    def _pages(self, names: list[str], detail: Detail, room: int) -> Answer:
-        """Those that fit. While there is less detail to try, it ends at the first that does not."""
+    def _hopeful(self, names: list[str], room: int) -> list[Detail]:
+        """The details at which all pages may fit. A few tell, since to make all takes seconds."""
+        details = [each for each in _DETAILS[:-1] if len(names) * self._least_size(each) < room]
+        if not details or len(names) <= 2 * _TRIED_PAGES:
+            return details
+        tried = random.Random(0).sample(names, _TRIED_PAGES)
+        read = self._run.layers(self._optimizer, tried, EVERY_STEP, details[0])
+        sizes = {each: _size([read.answer(name, each) for name in tried]) for each in details}
+        return [each for each in details if sizes[each] * len(names) / len(tried) < 1.2 * room]
+
+    def _pages(self, names: list[str], detail: Detail, room: int) -> tuple[list[str], int]:
+        """Those that fit, and their most neurons. With less detail left to try, a miss ends it."""
         read = self._run.layers(self._optimizer, names, EVERY_STEP, detail)
-        pages: Answer = {}
+        pages, widest = [], 0
         for name in names:
-            page = {f"layer/0/{self._optimizer}/{name}": read.answer(name)}
-            if (size := _size(page)) <= room:
-                pages, room = pages | page, room - size
+            page = _entry(f"layer/0/{self._optimizer}/{name}", answer := read.answer(name))
+            if len(page) <= room:
+                pages.append(page)
+                neurons = filter(None, (tensor["neurons"] for tensor in answer["tensors"]))
+                room, widest = room - len(page), max([widest, *(x["total"] for x in neurons)])
             elif detail != _DETAILS[-1] or room < self._least_size(detail) * 20:
                 break
-        return pages
+        return pages, widest
 
     def _least_size(self, detail: Detail) -> int:
         """A low guess at one tensor's bytes, to skip what has no hope of fitting."""
@@ -139,6 +151,11 @@ def _cut(answer: Answer, keys: list[str], room: int, losses: list[str]) -> Answe
         if len(cut[key]) < len(answer[key]):
             losses.append(f"it has the first {len(cut[key]):,} of {len(answer[key]):,} {key}")
     return cut
+
+
+def _entry(key: str, answer: Answer) -> str:
+    """As JSON, with a comma after it. Numbers take long to write, so each is written once."""
+    return f"{as_json(key)}:{as_json(answer)},"
 
 
 def _size(answer: Any) -> int:

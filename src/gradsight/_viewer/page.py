@@ -46,7 +46,7 @@ def page(reader: Reader) -> str:
         '<script type="application/json" id="gradsight-data">'
     )
     after = f"</script>{after}"
-    return before + as_json(embedded(reader, MOST_BYTES - len((before + after).encode()))) + after
+    return before + embedded(reader, MOST_BYTES - len((before + after).encode())) + after
 
 
 def _shell() -> str:

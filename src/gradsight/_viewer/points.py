@@ -11,6 +11,7 @@ from gradsight._core.tensors import Array
 
 Answer = dict[str, Any]
 EVERY_STEP = range(-(2**62), 2**62)
+_EXACT_POWERS = 22  # of ten, that a float holds
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,9 @@ def evenly(size: int, most: int) -> Array:
 def listed(values: Array, digits: int | None = None, missing: Array | None = None) -> list[Any]:
     """Nested lists, in which a number that is not finite is its name, and a missing one is None."""
     if digits is not None:
-        rounded = [float(f"{value:.{digits}g}") for value in values.ravel().tolist()]
-        values = np.reshape(rounded, values.shape)
+        values = _rounded(values, digits)
+    if missing is None and np.isfinite(values).all():
+        return values.tolist()
     cells = values.astype(object)
     cells[np.isnan(values)] = "NaN"
     cells[values == np.inf] = "Infinity"
@@ -64,6 +66,19 @@ def listed(values: Array, digits: int | None = None, missing: Array | None = Non
     if missing is not None:
         cells[missing] = None
     return cells.tolist()
+
+
+def _rounded(values: Array, digits: int) -> Array:
+    """To the floats that are written with so few digits."""
+    with np.errstate(all="ignore"):
+        places = digits - 1 - np.floor(np.log10(np.abs(values)))
+    is_plain = np.abs(places) <= _EXACT_POWERS
+    power = 10.0 ** np.abs(places := np.where(is_plain, places, 0))
+    up, down = np.where(places > 0, power, 1), np.where(places > 0, 1, power)
+    rounded = np.rint(values * up / down) * down / up
+    rare = ~is_plain & (values != 0)
+    rounded[rare] = [float(f"{value:.{digits}g}") for value in values[rare].tolist()]
+    return rounded
 
 
 def curve(steps: Array, values: Array, detail: Detail) -> Answer:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.functional import cross_entropy
 
 import gradsight as gs
+from gradsight._adapters.torch.tensors import values
 from gradsight._api.watch import watch_program
 
 X = torch.randn(16, 6, generator=torch.Generator().manual_seed(0))
@@ -216,7 +217,7 @@ def test_the_count_and_the_loss_survive_a_copy_that_runs_out_of_memory(watch, mo
         train(model, optimizer)
         cross_entropy(model(X), Y).backward()
         with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "clone", out_of_memory)
+            patch.setattr(values, "view_of", out_of_memory)
             optimizer.step()
         train(model, optimizer)
     assert watch.run().scalars("loss").step.tolist() == [0, 1, 2]

@@ -241,6 +241,14 @@ def weights_used(recurrent: Any) -> list[Any]:
     return recurrent._flat_weights
 
 
+def number_of(node: Any) -> int:
+    """A thread numbers autograd's nodes as it makes them."""
+    return node._sequence_nr()
+
+
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
 def expanded_from(node: Any) -> Any:
     return node._saved_self_sym_sizes
 

@@ -32,7 +32,8 @@ _WORDING = Wording(
     remove_stop="Remove the detach(), .data or torch.tensor(...) there. If it is meant, set "
     "requires_grad to False for what lies before.",
     hidden_layers="They run inside torch.compile or a CUDA graph, where reading them would change "
-    "the results. Leave it uncompiled to see inside it.",
+    "the results. For a compiled module, inside_compiled=True or "
+    "--inside-compiled takes them from a side pass. Otherwise leave it uncompiled.",
     unseen_pass="Call watch before the forward pass, and take gradients with backward or "
     "autograd.grad.",
     unused_tap="Call gs.tap on the way to the loss, outside no_grad and compiled code.",

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from gradsight._core.tensors import Array
 from gradsight._store.rows import NEURONS
+from gradsight._store.shaping import taken, taken_from
 
 BUDGET = 500_000  # bytes on disk for a recorded step
 _ROW, _NEURON = 220, 7  # bytes, as they compress for published models
@@ -41,12 +42,14 @@ class NeuronBudget:
                 last = places[self._left_out(optimizer, widths[places])]
                 is_thinned[last] = True
             if last is not None and (len(last) or self.latest.get(optimizer)):
-                self.latest[optimizer], self.has_news = rows.take(last), True
+                self.latest[optimizer], self.has_news = taken(rows, last), True
         if not is_thinned.any():
             return rows
-        kept = pa.array(np.arange(len(rows)), mask=is_thinned)
+        kept = np.where(is_thinned, -1, np.arange(len(rows)))
         for name in NEURONS:
-            rows = rows.set_column(rows.column_names.index(name), name, rows[name].take(kept))
+            rows = rows.set_column(
+                rows.column_names.index(name), name, taken_from(rows[name], kept)
+            )
         return rows
 
     def _left_out(self, optimizer: str, widths: Array) -> Array:

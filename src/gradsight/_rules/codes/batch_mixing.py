@@ -22,7 +22,7 @@ _REDUCTIONS = ("mean", "sum", "softmax", "log_softmax")
 
 @RULE.on_step(110)
 def in_step(case: Case) -> Findings:
-    flow = Dataflow(case.ops)
+    flow = case.flow
     batches = [each for each in _entries(flow) if flow.shape(each) and flow.value(each) is not None]
     features = [each for each in batches if each in flow.inner]
     if not features:

@@ -20,7 +20,10 @@ def in_step(case: Case) -> Findings:
     modes, owners = step._measure("inference"), _owners(case, case.trained())
 
     def zeros(name: str) -> float:
-        return float(np.mean(step[name, "activation"] == 0)) if (name, "activation") in step else 0
+        if (name, "activation") not in step:
+            return 0
+        moments = step.summary(name, "activation").moments
+        return float(moments.zeros / max(moments.finite, 1))
 
     names = _in_training(step.names("activation_grad"), owners)
     idle = [name for name in names if name in modes]

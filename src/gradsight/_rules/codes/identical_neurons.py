@@ -33,7 +33,7 @@ _LONG = 48
 def in_step(case: Case) -> Findings:
     kernels = [
         name
-        for name in case.trained()
+        for name in case.trained_and_kept()
         if case.first[name, "weight"].ndim > 1
         and not case.ops.weights[name].is_restricted
         and any(op.role in _MIXING for op in users(case.ops, name, ("copy", "move")))

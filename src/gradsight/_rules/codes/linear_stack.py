@@ -51,7 +51,7 @@ class _Layer(NamedTuple):
 
 @RULE.on_step(140)
 def in_step(case: Case) -> Findings:
-    flow, ops = Dataflow(case.ops), case.ops
+    flow, ops = case.flow, case.ops
     layers = []
     for op, operand, parameter in flow.weighted_ops:
         if op.role in _PLAIN and op.layer_role not in _FACTORED:

@@ -66,7 +66,7 @@ def missing_gradients(case: Case) -> Findings:
     behind: dict[Break, list[str]] = defaultdict(list)
     for name in case.expected_to_train():
         has_one = (name, "weight_grad") in case.first
-        if name in by_data or not ops.losses:
+        if name in by_data or not ops.losses or (has_one and ops.passes_left_out):
             if ops.weights[name].is_held and not (has_one or ops.weights[name].applied):
                 behind[_withheld(ops, name)].append(name)
         elif name in by_any or not has_one or is_zero(case.first, name, "weight_grad"):
@@ -212,7 +212,7 @@ def _awaits_a_zero_weight(step: Snapshot, name: str) -> bool:
     return any(
         is_zero(step, other, "weight")
         and (other, "weight_grad") in step
-        and step[other, "weight_grad"].any()
+        and not is_zero(step, other, "weight_grad")
         for other in ops.weights.keys() & ops.upstream(factors)
     )
 

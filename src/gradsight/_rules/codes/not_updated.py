@@ -58,7 +58,7 @@ def never_moving(case: Case) -> Findings:
     first, weights = case.first, case.ops.weights
     suspects = [
         name
-        for name in case.trained()
+        for name in case.trained_and_kept()
         if is_zero(first, name, "update")
         and not weights[name].is_restricted
         and not _is_lost_to_rounding(first, name)

@@ -38,7 +38,7 @@ Verdicts = Iterator[tuple[str, Verdict | None]]
 
 @RULE.on_step(30, despite_non_finite=True)
 def in_step(case: Case) -> Findings:
-    flow = Dataflow(case.ops)
+    flow = case.flow
     says_logits = bool(case.facts.of(TARGET, LossFacts).from_logits)
     heads = [*_squashes(flow), *(_paired_head(flow, each, says_logits) for each in pairings(flow))]
     found: dict[str, Finding] = {}
@@ -177,7 +177,7 @@ def _with_harm(history: History, wiring: Wiring, name: str, verdict: Verdict) ->
         return verdict
     if wiring.values(name).min.min() == 0 and len(history.shape(name)) == 2:
         sizes = by_neuron(history, "activation", ["rms"], neurons.last_steps(history), [name])
-        if lost := int((sizes.get(name, np.ones((1, 1, 1)))[0] == 0).all(axis=0).sum()):
+        if name in sizes and (lost := int((sizes[name].values[0] == 0).all(axis=0).sum())):
             harm = f"{counted(lost, 'unit')} gave 0 for every example in the last recorded steps."
             return verdict._replace(severity="warning", message=f"{verdict.message} {harm}")
     if not went.guess or went.last < _SOLVED * went.guess:

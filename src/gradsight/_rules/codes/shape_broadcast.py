@@ -140,7 +140,7 @@ def _size(history: History) -> int:
 
 @RULE.on_step(20, despite_non_finite=True)
 def in_step(case: Case) -> Findings:
-    flow = Dataflow(case.ops)
+    flow = case.flow
     distances = {each.op for each in pairings(flow) if each.loss == "distance"}
     spoilt: set[str] = set()
     reported = set()

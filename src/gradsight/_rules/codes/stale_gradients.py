@@ -23,6 +23,8 @@ _STEEPEST = 2.0
 
 @RULE.on_step(60)
 def in_step(case: Case) -> Findings:
+    if case.ops.passes_left_out:
+        raise CannotJudge("it takes all of the step's backward passes")
     if case.step(1) is None:
         raise CannotJudge(f"it takes consecutive steps, and {ONE_STEP}")
     names = [name for name in case.trained() if _piles_up(case, name)]

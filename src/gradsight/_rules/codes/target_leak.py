@@ -8,7 +8,6 @@ from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Array
 from ..evidence.run.motion import over
 from ..evidence.run.progress import progress
-from ..evidence.step.dataflow import Dataflow
 from ..evidence.step.halves import moved
 from ..evidence.step.pairings import pairings
 from ..registry import Case, Finding, Findings, History, Rule
@@ -100,7 +99,7 @@ def _recurrent_layers(
 
 def _by_experiment(case: Case) -> Findings:
     """Change each sequence's last token. That may move one prediction of each, and no more."""
-    flow = Dataflow(case.ops)
+    flow = case.flow
     given = {x.operand: flow.value(x.operand) for x in flow.weighted_ops if x.op.role == "lookup"}
     tokens = [(x, ids) for x, ids in given.items() if ids is not None and ids.ndim == 2]
     heads = [each for each in pairings(flow) if each.loss == "sparse" and each.target]

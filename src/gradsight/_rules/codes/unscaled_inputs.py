@@ -37,7 +37,7 @@ _INDIFFERENT = ("lookup", "batch_norm", "normalization", "rescaling")  # take id
 
 @RULE.on_step(120, despite_non_finite=True)
 def in_step(case: Case) -> Findings:
-    flow, found = Dataflow(case.ops), dict[str, Finding]()
+    flow, found = case.flow, dict[str, Finding]()
     for layer, tensor in _first_ops(flow):
         values = flow.value(tensor)
         given, product = spread_of(values), spread_of(flow.value(layer.result))

@@ -9,7 +9,6 @@ from ..evidence.run.progress import progress
 from ..evidence.run.task import target_moments
 from ..evidence.run.wiring import Wiring
 from ..evidence.spread import spread_of
-from ..evidence.step.dataflow import Dataflow
 from ..evidence.step.pairings import pairings
 from ..registry import Case, Finding, Findings, History, Rule, Severity
 
@@ -23,7 +22,7 @@ _CREEPING = 1e-3  # at this share of the loss a step, it takes a thousand steps
 
 @RULE.on_step(125)
 def in_step(case: Case) -> Findings:
-    flow = Dataflow(case.ops)
+    flow = case.flow
     for pairing in pairings(flow):
         if pairing.loss != "distance" or not pairing.target:
             continue

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gradsight._core.ops import Op
 from gradsight._core.walk import reachable
 from ..evidence.step.dataflow import Dataflow
-from ..registry import Case, Findings, Rule, Severity
+from ..registry import CannotJudge, Case, Findings, Rule, Severity
 
 RULE = Rule("unused-input", names_an_argument=True)
 
@@ -15,7 +15,9 @@ LONGEST_SHAPE = 5
 
 @RULE.on_step(100)
 def in_step(case: Case) -> Findings:
-    flow, arguments = Dataflow(case.ops), case.ops.arguments
+    flow, arguments = case.flow, case.ops.arguments
+    if arguments and case.ops.passes_left_out:
+        raise CannotJudge("it takes all of the step's backward passes")
     live = set(reachable(case.ops.losses, lambda tensor: _carriers(flow, tensor)))
     is_blind = bool(flow.ops.weights) and not any(
         tensor in live and (tensor in flow.inner or not flow.weighted_ops) for tensor in flow.inputs

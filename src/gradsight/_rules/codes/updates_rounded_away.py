@@ -16,7 +16,7 @@ _MANY, _MOST = 0.25, 0.5  # of the elements that have a gradient
 
 @RULE.on_step(85)
 def in_step(case: Case) -> Findings:
-    names = [x for x in case.trained() if case.facts.of(x, WeightFacts).half_precision]
+    names = [x for x in case.trained_and_kept() if case.facts.of(x, WeightFacts).half_precision]
     names = [x for x in names if not case.ops.weights[x].is_restricted]
     if not names or not (share := _lost_share(case.first, names)) > _MANY:
         return

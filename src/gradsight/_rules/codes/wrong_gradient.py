@@ -1,7 +1,9 @@
 """wrong-gradient: backpropagation disagrees with finite differences in float64."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -15,6 +17,7 @@ RULE = Rule("wrong-gradient")
 
 # The backward pass has constants of its own, which were rounded to these dtypes.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
+_BYTES_FOR_AN_ELEMENT = 80  # ten float64 copies: its values, gradients and moves at two points
 _UNCLEAR = {
     "faint": "their gradients are too small for differences to measure",
     "rough": "the loss has kinks, jumps or noise at every step size",
@@ -33,10 +36,24 @@ def in_step(case: Case) -> Findings:
     if not all(np.isfinite(ops.values[t]).all() for t in [*ops.losses, *terms] if t in ops.values):
         raise CannotJudge("the loss or a gradient is not finite")
     _note_escapes(case, paths)
+    weights = _those_that_fit(case, weights)
     with np.errstate(all="ignore"):
         point, verdicts = _measure(case, paths, weights)
         findings = list(_explain(case, paths, point, verdicts))
     yield from findings
+
+
+def _those_that_fit(case: Case, weights: list[str]) -> list[str]:
+    """The smallest first: a bias's gradient comes through the same ops as its kernel's."""
+    sizes = {x: math.prod(n or 1 for n in case.ops.specs[x].shape or ()) for x in weights}
+    order, room = sorted(weights, key=sizes.__getitem__), case.budget.memory_left
+    totals = accumulate(sizes[name] * _BYTES_FOR_AN_ELEMENT for name in order)
+    chosen = {x for x, total in zip(order, totals, strict=True) if total < room - case.float64_size}
+    if not chosen:
+        raise CannotJudge(f"it takes the step in float64, and {case.budget.lack_of_memory}")
+    if large := [name for name in weights if name not in chosen]:
+        case.skip(RULE.code, f"{listing(large)}: {case.budget.lack_of_memory}")
+    return [name for name in weights if name in chosen]
 
 
 def _measure(case: Case, paths: Paths, weights: list[str]) -> tuple[Point, dict[str, Verdict]]:
@@ -54,11 +71,14 @@ def _measure(case: Case, paths: Paths, weights: list[str]) -> tuple[Point, dict[
         for name, w in real.items()
     }
     point = Point(ops, float64, nearby, paths.held, precisions)
-    verdicts = point.sift(weights) if point.is_finite else dict.fromkeys(weights, Verdict("rough"))
+    verdicts = dict.fromkeys(weights, Verdict("rough"))
+    with case.budget.half_of_the_time():  # a mismatch has yet to be confirmed and narrowed down
+        verdicts = point.sift(weights) if point.is_finite else verdicts
     doubted = [name for name in weights if verdicts[name].kind in ("wrong", "rough")]
     if doubted and (exact := Point(ops, float64, real, paths.held, precisions)).is_finite:
-        second = exact.sift(doubted)
-        verdicts |= {name: each for name, each in second.items() if each.kind == "right"}
+        with case.budget.half_of_the_time():
+            second = exact.sift(doubted)
+        verdicts |= {name: x for name, x in second.items() if x.kind in ("right", "late")}
         wrong = [name for name in doubted if verdicts[name].kind == "wrong"]
         if ops.escapes and all(second[name].kind == "wrong" for name in wrong):
             return exact, verdicts | {name: second[name] for name in wrong}
@@ -108,7 +128,7 @@ def _may_be_made_from(ops: OpGraph, constant: str, tensor: str) -> bool:
 
 def _explain(case: Case, paths: Paths, point: Point, verdicts: dict[str, Verdict]) -> Findings:
     ops = case.ops
-    for kind, reason in _UNCLEAR.items():
+    for kind, reason in (_UNCLEAR | {"late": case.budget.lack_of_time}).items():
         if unclear := [name for name, each in verdicts.items() if each.kind == kind]:
             case.skip(RULE.code, f"{listing(unclear)}: {reason}")
     unheld = set(paths.stops).difference(paths.held)

@@ -14,6 +14,7 @@ from . import roles
 from .versions import Layout, read_back
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
+_SETTINGS = (int, float, str, type(None), torch.dtype, torch.device)
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias")
 
 
@@ -36,7 +37,20 @@ def type_of(op: Any) -> str:
 
 
 def tensors_in(structure: Any) -> list[Any]:
+    if isinstance(structure, torch.Tensor):
+        return [structure]
+    if type(structure) in (list, tuple):
+        return [tensor for each in structure for tensor in tensors_in(each)]
+    if isinstance(structure, _SETTINGS):
+        return []
     return [each for each in compat.leaves_of(structure) if isinstance(each, torch.Tensor)]
+
+
+def _mapped(function: Callable[[Any], Any], argument: Any) -> Any:
+    """An aten op's argument is one thing, or a flat list."""
+    return (
+        list(map(function, argument)) if isinstance(argument, list | tuple) else function(argument)
+    )
 
 
 def written(op: Any, arguments: Mapping[str, Any]) -> list[Any]:
@@ -73,7 +87,7 @@ def node_for(op: Any, arguments: Mapping[str, Any], read: Callable[[Any], Value]
         elif role != "constant":
             is_blank = name == "self" and roles.ignores_first(kind, role)
             is_blank |= name == "out" and name in compat.written_arguments(op)
-            template[name] = compat.map_leaves(as_blank if is_blank else as_input, given)
+            template[name] = _mapped(as_blank if is_blank else as_input, given)
     settings = {name: each for name, each in arguments.items() if not tensors_in(each)}
     if role in ("subtract", "squared_difference"):
         inputs = _before_broadcasting(inputs)
@@ -101,19 +115,20 @@ def _before_broadcasting(inputs: list[Value]) -> list[Value]:
 
 def _again(op: Any, template: Mapping[str, Any]) -> Callable[..., list[Any]]:
     def run(*inputs: Any) -> list[Any]:
+        floats = (each.dtype for each in inputs if each.is_floating_point())
+        precision = next(floats, torch.float64)
+
         def fill(given: Any) -> Any:
             if isinstance(given, _Blank):
-                return torch.zeros(given.shape, dtype=fill(given.dtype), device=given.device)
+                dtype = precision if given.dtype.is_floating_point else given.dtype
+                return torch.zeros(given.shape, dtype=dtype, device=given.device)
             if isinstance(given, torch.dtype) and given.is_floating_point:
-                floats = (each.dtype for each in inputs if each.is_floating_point())
-                return next(floats, torch.float64)
+                return precision
             return inputs[given.place] if isinstance(given, _Input) else given
 
-        arguments = {name: compat.map_leaves(fill, given) for name, given in template.items()}
+        arguments = {name: _mapped(fill, given) for name, given in template.items()}
         for name in arguments.keys() & compat.written_arguments(op):
-            arguments[name] = compat.map_leaves(
-                lambda x: x if x is None else x.clone(), arguments[name]
-            )
+            arguments[name] = _mapped(lambda x: x if x is None else x.clone(), arguments[name])
         return results(op, arguments, op(**arguments))
 
     return run

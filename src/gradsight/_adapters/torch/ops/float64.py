@@ -7,12 +7,15 @@ import numpy as np
 import torch
 
 from gradsight._capture.op_log import Node, Value
+from gradsight._core.budget import MORE_MEMORY, OverBudget
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.tensors import Array
 from gradsight._core.walk import reachable
 from .. import compat
 from .versions import Origin, as_array
+
+_WORTH_FREEING = 2**16  # elements
 
 
 class Replay:
@@ -27,7 +30,7 @@ class Replay:
         self.evaluate(ops.losses, {})  # which finds the coarse ones
 
     def evaluate(self, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
-        producers = self._ops.producers
+        producers, kept = self._ops.producers, {*wanted, *given}
 
         def sources(tensor: str) -> Sequence[str]:
             is_computed = tensor not in given and producers[tensor] in self._runs
@@ -40,14 +43,19 @@ class Replay:
             torch.random.fork_rng(),
         ):
             found = {name: self._tensor(name, values) for name, values in given.items()}
-            for tensor in reachable(wanted, sources):
+            order = reachable(wanted, sources)
+            readers = {x: tensor for tensor in order for x in sources(tensor)}  # the last of each
+            for tensor in order:
                 if tensor in found:
-                    continue
-                if (op := producers[tensor]) in self._runs:
+                    pass
+                elif (op := producers[tensor]) in self._runs:
                     for name, result in zip(op.outputs, self._run(op, found), strict=True):
                         found.setdefault(name, result)
                 else:
                     found[tensor] = self._as_recorded(tensor)
+                for spent in sources(tensor):
+                    if readers[spent] == tensor and spent not in kept:
+                        found.pop(spent, None)
             return {name: as_array(found[name]) for name in wanted}
 
     def _run(self, op: Op, found: Mapping[str, Any]) -> list[Any]:
@@ -80,11 +88,14 @@ class Replay:
         return list(results)
 
     def _as_recorded(self, name: str) -> Any:
-        if name not in self._recorded:
-            if name not in self._ops.values:
-                raise GradsightError(f"the values of {name!r} did not fit in memory")
-            self._recorded[name] = self._tensor(name, self._ops.values[name])
-        return self._recorded[name]
+        if name in self._recorded:
+            return self._recorded[name]
+        if name not in self._ops.values:
+            raise OverBudget(f"the values of {name!r} did not fit in memory. {MORE_MEMORY}")
+        tensor = self._tensor(name, self._ops.values[name])
+        if tensor.numel() < _WORTH_FREEING:
+            self._recorded[name] = tensor
+        return tensor
 
     def _tensor(self, name: str, values: Array) -> Any:
         value = self._values[name]

@@ -45,6 +45,7 @@ class TorchGraphBuilder(OpGraphBuilder):
             lifted = [node.outputs[0] for node in nodes if node.type == "lift_fresh"]
             self.add_arguments({x: self._first(y) for x, y in log.arguments.items()}, lifted)
         self.add_ops(nodes)
+        graph.passes_left_out = log.passes_left_out
         graph.losses = [self.name(loss) for loss in losses]
         measured = (x for each in log.passes if each not in passes for x in each.losses)
         self.excuse_arguments(measured, losses)
@@ -100,6 +101,8 @@ class TorchGraphBuilder(OpGraphBuilder):
 
         behind = {node.in_pass for node in reachable(producers(applied), sources)}
         passes = [taken for taken in self._log.passes if taken in behind]
+        if self._log.passes_left_out and not passes:  # the log ends before their sum
+            passes = self._log.passes
         plain = [taken for taken in passes if not taken.is_differentiable]
         return plain or passes[-1:] or self._log.passes[-1:]
 

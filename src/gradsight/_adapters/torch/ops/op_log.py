@@ -30,6 +30,9 @@ class OpLog:
         self.arguments: dict[str, Any] = {}
         self.traced: Any = None  # a tensor to follow also through what autograd recorded earlier
         self.values = Values(hooks.offer, self._add)
+        self.passes_left_out = 0
+        self._is_full = self._was_full = False  # no more ops are wanted of this step; of some step
+        self._has_gradients = False  # a whole pass has reached a weight
         self._is_dry_run = self._in_step = is_dry_run
         self._hooks = hooks
         self._finished = 0  # how many of the nodes belong to steps that have ended
@@ -56,6 +59,7 @@ class OpLog:
     def end_step(self) -> None:
         """The ops stay until a new forward pass, as another optimizer may share them."""
         self._finished, self._in_step = len(self.nodes), self._is_dry_run
+        self._is_full = self._has_gradients = False
 
     def _enter_step(self) -> None:
         if self._finished:
@@ -73,22 +77,39 @@ class OpLog:
             # What is left of a spent pass must not drag all earlier steps along.
             for value in node.outputs:
                 value.node, value.is_literal = None, not node.is_taped
-        self.passes, self._finished = [], 0
+        self.passes, self._finished, self.passes_left_out = [], 0, 0
         self.applied.clear()
         self.values.forget_inputs()
 
     def _is_heard(self) -> bool:
-        return bool(self._hooks.listeners) and not is_own_code()
+        return bool(self._hooks.listeners) and not (self._is_full or is_own_code())
+
+    def _see_if_full(self) -> None:
+        """A pass is kept whole or not at all, so the log ends only between two of them."""
+        count = len(self.nodes) - self._finished
+        if not self._hooks.wants_more_ops(count, self._has_gradients and not self._pass):
+            self._is_full = self._was_full = True
+            if self._pass or not self._has_gradients:
+                self._abandon_step()
+
+    def _abandon_step(self) -> None:
+        self.passes_left_out += len(self.passes)
+        self.nodes, self.passes, self._finished = [], [], 0
+        self.values, self._is_full = Values(self._hooks.offer, self._add), True
+        self.applied.clear()
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_full and not compat.written_arguments(op):
+            return op(*args, **kwargs)
         arguments, node = compat.named_arguments(op, args, kwargs), None
         is_heard = self._is_heard() and op.namespace != "profiler"
         with self.aside():
             node = self._before(op, arguments) if is_heard else None
         returned = op(*args, **kwargs)
         with self.aside():
-            if node:
+            if node and not self._is_full:
                 self._after(node, op, arguments, returned)
+                self._see_if_full()
             else:
                 for tensor in aten.written(op, arguments):
                     self.values.write(tensor, None)
@@ -125,6 +146,9 @@ class OpLog:
                 return None
             node.outputs = [self.values.bind(returned, replace(source, owner=None, escapes=[]))]
             return self._add(node)
+        if op.is_view and (view := self.values.view(node, returned)):
+            node.outputs = [self.values.bind(returned, view)]
+            return self._add(node)
         changed = {id(tensor) for tensor in aten.written(op, arguments)}
         for tensor in aten.results(op, arguments, returned):
             node.outputs.append(value := self.values.copy(tensor, is_blank="empty" in node.type))
@@ -142,6 +166,8 @@ class OpLog:
                 self.values.own(tensor, value)
         elif self.traced is not None and not value.node and is_made_from(tensor, self.traced):
             self._add(Node("earlier_work", "other", [self.read(self.traced)], None, {}, [value]))
+        elif is_tracked and self._was_full and tensor.grad_fn and not value.node:
+            self._abandon_step()  # the way back to the weights was not followed
         elif is_tracked:
             self._edges.mark(tensor, value)
         return value
@@ -158,7 +184,9 @@ class OpLog:
         node.locate(this_thread.modules, self._pass, differentiated)
         node.site = hash((node.site, *(x.spec for x in node.outputs)))  # weights share a site
         node.is_taped = self._is_taped() or (node.role == "stop" and not self._pass)
-        if self._in_step and node.role != "stop":  # most of those are autograd's own
+        if (
+            self._in_step and node.role != "stop" and not self._is_full
+        ):  # most of those are autograd's own
             self.nodes.append(node)
 
     def _escaping(self, original: Original) -> Callable[..., Any]:
@@ -181,6 +209,7 @@ class OpLog:
 
     def _differentiate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if not self._is_heard():
+            self.passes_left_out += self._is_full and not compat.is_in_backward()
             return original(*args, **kwargs)
         roots, seeds, is_kept, is_differentiable, sources = args[:5]
         outer, taken = (
@@ -191,7 +220,7 @@ class OpLog:
 
         def on_gradient(subject: Any, gradient: Any) -> None:
             with self.aside():
-                if gradient is not None:
+                if gradient is not None and not self._is_full:
                     value = subject if isinstance(subject, Value) else self.read(subject)
                     # A checkpoint's own pass ends at copies, whose gradient goes on in the outer.
                     if not outer or isinstance(subject, torch.nn.Parameter):
@@ -209,8 +238,14 @@ class OpLog:
         for source, gradient in zip(sources, () if accumulates else found, strict=False):
             if isinstance(source, torch.Tensor) and source.is_leaf:
                 on_gradient(source, gradient)
-        if not outer:
+        if self._is_full:
+            self.passes_left_out += not outer
+        elif not outer:
             self.passes.append(taken)
+            owners = (value.owner for value in taken.gradients)
+            is_training = any(isinstance(each, torch.nn.Parameter) for each in owners)
+            self._has_gradients |= is_training and not is_differentiable
+            self._see_if_full()
         return found
 
     def _loss(self, root: Any, seed: Any) -> Value:
@@ -238,7 +273,7 @@ class OpLog:
                 given = [self.read(tensor, is_tracked=True) for tensor in tensors]
         escapes, returned = self._escapes, apply(*args)
         with self.aside():
-            if given and (results := aten.tensors_in(returned)):
+            if given and not self._is_full and (results := aten.tensors_in(returned)):
                 again = _on_other_tensors(apply, args) if escapes != self._escapes else None
                 self._add_custom(function.__name__, results, given, again)
         return returned

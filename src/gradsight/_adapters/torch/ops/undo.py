@@ -17,24 +17,13 @@ from .versions import Layout
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
-class Undo(ExitStack):
-    """A step may reach any object, so all are noted at first. Values are saved as they change."""
+class UndoWrites(ExitStack):
+    """Saves the values of tensors as ops change them."""
 
-    def __init__(self, step: Any) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._step = step
-
-    def __enter__(self) -> "Undo":
         self._saved: IdentityMap[set[Layout]] = IdentityMap()  # by storage
         self._new: IdentityMap[None] = IdentityMap()  # storages that the steps made
-        self.enter_context(torch.random.fork_rng())
-        is_of_interest: Callable[[Any], bool] = cache(
-            lambda kind: issubclass(kind, (torch.Tensor, torch.nn.Module, *_STATEFUL))
-        )
-        with compat.unheard_by_modes():
-            for found in [each for each in all_objects(self._step) if is_of_interest(type(each))]:
-                self._note(found)
-        return self
 
     def __exit__(self, *error: Any) -> Any:
         with compat.unheard_by_modes(), torch.no_grad():
@@ -44,31 +33,6 @@ class Undo(ExitStack):
     def following_writes(self) -> Iterator[None]:
         with compat.OnEachOp(self._dispatch):
             yield
-
-    def _note(self, found: Any) -> None:
-        if isinstance(found, torch.nn.Module):
-            if "training" in vars(found):
-                self.callback(vars(found).update, training=found.training)
-                self._keep_contents(compat.buffers_of(found))
-        elif not isinstance(found, torch.Tensor):
-            self._keep_contents(vars(found))
-        elif torch.nn.parameter.is_lazy(found):
-            self.callback(setattr, found, "grad", None)
-        elif _may_be_trained(found):
-            state = found.data, found.grad, found.requires_grad, compat.version_of(found)
-            self.callback(_restore_leaf, found, *state)
-
-    def _keep_contents(self, container: Any) -> None:
-        """Of nested dictionaries and lists. They stay the same objects, as others refer to them."""
-        if isinstance(container, dict):
-            self.callback(container.update, dict(container.items()))
-            self.callback(container.clear)
-            items = list(container.values())
-        else:
-            self.callback(container.__setitem__, slice(None), items := list(container))
-        for item in items:
-            if isinstance(item, dict | list):
-                self._keep_contents(item)
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         arguments = compat.named_arguments(op, args, kwargs)
@@ -94,6 +58,49 @@ class Undo(ExitStack):
                 return
             saved.add(Layout.of(tensor))
         self.callback((tensor.data if _is_dense(tensor) else tensor).copy_, tensor.clone())
+
+
+class Undo(UndoWrites):
+    """A step may reach any object, so all are noted at first."""
+
+    def __init__(self, step: Any) -> None:
+        super().__init__()
+        self._step = step
+
+    def __enter__(self) -> "Undo":
+        self.enter_context(torch.random.fork_rng())
+        is_of_interest: Callable[[Any], bool] = cache(
+            lambda kind: issubclass(kind, (torch.Tensor, torch.nn.Module, *_STATEFUL))
+        )
+        with compat.unheard_by_modes():
+            for found in [each for each in all_objects(self._step) if is_of_interest(type(each))]:
+                self._note(found)
+        return self
+
+    def _note(self, found: Any) -> None:
+        if isinstance(found, torch.nn.Module):
+            if "training" in vars(found):
+                self.callback(vars(found).update, training=found.training)
+                self._keep_contents(compat.buffers_of(found))
+        elif not isinstance(found, torch.Tensor):
+            self._keep_contents(vars(found))
+        elif torch.nn.parameter.is_lazy(found):
+            self.callback(setattr, found, "grad", None)
+        elif _may_be_trained(found):
+            state = found.data, found.grad, found.requires_grad, compat.version_of(found)
+            self.callback(_restore_leaf, found, *state)
+
+    def _keep_contents(self, container: Any) -> None:
+        """Of nested dictionaries and lists. They stay the same objects, as others refer to them."""
+        if isinstance(container, dict):
+            self.callback(container.update, dict(container.items()))
+            self.callback(container.clear)
+            items = list(container.values())
+        else:
+            self.callback(container.__setitem__, slice(None), items := list(container))
+        for item in items:
+            if isinstance(item, dict | list):
+                self._keep_contents(item)
 
 
 def _may_be_trained(tensor: Any) -> bool:

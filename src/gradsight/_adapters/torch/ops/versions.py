@@ -16,6 +16,8 @@ from gradsight._core.tensors import Array
 from ..tensors.values import as_numpy
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+_PLAIN_VIEWS = ("view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "slice")
+_WORTH_SHARING = 2**16  # bytes
 
 
 class Layout(NamedTuple):
@@ -98,7 +100,24 @@ class Values:
     def copy(self, tensor: Any, is_blank: bool = False) -> Value:
         """`is_blank` is for memory that nothing has been written to yet."""
         array = as_array(tensor)
-        array = np.zeros_like(array) if is_blank else array.copy()
+        return self._value(tensor, np.zeros_like(array) if is_blank else array.copy())
+
+    def view(self, node: Node, tensor: Any) -> Value | None:
+        """Of a view op's large result, in the memory of the input's value."""
+        whole = node.inputs[0].array if len(node.inputs) == 1 else None
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if whole is None or whole.nbytes < _WORTH_SHARING or not (node.run and is_plain):
+            return None
+        if node.type not in _PLAIN_VIEWS or "dtype" in node.attributes:
+            return None
+        part = node.run(torch.from_numpy(whole))[0].numpy()
+        owner = whole if whole.base is None else whole.base
+        if not (owner.flags.c_contiguous and np.may_share_memory(part, owner)):
+            return None
+        offset = part.ctypes.data - owner.ctypes.data
+        return self._value(tensor, np.ndarray(part.shape, part.dtype, owner, offset, part.strides))
+
+    def _value(self, tensor: Any, array: Array) -> Value:
         spec = Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
         is_contiguous = tensor.layout == torch.strided and tensor.is_contiguous()
         return Value.offered(spec, array, self._offer, Origin(tensor.device, is_contiguous))

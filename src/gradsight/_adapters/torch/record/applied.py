@@ -42,6 +42,10 @@ class Habits:
     passes: dict[int | None, int] = field(default_factory=dict)  # in each optimizer's last step
     only_scales: bool = True
 
+    @property
+    def accumulates(self) -> bool:
+        return any(count > 1 for count in list(self.passes.values()))
+
 
 @dataclass
 class Applied:

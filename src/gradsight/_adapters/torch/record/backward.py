@@ -81,6 +81,9 @@ def _observe(
     running.backward_passes[threading.get_ident()] = backward
     try:
         result = run()
+        for listener in (x for x in HOOKS.listeners if x.observer.wants_inside_compiled):
+            with listener.observer.guard("running a compiled module eagerly"):
+                listener.look_inside_compiled(backward)
     finally:
         del running.backward_passes[threading.get_ident()]
     HOOKS.broadcast("reading a backward pass", lambda each: each.end_backward(backward, result))

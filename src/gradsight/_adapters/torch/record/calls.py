@@ -6,7 +6,8 @@ forward pass that is never differentiated, as in evaluation, is forgotten by its
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 
 from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import Axes, LayerCall, next_turn
+from gradsight._capture.patches import temporarily
 from gradsight._core.facts import LayerFacts, TensorFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.tensors import INPUT, OUTPUT
@@ -24,6 +26,7 @@ from ..tensors.values import values_of
 from . import layers, running, targets
 from .causes import Causes
 from .grad_accumulation import GradAccumulation
+from .inside_compiled import InsideCompiled
 from .names import Names
 from .passes import Forward
 from .running import ModuleCall
@@ -53,10 +56,13 @@ class Calls:
         self._wrappers: set[object] = set()  # the calls of an nn.DataParallel under way
         self._postponed: IdentityMap[int] = IdentityMap()  # modules that will be recomputed
         self._ran_unseen: set[object] = set()  # their ids, and the names of such taps
+        self.inside_compiled = InsideCompiled(steps, self._within)
 
     def begin(self, under_way: ModuleCall, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         """Returns what to call with the module's result."""
         thread, module = self._this_thread, under_way.module
+        if running.this_thread.side_pass not in (None, self):
+            return None
         if compat.is_in_custom_function():
             self._ran_unseen.add(id(module))
             return lambda _: self._postponed.__setitem__(module, next_turn())
@@ -69,11 +75,19 @@ class Calls:
         if not (outer or (torch.is_grad_enabled() and self._begin_forward(original))):
             return None
         name = self._names.of(original)
-        if name is not None and compat.is_compiled(module):
-            self._causes.compiled.add(name)
+        if is_compiled := name is not None and compat.is_compiled(module):
+            self._causes.compiled.add(name or "")
+        looks_inside = is_compiled and self._observer.wants_inside_compiled
+        looks_inside = looks_inside and not running.this_thread.side_pass
         is_wrapped = outer is not None and thread.names[-1:] == [name]
-        if name is None or is_wrapped:  # a wrapper has spoken for it
+        if name is None:
             return None
+        if outer and is_wrapped:  # a wrapper has spoken for it
+            return (
+                self.inside_compiled.begin(outer, name, module, args, kwargs)
+                if looks_inside
+                else None
+            )
         forward = outer or Forward(self._observer)
         forward.is_replica |= original is not module
         # nn.DataParallel has the whole batch, of which each replica has a part.
@@ -86,6 +100,9 @@ class Calls:
         inputs = tuple(filter(None, map(forward.makers.get, given.values())))
         is_recurrent = isinstance(module, torch.nn.RNNBase) and self._observer.wants_layer(name)
         loop = side_pass.begin(module, args, kwargs) if is_recurrent else None
+        end_inside = looks_inside and self.inside_compiled.begin(
+            forward, name, module, args, kwargs
+        )
         earlier, thread.forward, began = thread.forward, forward, next_turn()
         if isinstance(module, torch.nn.DataParallel):
             self._wrappers.add(began)
@@ -97,6 +114,8 @@ class Calls:
             self._wrappers.discard(began)
             if is_silent:
                 return
+            if end_inside:
+                end_inside(result)
             turn, parts = self._postponed.pop(module, None), layers.parts(result)
             call = forward.add_call(stem, facts := layers.facts(module), inputs, turn)
             self._add_outputs(forward, call, parts, module, began)
@@ -114,6 +133,8 @@ class Calls:
 
     def tap(self, value: Any, name: str) -> None:
         self._steps.expect_tap(name)
+        if running.this_thread.side_pass not in (None, self):
+            return
         outer = self._this_thread.forward
         if compat.is_in_custom_function():
             self._ran_unseen.add(name)
@@ -132,6 +153,14 @@ class Calls:
 
     def forget_loose(self) -> None:
         self._this_thread.loose = {}
+
+    @contextmanager
+    def _within(self, forward: Forward, name: str) -> Iterator[None]:
+        with (
+            temporarily(self._this_thread, forward=forward, names=[name]),
+            temporarily(running.this_thread, side_pass=self),
+        ):
+            yield
 
     def _is_recomputed(self, subject: object) -> bool:
         """Checkpointing calls it again in the backward pass. The reentrant form hid the first."""
@@ -172,6 +201,8 @@ class Calls:
         self, forward: Forward, call: LayerCall, part: str, tensor: Any, module: Any, axes: Axes
     ) -> None:
         call.add_output(values_of(tensor), part, axes.of_pairs() if tensor.is_complex() else axes)
+        if not self._observer.wants_name(call.name + part):
+            return  # it has turned out to be past a limit
         targets.label(tensor, call, part)
         if isinstance(call.facts, LayerFacts) and call.facts.role is None:
             last = targets.activation_of(tensor.grad_fn)

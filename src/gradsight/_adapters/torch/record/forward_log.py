@@ -7,7 +7,6 @@ backward pass. The mode is off inside models and compiled code, where it would c
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from gradsight._core.guard import Guard, is_own_code
 from gradsight._core.identity import IdentityMap
 from gradsight._core.source import line_now
 from .. import compat
+from .call_state import CallState
 
 _MOST_CALLS = 4096  # of torch's functions after a model's. Past that no backward pass is coming
 _RANDOM = "dropout", "gumbel", "rrelu", "attention"  # functions that draw, and carry a gradient
@@ -168,7 +168,7 @@ class ForwardLog:
         self, run: Callable[..., Any], args: Any, kwargs: Any, is_random: bool, copies: bool = False
     ) -> Work:
         arguments = mapped(partial(self._stand_in, copies=copies), (args, kwargs))
-        return Work(partial(_in_state, _State.now(is_random), run), arguments, line_now())
+        return Work(partial(CallState.now(is_random).run, run), arguments, line_now())
 
     def _stand_in(self, leaf: Any, copies: bool = False) -> Any:
         if type(leaf) is not torch.Tensor or (leaf.requires_grad and leaf.is_leaf):
@@ -186,30 +186,6 @@ class ForwardLog:
             if not tensor.ndim:
                 self._thread.latest = Loss(result, tensor.detach())
         return bool(tracked)
-
-
-class _State(NamedTuple):
-    """What decides the values of a call, besides its arguments and the weights."""
-
-    autocasts: list[tuple[str, torch.dtype]]
-    generators: list[tuple[Any, Any]]  # each one's module and state
-
-    @classmethod
-    def now(cls, is_random: bool) -> "_State":
-        modules = compat.devices_in_use()
-        casting = [kind for kind in modules if torch.is_autocast_enabled(kind)]
-        states = [(x, x.get_rng_state()) for x in modules.values()] if is_random else []
-        return cls([(kind, torch.get_autocast_dtype(kind)) for kind in casting], states)
-
-
-def _in_state(state: _State, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with ExitStack() as restore:
-        for kind in compat.devices_in_use():
-            dtype = dict(state.autocasts).get(kind)
-            restore.enter_context(torch.autocast(kind, dtype, dtype is not None, False))
-        for module, its_state in state.generators:
-            module.set_rng_state(its_state)
-        return run(args, kwargs)
 
 
 def _call_again(model: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -23,6 +23,7 @@ from .passes import Differentiation, Forward, exact, size_in_bytes
 
 _EARLY = 12  # recorded passes, after which a loop has shown its habits
 _MOST_WAITING = 256  # passes that are in no `.grad`, and that a step may yet turn out to apply
+_COSTLY_COPY = 2**19  # elements of a gradient, not copied where the last step had one pass
 _LEAST_ROOM = 2**20  # bytes for gradients that may have to be added up
 
 
@@ -98,6 +99,10 @@ class GradAccumulation:
     def _is_ours(self, key: int, own: set[int]) -> bool:
         """To read a `.grad` while another thread sets it to None can crash the process."""
         return key in own or self._trainers.get(key) in (None, threading.get_ident())
+
+    def pass_of(self, backward: running.Backward) -> Differentiation | None:
+        current = self._running.get(backward)
+        return current.backward if current else None
 
     def is_reached(self, forward: Forward) -> bool:
         current = self._running.get(running.backward_pass())
@@ -213,6 +218,11 @@ class GradAccumulation:
         if total is not None:
             history.total = _with_gradient(total, parameter)
             return history.total
+        if (
+            parameter.numel() > _COSTLY_COPY
+            and self._habits.passes.get(self._owners.get(parameter)) == 1
+        ):
+            return gradient
         may_be_edited = self._is_edited or self._passes <= _EARLY
         if len(history.stored) == 1 and (may_be_edited or (new.is_recorded and self.is_early)):
             history.total = sharding.readable(gradient.detach()).clone()
@@ -226,7 +236,7 @@ class GradAccumulation:
             return
         for parameter in reached:
             self._reduce(new, parameter, gradients[id(parameter)])
-        if self._habits.passes and not new.is_returned:
+        if self._habits.accumulates and not new.is_returned:
             for parameter in [each for each in self.histories if id(each) not in gradients]:
                 history = self.histories[parameter]  # as of an expert that the last one left out
                 is_owed = history.stored and history.stored[-1].is_postponed
@@ -235,7 +245,7 @@ class GradAccumulation:
 
     def _expects_more(self, reached: list[Any]) -> bool:
         """Whether each optimizer had more passes in its last step than it has had so far."""
-        if not (self._habits.passes and self._habits.only_scales) or self._is_edited:
+        if not (self._habits.accumulates and self._habits.only_scales) or self._is_edited:
             return False
         counts: Counter[int | None] = Counter()
         for parameter in reached:
@@ -290,10 +300,9 @@ class GradAccumulation:
     def note_step(self, parameters: Sequence[Any], applied: Applied) -> None:
         self._is_edited |= applied.attribution.is_edited
         owner = self._owners.get(parameters[0]) if parameters else None
-        if len(applied.attribution.stored) > 1 and owner is not None:
-            self._habits.passes[owner] = max(len(x.stored) for x in applied.histories.values())
-        else:
-            self._habits.passes.pop(owner, None)
+        if owner is not None:
+            counts = (len(history.stored) for history in applied.histories.values())
+            self._habits.passes[owner] = max(counts, default=0)
         for parameter in parameters:
             self.applied[parameter] = mark_of(parameter)
 

@@ -10,7 +10,7 @@ import torch
 
 from gradsight._capture.events import NamedWeight, Update
 from gradsight._capture.hook_set import HookSet, Listener
-from gradsight._core.facts import LayerFacts, TensorFacts, WeightFacts
+from gradsight._core.facts import WeightFacts
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import MANUAL, Observer, StepHint
 from gradsight._core.source import live_frames
@@ -163,10 +163,8 @@ class TorchListener(Listener):
         if self._gradients.is_early:
             nodes, new.has_penalty = targets.nodes_of(roots), targets.has_penalty(roots)
             self.causes.has_compiled_nodes |= any(map(targets.is_compiled, nodes))
-            for name, function in targets.applied_next(nodes):
-                self.steps.describe(name, LayerFacts(then=function))
-            for name, sources in targets.sources_of_outputs(nodes):
-                self.steps.describe(name, TensorFacts(sources=sources))
+            for name, facts in targets.wiring_of(nodes):
+                self.steps.describe(name, facts)
 
     def _find_loss(self, new: Differentiation, backward: Backward) -> None:
         """A pass may be split at a detached tensor. Then the first part has the loss and scale."""
@@ -186,6 +184,10 @@ class TorchListener(Listener):
                 new.head, new.scale, new.scale_as_given = head, head.scale, head.scale_as_given
                 return
         new.loss = loss_of(backward)
+
+    def look_inside_compiled(self, backward: Backward) -> None:
+        if (new := self._gradients.pass_of(backward)) and new.is_recorded:
+            self.calls.inside_compiled.look(new, backward)
 
     def end_backward(self, backward: Backward, results: Any) -> None:
         reached = self._gradients.end(backward, results, self.names.withheld())

@@ -31,6 +31,7 @@ class Forward(ForwardPass):
         self.feature_axes = {4: 1, 5: 1}  # the latest, by rank
         self.shard_widths: set[int] = set()  # of outputs whose neurons are shared out over ranks
         self.loops: dict[LayerCall, tuple[Loop, list[str]]] = {}  # with their outputs' parts
+        self.compiled: list[Any] = []  # the `CompiledCall`s that await their side passes
         self.is_hooked = False  # a gradient can reach it
         self.was_differentiated = False
 

@@ -42,6 +42,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[ModuleCall] = []  # the outermost first
         self.step_frame: Any = None  # of the outermost `optimizer.step`
+        self.side_pass: object = None  # the one that it is for, while one runs
         self.steps_begun = 0
         self.scaler: Any = None  # whose `step` is under way
 

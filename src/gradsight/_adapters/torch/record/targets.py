@@ -10,6 +10,7 @@ import torch
 from gradsight._adapters.vocabulary import loss_facts
 from gradsight._capture.events import ForwardPass, LayerCall, target_name
 from gradsight._capture.rerun import Held, Result, Work
+from gradsight._core.facts import LayerFacts, TensorFacts
 from gradsight._core.observer import Observer
 from gradsight._core.tensors import TARGET
 from gradsight._core.walk import reachable
@@ -179,7 +180,15 @@ def _labelled(node: Any) -> tuple[LayerCall, str] | None:
     return source.metadata.get((_LABEL, place)) if source else None
 
 
-def applied_next(nodes: list[Any]) -> Iterator[tuple[str, str]]:
+def wiring_of(nodes: list[Any]) -> Iterator[tuple[str, LayerFacts | TensorFacts]]:
+    """What autograd's graph tells of the labelled tensors."""
+    for name, function in _applied_next(nodes):
+        yield name, LayerFacts(then=function)
+    for name, sources in sources_of_outputs(nodes):
+        yield name, TensorFacts(sources=sources)
+
+
+def _applied_next(nodes: list[Any]) -> Iterator[tuple[str, str]]:
     """Each labelled tensor that goes straight into an activation function, and that function."""
     for node in nodes:
         if (function := activation_of(node)) and (output := _labelled(node)):

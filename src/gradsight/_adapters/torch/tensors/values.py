@@ -31,8 +31,11 @@ def values_of(tensor: Any) -> Values:
 
 
 def change_of(before: Any, after: Any) -> Values:
-    if is_ordinary(after) and is_ordinary(before):
-        return Change(view_of(before), view_of(after))
+    """`before` is as `copies_of` gave it."""
+    if isinstance(before, np.ndarray):
+        if is_ordinary(after):
+            return Change(before, view_of(after))
+        before = torch.from_numpy(before).to(after.device)
     before, after = _plain(before), _plain(after)
     if device.is_remote(after):
         return device.Dense(after, before)
@@ -68,11 +71,11 @@ def copy_of(tensor: Any) -> Callable[[], Array]:
 
 
 def copies_of(tensors: Sequence[Any]) -> list[Any]:
-    """Plain tensors on an accelerator share a few launches."""
+    """On an accelerator they share a few launches. On the host NumPy's huge pages fill faster."""
     if not tensors or not all(
         type(x) in sharding.PLAIN_TYPES and device.is_remote(x) for x in tensors
     ):
-        return [each.detach().clone() for each in tensors]
+        return [view_of(x).copy() if is_ordinary(x) else x.detach().clone() for x in tensors]
     copies = list(map(torch.empty_like, tensors))
     with torch.no_grad():
         compat.copy_each(copies, tensors)

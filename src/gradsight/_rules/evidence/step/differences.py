@@ -4,11 +4,13 @@ Steps are chosen by how far they move the loss, so a small gradient is measured 
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gradsight._core.budget import OverBudget
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Float64Step, OpGraph, tensors_of
 from gradsight._core.tensors import Array
@@ -36,7 +38,7 @@ _SMALLEST_SCALE = 1e-2
 
 @dataclass(frozen=True)
 class Verdict:
-    kind: Literal["right", "wrong", "faint", "rough"]
+    kind: Literal["right", "wrong", "faint", "rough", "late"]
     claimed: float = 0.0  # the slope, by backpropagation
     measured: float = 0.0
 
@@ -80,9 +82,14 @@ class Point:
 
     def sift(self, weights: Sequence[str]) -> dict[str, Verdict]:
         """Judge many weights, all at once while they are right."""
-        joint = [name for name in weights if self._can_join(name)]
-        verdicts = self._sift(joint)
-        return {name: verdicts.get(name) or self.judge(name) for name in weights}
+        verdicts: dict[str, Verdict] = {}
+        with suppress(OverBudget):
+            for caution in (_CAUTION, 1):
+                open_ = (name for name in weights if name not in verdicts)
+                self._sift([x for x in open_ if self._can_join(x, caution)], caution, verdicts)
+            for name in [name for name in weights if name not in verdicts]:
+                verdicts[name] = self.judge(name)
+        return {name: verdicts.get(name, Verdict("late")) for name in weights}
 
     def judge(self, tensor: str) -> Verdict:
         if tensor not in self._gradients:
@@ -113,21 +120,22 @@ class Point:
             self._values[name], self._gradients[name] = found[name], gradient
         return {name: found[name] for name in others}
 
-    def _sift(self, group: Sequence[str]) -> dict[str, Verdict]:
+    def _sift(self, group: Sequence[str], caution: float, verdicts: dict[str, Verdict]) -> None:
         if len(group) <= 1:
-            return {name: self.judge(name) for name in group}
-        if all(self._agree(group, aligned) for aligned in _ALIGNED):
-            return dict.fromkeys(group, Verdict("right"))
-        half = len(group) // 2
-        return self._sift(group[:half]) | self._sift(group[half:])
+            verdicts |= {name: self.judge(name) for name in group}
+        elif all(self._agree(group, aligned, caution) for aligned in _ALIGNED):
+            verdicts |= dict.fromkeys(group, Verdict("right"))
+        else:
+            self._sift(group[: len(group) // 2], caution, verdicts)
+            self._sift(group[len(group) // 2 :], caution, verdicts)
 
-    def _can_join(self, weight: str) -> bool:
-        """Whether a cautious step gives it its full share of the signal, or it claims none."""
+    def _can_join(self, weight: str, caution: float) -> bool:
+        """Whether so short a step gives it its full share of the signal, or it claims none."""
         precision = self._precisions[weight]
         size = np.linalg.norm(self._gradients[weight]) * scale_of(self._values[weight])
         effect = size * precision.longest
         return precision.signal == DOUBLE.signal and bool(
-            effect * _CAUTION >= precision.signal * self._magnitude
+            effect * caution >= precision.signal * self._magnitude
             or (effect <= precision.noise * self._magnitude and self._claims_none(weight))
         )
 
@@ -137,12 +145,12 @@ class Point:
         size = np.linalg.norm(self._gradients[tensor])
         return real is None or not size / 10 < np.linalg.norm(np.asarray(real, float)) < size * 10
 
-    def _agree(self, group: Iterable[str], aligned: bool) -> bool:
+    def _agree(self, group: Iterable[str], aligned: bool, caution: float) -> bool:
         """Each moves the loss equally, and together they are allowed the error of one."""
         moves, claimed, tolerance = {}, 0.0, 1.0
         for name in group:
             precision, direction = self._precisions[name], self._direction(name, aligned)
-            step = self._step(precision, direction, precision.longest * _CAUTION)
+            step = self._step(precision, direction, precision.longest * caution)
             moves[name] = step * direction.vector
             claimed += step * direction.claimed
             tolerance = min(tolerance, precision.tolerance)

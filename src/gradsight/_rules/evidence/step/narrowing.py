@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from gradsight._core.budget import OverBudget
 from gradsight._core.errors import GradsightError
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.walk import reachable
@@ -93,6 +94,8 @@ def narrow(ops: OpGraph, paths: Paths, point: Point, weight: str, verdict: Verdi
         tensor = candidates[len(candidates) // 2]
         try:
             found = point.judge(tensor)
+        except OverBudget:
+            break
         except GradsightError:  # its gradient is in a loop, or in a shape of its own
             found = Verdict("rough")
         if found.kind == "wrong":
