@@ -163,6 +163,10 @@ class TorchLoop:
     def __init__(self, body: Callable[[Any], tuple[Any, Callable[[], Any]]]) -> None:
         import torch
 
+        from gradsight._adapters.torch.record import grad_accumulation
+
+        # Each block is a new watch, which would look harder at its first 12 steps than a run does.
+        grad_accumulation._EARLY = 0
         torch.manual_seed(0)
         self.model, self._loss = body(torch)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from gradsight._capture.events import scalars_of_factor
 from gradsight._core.observer import Draft
 from .. import compat
@@ -152,5 +154,7 @@ def mark_of(parameter: Any) -> Mark:
     gradient = parameter.grad
     if gradient is None:
         return None
+    if type(gradient) is torch.Tensor:
+        return id(gradient), compat.version(gradient), 0
     # `fully_shard` adds to the local tensor, which counts its versions apart.
     return id(gradient), compat.version(gradient), compat.version(sharding.local(gradient))
