@@ -117,7 +117,8 @@ def measure(
     written = megabytes_an_hour(training, folder / "size", step_seconds)
     print(f"  {'default, MB an hour':<24}{written:6.0f}", flush=True)
     for label, peer in training.peers(folder).items() if options.peers else ():
-        report(label, against_twin(peer, math.ceil(steps / 4), PEER_ROUNDS))
+        # In fives, since trainscope reads activations at every fifth step.
+        report(label, against_twin(peer, 5 * math.ceil(steps / 20), PEER_ROUNDS))
 
 
 def main() -> None:

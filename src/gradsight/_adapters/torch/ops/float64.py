@@ -32,9 +32,18 @@ class Replay:
     def evaluate(self, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
         producers, kept = self._ops.producers, {*wanted, *given}
 
+        def is_recorded(tensor: str) -> bool:
+            """Those are read anew for each op, so that no copy of all the weights is held."""
+            if tensor in given or (op := producers[tensor]) not in self._runs:
+                return tensor not in given
+            return (
+                op.type == "t"
+                and op.inputs[0] not in given
+                and producers[op.inputs[0]] not in self._runs
+            )
+
         def sources(tensor: str) -> Sequence[str]:
-            is_computed = tensor not in given and producers[tensor] in self._runs
-            return producers[tensor].inputs if is_computed else ()
+            return () if tensor in given or is_recorded(tensor) else producers[tensor].inputs
 
         with (
             compat.unheard_by_modes(),
@@ -46,23 +55,19 @@ class Replay:
             order = reachable(wanted, sources)
             readers = {x: tensor for tensor in order for x in sources(tensor)}  # the last of each
             for tensor in order:
-                if tensor in found:
-                    pass
-                elif (op := producers[tensor]) in self._runs:
+                if tensor not in found and not is_recorded(tensor):
+                    op = producers[tensor]
                     for name, result in zip(op.outputs, self._run(op, found), strict=True):
                         found.setdefault(name, result)
-                else:
-                    found[tensor] = self._as_recorded(tensor)
                 for spent in sources(tensor):
                     if readers[spent] == tensor and spent not in kept:
                         found.pop(spent, None)
-            return {name: as_array(found[name]) for name in wanted}
+            return {name: as_array(self._value(name, found)) for name in wanted}
 
     def _run(self, op: Op, found: Mapping[str, Any]) -> list[Any]:
         # Some kernels count on the layout that they had in the real step.
-        inputs = [
-            found[x].contiguous() if self._origin(x).is_contiguous else found[x] for x in op.inputs
-        ]
+        given = ((self._value(x, found), self._origin(x)) for x in op.inputs)
+        inputs = [x.contiguous() if origin.is_contiguous else x for x, origin in given]
         if op.type == "native_dropout":
             kept = self._as_recorded(op.outputs[1])
             return [inputs[0] * kept / ((1 - op.attributes["p"]) or 1), kept]
@@ -86,6 +91,9 @@ class Replay:
         if op.name not in self.coarse:
             self.coarse = [*self.coarse, op.name]
         return list(results)
+
+    def _value(self, name: str, found: Mapping[str, Any]) -> Any:
+        return found[name] if name in found else self._as_recorded(name)
 
     def _as_recorded(self, name: str) -> Any:
         if name in self._recorded:

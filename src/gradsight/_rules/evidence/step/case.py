@@ -115,9 +115,9 @@ class Case(ExitStack):
 
     @cached_property
     def float64_size(self) -> int:
-        """The bytes of the forward pass's tensors, which its backward pass keeps."""
+        """The bytes of the forward pass's results, which its backward pass keeps."""
         ops = self.ops
-        made = (x for x in ops.forward if ops.producers[x].role not in ("copy", "move"))
+        made = (x for x in ops.forward if ops.producers[x].role not in ("copy", "move", "weight"))
         return 8 * sum(ops.values[x].size for x in made if x in ops.values)
 
     def skip(self, code: str, reason: str) -> None:
