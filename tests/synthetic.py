@@ -62,3 +62,43 @@ def write_run(dir, steps=5, files_of=2, **options):
             if (step + 1) % files_of == 0:
                 recording.recorder.flush()
     return dir
+
+
+def stack(step, blocks=12, odd=None):
+    """A transformer's tensors, whose gradient doubles with each block. `odd` is 1,000 times off."""
+    random, tensors = np.random.default_rng(step), {}
+
+    def layer(name, size=1.0, has_weights=True):
+        size *= 1000 if name == odd else 1
+        tensors[name, "activation"] = random.normal(size=(4, 8))
+        tensors[name, "activation_grad"] = size * random.choice([-1e-6, 1e-6], (4, 8))
+        if has_weights:
+            tensors[f"{name}.weight", "weight"] = random.normal(size=4)
+            tensors[f"{name}.weight", "weight_grad"] = np.full(4, 1e-3)
+
+    def same(name, source):
+        tensors.update({(name, x): tensors[source, x] for x in ("activation", "activation_grad")})
+
+    layer("model.embed")
+    for block in range(blocks):
+        for part in ("norm", "attn.qkv", "attn.out", "mlp.up", "mlp.down"):
+            layer(f"model.h.{block}.{part}", 2 ** (12 * block / blocks))
+        same(f"model.h.{block}.mlp", f"model.h.{block}.mlp.down")
+        layer(f"model.h.{block}", 2 ** (12 * block / blocks), has_weights=False)
+    layer("head")
+    same(":output", "head")
+    return tensors
+
+
+def write_stack(dir, steps=3, **options):
+    with Recording(dir) as recording:
+        for name, kind in stack(0, **options):
+            if kind == "weight":
+                recording.recorder.describe(name, layer=name.removesuffix(".weight"))
+            elif kind == "activation":
+                recording.recorder.describe(name, type="LayerNorm" if "norm" in name else "Linear")
+        for step in range(steps):
+            recording.step(
+                stack(step, **options), loss=1 / (step + 1), grad_norm=4, clip_factor=0.5
+            )
+    return dir

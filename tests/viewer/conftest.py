@@ -22,13 +22,15 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Fails the test on any error in the console."""
+    """Fails the test on any error in the console, but for a server's being away."""
     errors = []
     page = browser.new_page(viewport={"width": 1280, "height": 800})
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.on("pageerror", lambda error: errors.append(str(error)))
     yield page
-    seen = list(errors)  # closing cuts off the requests under way
+    seen = [
+        each for each in errors if "ERR_CONNECTION" not in each
+    ]  # closing cuts off the requests under way
     page.close()
     assert seen == []
 
@@ -38,9 +40,11 @@ def serve():
     """Starts `gradsight view` on some runs, and gives its address."""
     with ExitStack() as servers:
 
-        def start(*dirs):
-            command = [sys.executable, "-m", "gradsight", "view", "--port", "0", *map(str, dirs)]
-            server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        def start(*dirs, port=0):
+            command = [sys.executable, "-m", "gradsight", "view", "--port", port, *dirs]
+            server = start.latest = subprocess.Popen(
+                list(map(str, command)), stdout=subprocess.PIPE, text=True
+            )
             servers.enter_context(server)
             servers.callback(server.terminate)
             return next(filter(None, (re.search(r"http://\S+", line) for line in server.stdout)))[0]

@@ -81,9 +81,18 @@ def test_a_spike_stays_in_every_chart_of_its_layer(spiky):
     assert neurons["rms"][1][neurons["step"].index(37)] == 1e6
 
 
-@pytest.mark.parametrize(("steps", "dead"), [(range(50), []), (EVERY_STEP, [1])])
-def test_a_neuron_is_dead_if_it_is_silent_at_the_end_of_the_range(spiky, steps, dead):
-    assert layer(spiky, "a", steps)[0]["dead"] == dead
+@pytest.mark.parametrize("steps", [range(50), range(90, 95), EVERY_STEP])
+def test_deaths_and_the_first_nan_are_the_same_in_any_range(spiky, steps):
+    answer, tensors = layer(spiky, "a", steps)
+    assert (answer["dead"], answer["died"], answer["no_gradient"]) == ([1], [50], None)
+    assert tensors["a", "activation_grad"]["first_non_finite"] == {"step": 61, "nans": 0, "infs": 6}
+    assert layer(spiky, "b", steps)[0]["no_gradient"] == {"since": 0}
+
+
+def test_all_tensors_are_sampled_at_the_same_steps_but_for_their_spikes():
+    random = np.random.default_rng(0)
+    one, other = (set(sample(random.random(1000), 143).tolist()) for _ in range(2))
+    assert one & other >= set(range(0, 1000, 8))
 
 
 def test_a_layers_numbers_are_those_of_its_tensors(tmp_path):

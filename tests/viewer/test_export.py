@@ -65,7 +65,7 @@ def test_the_data_fits_any_room_and_says_what_it_lacks(deep, room, words):
 def test_layers_with_findings_are_dropped_last(deep):
     answers = json.loads(embedded(deep, 60_000))["answers"]
     assert "NaN" in answers["layer/0/adam/l29"]["tensors"][0]["stats"]["rms"]
-    assert "layer/0/adam/l28" not in answers
+    assert "layer/0/adam/l15" not in answers
 
 
 @pytest.mark.slow

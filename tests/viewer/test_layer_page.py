@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -120,7 +121,10 @@ def test_dead_neurons_come_first_and_are_counted_drawn_and_sorted(page, url):
     area = plot(page, "output by neuron")
     assert BLACK not in colours(area, at(9), 6)
     assert [pixel == BLACK for pixel in colours(area, at(10), 6)] == [True] * 2 + [False] * 4
-    assert hover(area, at(9), 1.5 / 6) == "neuron 4 (dead), step 9: RMS 6, mean 6, 0% zeros"
+    assert (
+        hover(area, at(9), 1.5 / 6)
+        == "neuron 4 (dead from step 10), step 9: RMS 6, mean 6, 0% zeros"
+    )
 
     page.get_by_role("button", name="index").click()
     assert [row for row, pixel in enumerate(colours(area, at(10), 6)) if pixel == BLACK] == DEAD
@@ -135,17 +139,20 @@ def test_dead_neurons_come_first_and_are_counted_drawn_and_sorted(page, url):
 def test_the_value_axis_spreads_narrow_and_wide_values_alike(page, url, kind, values):
     page.goto(f"{url}#layer=hidden&step=0&histogramOf=hidden/kernel&histogramKind={kind}")
     readings = page.locator(".layer-bars").evaluate(
-        """(bars) => [...bars.children].map(() => {
+        """(bars) => [...bars.querySelectorAll(".layer-bar")].map(() => {
             bars.dispatchEvent(new KeyboardEvent("keydown", { key: "ArrowRight" }));
             return document.querySelector(".tooltip").textContent;
         })"""
     )
-    filled = [text for text in readings if not text.startswith("no values")]
+    filled = [re.sub(r"at (\S+)", r"from \1 to \1", text) for text in readings]
     assert len(filled) >= 20
     for text in filled:
         count, low, high = numbers(r"(\d+) values? from (\S+) to (\S+)", text)
         slack = 1e-8 * np.abs(values)  # the page shows nine digits
         assert count == np.sum((values >= low - slack) & (values <= high + slack)) <= 10
+    ranges = [numbers(r"(\d+) values? from (\S+) to (\S+)", text) for text in filled]
+    assert sum(count for count, _, _ in ranges) == len(values)
+    assert all(one[2] <= other[1] for one, other in pairwise(ranges))
     assert numbers(r"from (\S+)", filled[0]) == [values.min()]
     assert numbers(r"to (\S+)", filled[-1]) == [values.max()]
 
@@ -153,7 +160,7 @@ def test_the_value_axis_spreads_narrow_and_wide_values_alike(page, url, kind, va
 def test_exact_zeros_have_a_bar_of_their_own_that_follows_the_cursor(page, url):
     page.goto(f"{url}#layer=hidden")
     area = plot(page, "output")
-    for step, words in {15: "8 values at 0", 2: "no values near 0"}.items():
+    for step, words in {15: "8 values at 0", 2: "no values at 0"}.items():
         area.click(position=point(area, at(step)))
         expect(page.locator(".layer-histogram h3")).to_have_text(f"output at step {step}")
         assert hover(page.locator(".at-zero"), 0.5) == words
@@ -209,4 +216,6 @@ def test_the_page_follows_a_live_run_and_a_zoom(page, serve, tmp_path):
 
     area = plot(page, "output")
     area.drag_to(area, source_position=point(area, 0.1), target_position=point(area, 0.4))
-    expect(page.locator("#layer-neurons")).to_contain_text("No neuron is dead.")
+    expect(heading).to_have_text("output at step 8")
+    expect(page.locator("#layer-neurons")).to_contain_text("2 of 6 neurons are dead")
+    expect(page.locator(".deaths li")).to_have_text(["from step 10: 1, 4"])

@@ -7,6 +7,7 @@ from starlette.testclient import TestClient
 
 from gradsight._cli import main
 from gradsight._viewer import launch
+from gradsight._viewer.runs import Runs
 from gradsight._viewer.server import application
 from tests.synthetic import write_run
 
@@ -20,7 +21,7 @@ def runs(tmp_path_factory):
 
 
 def client_of(runs, host="127.0.0.1"):
-    return TestClient(application(launch.open_runs([runs]), [host]), base_url="http://localhost")
+    return TestClient(application(Runs([runs]), [host]), base_url="http://localhost")
 
 
 def test_a_folder_stands_for_its_runs(runs):
@@ -30,7 +31,7 @@ def test_a_folder_stands_for_its_runs(runs):
 
 def test_runs_of_one_name_are_told_apart_and_none_is_shown_twice(runs, tmp_path):
     dirs = [write_run(tmp_path / side / "run", steps=1) for side in "ab"]
-    assert [run.name for run in launch.open_runs([*dirs, dirs[0]])] == ["a/run", "b/run"]
+    assert [run.name for run in Runs([*dirs, dirs[0]]).current()] == ["a/run", "b/run"]
 
 
 def test_a_range_includes_both_ends(runs):
@@ -44,6 +45,7 @@ def test_a_range_includes_both_ends(runs):
     ("path", "status", "words"),
     [
         ("api/overview?run=2", 404, "no run 2"),
+        ("api/overview?run_name=befor", 404, "'before'"),
         ("api/findings?run=-1", 404, "no run -1"),
         ("api/overview?from=1.5", 400, "whole number"),
         (f"api/overview?to={'9' * 30}", 400, "whole number"),
@@ -102,13 +104,20 @@ def test_a_taken_port_is_avoided_unless_it_was_asked_for(runs, monkeypatch):
     assert "Choose another --host or --port" in result.output
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("", "has no gradsight.json"), ("x", "no such folder")]
-)
-def test_what_is_no_run_is_refused(tmp_path, name, cause):
-    result = CliRunner().invoke(main, ["view", str(tmp_path / name)])
+def test_what_is_no_folder_is_refused(tmp_path):
+    result = CliRunner().invoke(main, ["view", str(tmp_path / "x")])
     assert result.exit_code == 2
-    assert cause in result.output
+    assert "no such folder" in result.output
+
+
+def test_a_new_run_joins_at_the_end_and_a_damaged_one_is_reported(tmp_path, capsys):
+    write_run(tmp_path / "b", steps=1)
+    client = client_of(tmp_path)
+    write_run(tmp_path / "a", steps=2)
+    (write_run(tmp_path / "c", steps=1) / "gradsight.json").write_text('{"format": 99}')
+    assert [run["name"] for run in client.get("/api/runs").json()] == ["b", "a"]
+    assert client.get("/api/overview?run_name=a").json()["first"] == [0, 1]
+    assert capsys.readouterr().err.count("Upgrade gradsight") == 1
 
 
 @pytest.mark.slow

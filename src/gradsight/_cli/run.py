@@ -58,10 +58,9 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
     """
     from gradsight._adapters.stored_facts import read_facts
     from gradsight._api.watch import is_first_rank, watch_program
-    from gradsight._export.layer_table import layer_table
-    from gradsight._export.terminal import print_table
     from gradsight._rules.judge_run import report_on
     from gradsight._store.reader import Reader
+    from .table import is_sweep, print_layers
 
     watcher = watch_program(every=int(every) if every.isdecimal() else every, **options)
     process, succeeded = os.getpid(), False
@@ -78,9 +77,11 @@ def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
                 time.sleep(0.1)
             try:
                 click.echo()
-                print_table(layer_table(reader), repeat_warnings=False)
-                click.echo()
-                print_report(report_on(reader, read_facts))
+                found = None if is_sweep(reader) else report_on(reader, read_facts)
+                print_layers(reader, report=found, repeat_warnings=False)
+                if found is not None:
+                    click.echo()
+                    print_report(found)
             except (BrokenPipeError, SystemExit):  # as after `| head`, where rich would exit
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -23,14 +23,15 @@ from gradsight._core.errors import counted
 def view(dirs: tuple[Path, ...], host: str, port: int | None) -> None:
     """Look at runs in a browser, also while they are written.
 
-    A folder that holds runs stands for all of them.
+    A folder that holds runs stands for all of them, and for those that are yet to come.
     """
     from gradsight._viewer import launch
+    from gradsight._viewer.runs import Runs
 
-    runs = launch.open_runs(dirs)
+    runs = Runs(dirs)
     with launch.listen(host, port) as listener:
         url = launch.address(listener)
-        click.echo(f"Viewing {counted(len(runs), 'run')} at {url} (Ctrl+C stops)")
+        click.echo(f"Viewing {counted(len(runs.current()), 'run')} at {url} (Ctrl+C stops)")
         if sys.stdout.isatty() and _has_display():
             # Some browsers do not return until they are closed.
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()

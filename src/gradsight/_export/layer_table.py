@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -74,21 +75,29 @@ class LayerTable:
 
 
 def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
-    """At this step, or at each optimizer's last. Only the steps of the trend lines are read."""
+    """At this step, or at each optimizer's last."""
+    return table_and_cells(reader, step)[0]
+
+
+def table_and_cells(reader: Reader, step: int | None = None) -> tuple[LayerTable, list["Cells"]]:
+    """With what each section was made of. Only the steps of the trend lines are read."""
     trends = {name: _spread(reader, steps) for name, steps in _steps_up_to(reader, step).items()}
     wanted = sorted({step for steps in trends.values() for step in steps})
     columns = ["value", "count", "norm", "zeros", "nans", "infs", *PROFILE]
     found = reader.read(columns, kind=[*KINDS, SCALAR, STEP], step=wanted)
     description = reader.description()  # after the rows, so that it has every name of a live run
-    sections = [
-        _section(name, trends[name], found.filter(pc.field("optimizer") == name), description)
-        for name in description.first_steps
-        if name in trends
-    ]
+    weights = (name for kind in WEIGHT_KINDS for name in description.names(kind))
+    homes = {name: layer_of(name, description) for name in weights}
+    order, sections, each_cells = forward_order(description, homes), [], []
+    for name in (name for name in description.first_steps if name in trends):
+        own, steps = found.filter(pc.field("optimizer") == name), trends[name]
+        each_cells.append(cells := Cells(own, steps, description))
+        layers = [cells.layer(x, [x], [x]) for x in order if x in cells.present]
+        recurrent = _recurrent(own, steps[-1], description)
+        sections.append(Section(name, steps[-1], steps, cells.scalars, layers, recurrent))
     aside = [x for x in description.names() if description.facts.get(x, {}).get("side_pass")]
-    return LayerTable(
-        str(reader.run), description.closed, sections, description.warnings, description.gaps, aside
-    )
+    known = description.closed, sections, description.warnings, description.gaps, aside
+    return LayerTable(str(reader.run), *known), each_cells
 
 
 def _steps_up_to(reader: Reader, step: int | None) -> dict[str, list[int]]:
@@ -117,26 +126,39 @@ def _spread(reader: Reader, steps: list[int]) -> list[int]:
     return sorted({near if near in recorded else step for near, step in quick} | {steps[-1]})
 
 
-def _section(optimizer: str, steps: list[int], found: Any, description: Description) -> Section:
-    homes = {name: layer_of(name, description) for name in description.names("weight")}
-    cells: dict[tuple[str, str, int], list[_Row]] = defaultdict(list)
-    scalars, present = {}, set()
-    for row in found.drop_columns(PROFILE).filter(pc.field("step").isin(steps)).to_pylist():
-        name, kind = row["name"], row["kind"]
-        if kind == SCALAR:
-            if row["step"] == steps[-1]:
-                scalars[name] = row["value"]
-        elif kind not in (STEP, *STATE_KINDS):
-            if kind in WEIGHT_KINDS:
-                if is_gate(name, kind, description):
-                    continue
-                name = homes.setdefault(name, layer_of(name, description))
-            cells[name, kind, row["step"]].append(row)
-            present.add(name)
+class Cells:
+    """One optimizer's rows at a few steps, by layer."""
 
-    def layer(name: str) -> Layer:
+    def __init__(self, found: Any, steps: list[int], description: Description) -> None:
+        self._steps, self._rows = steps, defaultdict[tuple[str, str, int], list[_Row]](list)
+        self.scalars: dict[str, float] = {}
+        self.present: set[str] = set()
+        home = cache(lambda weight: layer_of(weight, description))
+        for row in found.drop_columns(PROFILE).filter(pc.field("step").isin(steps)).to_pylist():
+            name, kind = row["name"], row["kind"]
+            if kind == SCALAR:
+                if row["step"] == steps[-1]:
+                    self.scalars[name] = row["value"]
+            elif kind not in (STEP, *STATE_KINDS):
+                if kind in WEIGHT_KINDS:
+                    if is_gate(name, kind, description):
+                        continue
+                    name = home(name)
+                self._rows[name, kind, row["step"]].append(row)
+                self.present.add(name)
+
+    def layer(self, name: str, outputs: Sequence[str], members: Sequence[str]) -> Layer:
+        """One row for the outputs of some layers, and the weights of `members`.
+
+        NaN or Inf in any member's output or gradient shows in it too.
+        """
+        steps = self._steps
+
         def at(kind: str, step: int = steps[-1]) -> list[_Row]:
-            return cells.get((name, kind, step), [])
+            rows = [row for each in members for row in self._rows.get((each, kind, step), ())]
+            if kind in WEIGHT_KINDS or len(outputs) == len(members):
+                return rows
+            return [row for row in rows if row["name"] in outputs or row["nans"] or row["infs"]]
 
         trends = (
             [_rms(at(kind, step)) for step in steps] for kind in ("activation_grad", "weight_grad")
@@ -153,11 +175,6 @@ def _section(optimizer: str, steps: list[int], found: Any, description: Descript
             update_ratio=_update_ratio(at("update"), at("weight")),
             trend=next((trend for trend in trends if set(trend) != {None}), [None] * len(steps)),
         )
-
-    layers = [layer(name) for name in forward_order(description, homes) if name in present]
-    return Section(
-        optimizer, steps[-1], steps, scalars, layers, _recurrent(found, steps[-1], description)
-    )
 
 
 def _recurrent(found: Any, step: int, description: Description) -> list[Recurrent]:

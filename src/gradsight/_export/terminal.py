@@ -1,8 +1,10 @@
 """The layer table, drawn for a terminal."""
 
 import math
+import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from rich.cells import cell_len
@@ -12,6 +14,7 @@ from rich.text import Text
 from gradsight._core.errors import listing
 from gradsight._stats.profile import Profile
 from . import time_plot
+from .folded_table import Folded, Row
 from .layer_table import TREND_STEPS, Layer, LayerTable, Recurrent, Section
 from .text import printable
 
@@ -23,35 +26,87 @@ _HEADINGS = (
     "  ----- activation -----  ---- weights ----  gradient",
     "      rms zeros gradient  gradient  upd/wgt  trend",
 )
+_SWEEP_HEADING = "    step      loss  gradient   upd/wgt  findings"
+_PICKED = "  > "
 _NUMBERS_WIDTH = _HEADINGS[1].index("trend") + TREND_STEPS
 
 
-def print_table(table: LayerTable, repeat_warnings: bool = True) -> None:
-    console = Console()
+class Model(NamedTuple):
+    """One of a sweep's."""
+
+    section: Section
+    whole: Layer  # all its layers as one
+    verdict: str
+
+
+def print_table(table: LayerTable, parts: Sequence[Folded], repeat_warnings: bool = True) -> None:
+    """`parts` has the rows of each optimizer."""
+    console = _Console()
     bars = _ASCII_BARS if console.options.ascii_only else _BARS
     blocks = time_plot.ASCII_BLOCKS if console.options.ascii_only else time_plot.BLOCKS
-
-    def write(line: Text, wrap: bool = False) -> None:
-        line.plain = line.plain.encode(console.encoding, "backslashreplace").decode(
-            console.encoding
-        )
-        console.print(line, soft_wrap=not wrap)
-
-    status = "" if table.closed else " (still running, or stopped without closing)"
-    write(Text.assemble((printable(table.dir), "bold"), status))
-    for section in table.optimizers:
-        write(Text())
-        write(_title(section), wrap=True)
-        for line in _rows(section.layers, console.width, bars):
-            write(line)
+    console.write(_heading(table))
+    for section, part in zip(table.optimizers, parts, strict=True):
+        console.write(Text())
+        console.write(_title(section), wrap=True)
+        stem = _shared_stem(part.rows, console.width)
+        for line in _rows(part.rows, stem, console.width, bars):
+            console.write(line)
+        if part.hidden:
+            console.write(_hidden(part, len(section.layers), stem), wrap=True)
         for state in section.recurrent:
-            write(Text())
-            write(_reach(state), wrap=True)
+            console.write(Text())
+            console.write(_reach(state), wrap=True)
             profile = Profile(np.array(state.time), np.array(state.norm))
             for row in time_plot.plot(profile, console.width, blocks):
-                write(Text(row))
-    write(Text())
-    write(_legend(table), wrap=True)
+                console.write(Text(row))
+    console.write(Text())
+    console.write(_legend(table), wrap=True)
+    _print_caveats(console.write, table, repeat_warnings)
+
+
+def print_sweep(table: LayerTable, models: Sequence[Model], repeat_warnings: bool = True) -> None:
+    """A line for each model."""
+    console = _Console()
+    names = [printable(each.section.optimizer) for each in models]
+    column = max(map(cell_len, ["optimizer", *names]))
+    console.write(_heading(table))
+    console.write(Text())
+    console.write(Text("optimizer".ljust(column) + _SWEEP_HEADING, "dim"))
+    for name, (section, whole, verdict) in zip(names, models, strict=True):
+        sizes = section.scalars.get("loss"), whole.weight_grad, whole.update_ratio
+        label = f"{name}{' ' * (column - cell_len(name))}{section.step:8}"
+        console.write(Text.assemble(label, *(_size(x, 10) for x in sizes), f"  {verdict}"))
+    folder = printable(shlex.quote(table.dir))
+    console.write(Text())
+    console.write(Text(f"One model's layers: gradsight show {folder} --optimizer NAME", "dim"))
+    console.write(Text(f"The findings in full: gradsight diagnose {folder}", "dim"))
+    _print_caveats(console.write, table, repeat_warnings)
+
+
+class _Console(Console):
+    def write(self, line: Text, wrap: bool = False) -> None:
+        line.plain = line.plain.encode(self.encoding, "backslashreplace").decode(self.encoding)
+        self.print(line, soft_wrap=not wrap)
+
+
+def _heading(table: LayerTable) -> Text:
+    status = "" if table.closed else " (still running, or stopped without closing)"
+    return Text.assemble((printable(table.dir), "bold"), status)
+
+
+def _hidden(part: Folded, total: int, stem: str) -> Text:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in part.hidden.items())
+    words = f"{sum(part.hidden.values()):,} of {total:,} layers are hidden: {reasons}. "
+    if "in groups" in part.hidden:
+        words += "A group of (n) shows its last output, and all its weights. "
+    if any(row.within for row in part.rows):
+        words += "> is unlike its peers, or has a finding. "
+    if stem:
+        words += f"* is {stem[:-1]}. "
+    return Text(words + "See more with --depth, --include or --all.", "dim")
+
+
+def _print_caveats(write: Callable[..., None], table: LayerTable, repeat_warnings: bool) -> None:
     if table.gaps:
         spans = ", ".join(_span(*gap) for gap in table.gaps)
         write(Text(f"Missing, since the disk failed or fell behind: {spans}.", "yellow"), wrap=True)
@@ -99,8 +154,31 @@ def _title(section: Section) -> Text:
     return title
 
 
-def _rows(layers: Sequence[Layer], width: int, bars: str) -> Iterator[Text]:
-    names = [printable(layer.name) for layer in layers]
+def _label(row: Row, stem: str) -> str:
+    name = printable(row.layer.name)
+    if row.within is not None:
+        group = printable(row.within)
+        return _PICKED + name.removeprefix(
+            group.rpartition(".")[0] + "." if " to " in group else f"{group}."
+        )
+    name = f"*.{name.removeprefix(stem)}" if stem and name.startswith(stem) else name
+    return f"{name} ({row.members:,})" if row.members > 1 else name
+
+
+def _shared_stem(rows: Sequence[Row], width: int) -> str:
+    """The start of most of the groups' names, if those are too long with it."""
+    names = [_label(row, "") for row in rows if row.members > 1]
+    long = [name for name in names if cell_len(name) > width - _NUMBERS_WIDTH]
+    if 2 * len(long) <= len(names):
+        return ""
+    middle = long[len(long) // 2]
+    stems = [middle[: x.end()] for x in re.finditer(r"\.(?=[^\W\d])", middle)]
+    shared = (x for x in stems if 5 * sum(name.startswith(x) for name in long) > 4 * len(long))
+    return max(shared, key=len, default="")
+
+
+def _rows(rows: Sequence[Row], stem: str, width: int, bars: str) -> Iterator[Text]:
+    names, layers = [_label(row, stem) for row in rows], [row.layer for row in rows]
     room = max(width - _NUMBERS_WIDTH, len("layer"))
     column = min(max(map(cell_len, ["layer", *names])), room)
     yield Text(" " * column + _HEADINGS[0], "dim")
@@ -131,7 +209,9 @@ def _fitted(names: Sequence[str], column: int) -> Iterator[tuple[str, str]]:
     for name in names:
         cuts = (at for at, mark in enumerate(name) if mark == "." and at)
         stems = [name[:at] for at in cuts if cell_len(name[at:]) <= column - 2]
-        if cell_len(name) <= column:
+        if name.startswith(_PICKED):
+            yield ("", name) if cell_len(name) <= column else (name, "  " + "." * (column - 2))
+        elif cell_len(name) <= column and above not in stems:
             above = ""
             yield "", name
         elif stems:

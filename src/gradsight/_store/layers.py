@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradsight._core.tensors import STATE_KINDS, WEIGHT_KINDS
@@ -15,6 +16,7 @@ class Members:
 
     weights: list[str]
     series: list[tuple[str, str]]  # the name and kind of each tensor, its output first
+    gates: list[tuple[str, str]] = field(default_factory=list)
 
 
 def layers(description: Description) -> dict[str, Members]:
@@ -26,6 +28,7 @@ def layers(description: Description) -> dict[str, Members]:
             if kind in WEIGHT_KINDS:
                 home = homes[name] = layer_of(name, description)
                 if is_gate(name, kind, description):
+                    found[home].gates.append((name, kind))
                     continue
                 if name not in found[home].weights:
                     found[home].weights.append(name)
@@ -37,6 +40,13 @@ def layers(description: Description) -> dict[str, Members]:
     for members in found.values():
         members.series.sort(key=lambda series: series[1] in WEIGHT_KINDS)
     return {name: found[name] for name in forward_order(description, homes) if name in found}
+
+
+def homes_of(known: Mapping[str, Members]) -> Callable[[str | None], str | None]:
+    """Gives the layer that a tensor belongs to, or that has the name itself."""
+    homes = {name: layer for layer, members in known.items() for name, _ in members.series}
+    homes |= {layer: layer for layer in known}
+    return lambda name: homes.get(name or "") or homes.get(whole(name or ""))
 
 
 def whole(name: str) -> str:

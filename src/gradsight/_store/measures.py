@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
+import numpy as np
 import pandas as pd
 
 from gradsight._core.measures import Measure, Reading, pooled
@@ -16,8 +17,7 @@ from .rows import MEASURE
 ByStep = dict[tuple[str, int], dict[tuple[str, Measure], Array]]
 
 
-def read(reader: Reader, steps: Sequence[int] | None = None) -> ByStep:
-    wanted: dict[str, Any] = {} if steps is None else {"step": steps}
+def read(reader: Reader, **wanted: Sequence[str] | Sequence[int]) -> ByStep:
     table = reader.read_ranks(["element_value"], kind=[MEASURE], **wanted).sort_by("step")
     readings: dict[tuple[str, int], list[Reading]] = defaultdict(list)
     for row in table.to_pandas().itertuples():
@@ -25,6 +25,19 @@ def read(reader: Reader, steps: Sequence[int] | None = None) -> ByStep:
         found = {cast(Measure, measure): row.element_value}
         readings[row.optimizer, int(row.step)].append((layer, partial(dict, found)))
     return {key: pooled(each) for key, each in readings.items()}
+
+
+def curves(
+    reader: Reader, steps: Sequence[int], names: Sequence[str] | None = None
+) -> dict[tuple[str, Measure], tuple[Array, Array]]:
+    """By layer and measure: those of the steps at which it was taken, and a row for each."""
+    rows: dict[tuple[str, Measure], dict[int, Array]] = defaultdict(dict)
+    wanted = {} if names is None else {"name": names}
+    for (_, step), found in read(reader, step=steps, **wanted).items():
+        for key, values in found.items():
+            if next(iter(rows[key].values()), values).shape == values.shape:
+                rows[key][step] = values
+    return {key: (np.array([*x]), np.array([*x.values()])) for key, x in rows.items()}
 
 
 def attention(reader: Reader) -> pd.DataFrame:

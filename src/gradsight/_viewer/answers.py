@@ -2,37 +2,43 @@
 
 import hashlib
 import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from typing import Generic, TypeVar
 
 import pyarrow.compute as pc
 
 from gradsight._adapters.stored_facts import read_facts
 from gradsight._core.errors import GradsightError, listing, nearest
 from gradsight._rules.judge_run import report_on
-from gradsight._store import layout
-from gradsight._store.layers import layers, whole
+from gradsight._store import incidents, layout
+from gradsight._store.layers import homes_of, layers
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STEP
+from .fates import Fates
 from .layer import Layers
 from .overview import METRICS, overview
 from .points import Answer, Detail
+
+T = TypeVar("T")
 
 
 class NotFound(GradsightError):
     """A question about something that the run does not have."""
 
 
-class _Latest:
+class _Latest(Generic[T]):
     """The answer to the latest question. Several that ask at once share the work."""
 
     def __init__(self) -> None:
-        self._known: tuple[object, Answer] = None, {}
+        self._known: tuple[object, T] | None = None
         self._lock = threading.Lock()
 
-    def get(self, question: object, answer: Callable[[], Answer]) -> Answer:
+    def get(self, question: object, answer: Callable[[], T]) -> T:
         with self._lock:
-            if self._known[0] != question:
+            if self._known is None or self._known[0] != question:
                 self._known = question, answer()
             return self._known[1]
 
@@ -41,12 +47,27 @@ class Answers:
     def __init__(self, reader: Reader, name: str) -> None:
         self.name, self._reader = name, reader
         self._readers: dict[str, Reader] = {}  # kept, since each remembers its files' footers
-        self._summary, self._overview, self._findings = _Latest(), _Latest(), _Latest()
+        self._summary, self._overview, self._findings = (_Latest[Answer]() for _ in range(3))
+        self._fates = _Latest[Fates]()
 
     def version(self) -> str:
         """Changes with new rows or a new description, and not when files are merged."""
-        ends = {chunk.source: chunk.last for chunk in layout.chunks(self._reader.run)[0]}
-        return hashlib.sha256(ascii((ends, self._reader.description())).encode()).hexdigest()[:16]
+        run = self._reader.run
+        ends = {chunk.source: chunk.last for chunk in layout.chunks(run)[0]}
+        digest = hashlib.sha256(ascii((ends, layout.incidents(run))).encode())
+        for source in layout.sources(run):
+            with suppress(OSError):  # the reader tells of that
+                digest.update(source.description(run).read_bytes())
+        return digest.hexdigest()[:16]
+
+    def idle_seconds(self) -> float | None:
+        """Since it last wrote, which is all that tells a live run from a killed one."""
+        times = []
+        for folder in (layout.RECORDS, layout.ATTEMPTS):
+            for file in (self._reader.run / folder).glob("attempt-*"):
+                with suppress(OSError):  # merged since the listing
+                    times.append(file.stat().st_mtime)
+        return round(max(time.time() - max(times), 0), 1) if times else None
 
     def optimizers(self) -> list[str]:
         only = self._reader.optimizer
@@ -75,7 +96,10 @@ class Answers:
             if name not in known:
                 raise NotFound(f"The run has no layer {name!r}. {nearest(name, list(known))}")
         members = {name: known[name] for name in names}
-        return Layers(self._reader_of(optimizer), members, steps, detail)
+        reader = self._reader_of(optimizer)
+        question = self.version(), reader.optimizer, list(names)
+        fates = self._fates.get(question, lambda: Fates(reader, members))
+        return Layers(reader, members, steps, detail, fates)
 
     def _summarize(self, version: str) -> Answer:
         description = self._reader.description()
@@ -94,15 +118,17 @@ class Answers:
 
     def _judge(self) -> Answer:
         report = report_on(self._reader, read_facts)
-        known = layers(self._reader.description())
-        homes = {name: layer for layer, members in known.items() for name, _ in members.series}
-        homes |= {layer: layer for layer in known}
-        findings = [
-            asdict(finding)
-            | {"layer": homes.get(finding.name or "") or homes.get(whole(finding.name or ""))}
-            for finding in report.findings
+        home = homes_of(layers(self._reader.description()))
+        caught = [
+            {"step": x.step, "optimizer": x.optimizer, "cause": x.cause, "examples": x.examples}
+            | {"finding": asdict(x.finding) | {"layer": home(x.finding.name)}}
+            for x in incidents.read(self._reader, with_arrays=False)
         ]
-        return {"findings": findings, "unchecked": report.unchecked}
+        return {
+            "findings": [asdict(each) | {"layer": home(each.name)} for each in report.findings],
+            "unchecked": report.unchecked,
+            "incidents": caught,
+        }
 
     def _reader_of(self, optimizer: str | None) -> Reader:
         known = self.optimizers()

@@ -1,6 +1,7 @@
 """All the answers that a page without a server needs, thinned until they fit."""
 
 import random
+from bisect import bisect_left
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -11,14 +12,18 @@ from gradsight._store.rows import SCALAR, STEP
 from .answers import Answers
 from .points import EVERY_STEP, Answer, Detail, as_json
 
-_DETAILS = [
-    Detail(),
-    Detail(points=600, profiles=60, neuron_steps=80, neurons=256, digits=5),
-    Detail(points=300, profiles=24, neuron_steps=40, neurons=128, digits=4),
-    Detail(points=120, profiles=10, neuron_steps=16, neurons=64, digits=4),
-]
+
+def _detail(level: int) -> Detail:
+    """Each level takes about three quarters of the room of the one before."""
+    share = 0.75**level
+    points, profiles, steps = (max(int(x * share), 8) for x in (6000, 600, 400))
+    neurons = max(int(512 * share**0.5), 32)
+    return Detail(400, min(points, 1500), profiles, steps, neurons, 5 if level < 8 else 4)
+
+
+_DETAILS = [replace(_detail(0), digits=None), *map(_detail, range(15))]
 _MOST_ROWS = 600_000  # read for the layers' pages, so that a long run is exported in seconds
-_TRIED_PAGES = 8
+_TRIED_PAGES = 12
 _FEWEST_PAGES = 3  # however long the run
 
 
@@ -27,7 +32,7 @@ def embedded(reader: Reader, room: int) -> str:
     run = Answers(reader, reader.run.resolve().name)
     losses: list[str] = []
     summary = _cut(run.summary(), ["warnings", "gaps"], room // 50, losses)
-    findings = _cut(run.findings(), ["findings", "unchecked"], room // 20, losses)
+    findings = _cut(run.findings(), ["findings", "unchecked", "incidents"], room // 20, losses)
     answers = [_entry("findings/0", findings)]
     faulty = {finding["layer"] for finding in findings["findings"]}
     optimizers = summary["optimizers"]
@@ -53,7 +58,7 @@ class _Part:
     def answers(self, faulty: set[str], room: int) -> list[str]:
         first = _entry(f"overview/0/{self._optimizer}", overview := self._overview(room // 2))
         known = layers(self._reader.description())
-        names = sorted((row["name"] for row in overview["layers"]), key=lambda x: x not in faulty)
+        names = sorted(_by_worth(overview), key=lambda name: name not in faulty)
         return [first, *self._layers({name: known[name] for name in names}, room - len(first))]
 
     def _overview(self, room: int) -> Answer:
@@ -72,11 +77,11 @@ class _Part:
         if _size(overview) <= room:
             return overview
 
-        cut = _cut(overview, ["scalars"], room // 2, self._losses)
+        cut = _cut(overview | {"clipped": None}, ["scalars"], room // 2, self._losses)
         total = len(cut["layers"])
         while _size(cut) > room and cut["layers"]:
             kept = len(cut["layers"]) // 2
-            cut["layers"] = cut["layers"][:kept]
+            cut["layers"], cut["outline"] = cut["layers"][:kept], None
             cut["heat"] = {metric: grid[:kept] for metric, grid in cut["heat"].items()}
         if len(cut["layers"]) < total:
             self._losses.append(f"it has the first {len(cut['layers']):,} of {total:,} layers")
@@ -101,19 +106,23 @@ class _Part:
             self._losses.append(f"a wide layer shows {detail.neurons} of its neurons")
         if len(pages) < len(wanted):
             self._losses.append(
-                f"{len(pages):,} of {len(wanted):,} layers have a page, first those with findings"
+                f"{len(pages):,} of {len(wanted):,} layers have a page, first those that stand out"
             )
         return pages
 
     def _hopeful(self, names: list[str], room: int) -> list[Detail]:
         """The details at which all pages may fit. A few tell, since to make all takes seconds."""
         details = [each for each in _DETAILS[:-1] if len(names) * self._least_size(each) < room]
-        if not details or len(names) <= 2 * _TRIED_PAGES:
-            return details
-        tried = random.Random(0).sample(names, _TRIED_PAGES)
+        if not details:
+            return []
+        tried = random.Random(0).sample(names, min(len(names), _TRIED_PAGES))
         read = self._run.layers(self._optimizer, tried, EVERY_STEP, details[0])
-        sizes = {each: _size([read.answer(name, each) for name in tried]) for each in details}
-        return [each for each in details if sizes[each] * len(names) / len(tried) < 1.2 * room]
+
+        def fits(detail: Detail) -> bool:
+            size = _size([read.answer(name, detail) for name in tried])
+            return size * len(names) / len(tried) < room
+
+        return details[bisect_left(details, True, key=fits) :]
 
     def _pages(self, names: list[str], detail: Detail, room: int) -> tuple[list[str], int]:
         """Those that fit, and their most neurons. With less detail left to try, a miss ends it."""
@@ -139,6 +148,18 @@ class _Part:
             self._losses.append("curves keep only the extremes of each stretch of steps")
         if detail.digits:
             self._losses.append("numbers are rounded")
+
+
+def _by_worth(overview: Answer) -> list[str]:
+    """The odd layers, those outside any block, and then blocks from both ends inwards."""
+    names = [row["name"] for row in overview["layers"]]
+    outline = overview["outline"] or {"stacks": [], "odd": [], "twins": [], "plumbing": []}
+    ranks = {place: min(place, len(names) - place) / len(names) for place in range(len(names))}
+    for _, places in (part for stack in outline["stacks"] for part in stack["parts"]):
+        ranks |= {place: 1 + min(x, len(places) - 1 - x) for x, place in enumerate(places)}
+    ranks |= dict.fromkeys([*outline["plumbing"], *(x for x, _ in outline["twins"])], len(names))
+    ranks |= dict.fromkeys(outline["odd"], -1)
+    return [names[place] for place in sorted(range(len(names)), key=ranks.__getitem__)]
 
 
 def _cut(answer: Answer, keys: list[str], room: int, losses: list[str]) -> Answer:

@@ -4,10 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gradsight._core.tensors import Array
 from gradsight._store.layers import Members, fact, layers
 from gradsight._store.overview import extremes
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR
+from .outline import outline_answer
 from .points import Answer, Detail, curve, listed
 
 METRICS = ["activation_grad", "weight_grad", "update_ratio"]
@@ -25,6 +27,7 @@ def overview(reader: Reader, steps: range, detail: Detail) -> Answer:
         present = set(found["name"].unique().to_pylist())
         shown = {name: its for name, its in shown.items() if present & {name, *its.weights}}
     columns = found.group_by("first").aggregate([("last", "max")]).sort_by("first")
+    grids = {metric: _heat(found, metric, shown, columns["first"]) for metric in METRICS}
     return {
         "first": columns["first"].to_pylist(),
         "last": columns["last_max"].to_pylist(),
@@ -32,16 +35,16 @@ def overview(reader: Reader, steps: range, detail: Detail) -> Answer:
             {"name": name, "type": fact(name, "type", description), "weights": members.weights}
             for name, members in shown.items()
         ],
-        "heat": {
-            metric: _heat(found, metric, shown, columns["first"], detail) for metric in METRICS
-        },
-        "scalars": _scalars(reader, steps, detail),
+        "heat": {x: listed(grid, detail.digits, grid == -np.inf) for x, grid in grids.items()},
+        "outline": outline_answer(reader, shown, grids, pc.max(columns["last_max"]).as_py()),
+        **_scalars(reader, steps, detail),
     }
 
 
 def _heat(
-    found: pa.Table, metric: str, shown: dict[str, Members], firsts: pa.ChunkedArray, detail: Detail
-) -> list[list[float | str | None]]:
+    found: pa.Table, metric: str, shown: dict[str, Members], firsts: pa.ChunkedArray
+) -> Array:
+    """Layers by columns, with -inf where nothing was recorded."""
     row_of = {
         name: row
         for row, (layer, members) in enumerate(shown.items())
@@ -58,13 +61,33 @@ def _heat(
     grid = np.full((len(shown), len(firsts)), -np.inf)
     with np.errstate(invalid="ignore"):  # NaN is meant to win
         np.maximum.at(grid, (rows.to_numpy(), columns), values)
-    return listed(grid, detail.digits, missing=grid == -np.inf)
+    return grid
 
 
 def _scalars(reader: Reader, steps: range, detail: Detail) -> Answer:
-    table = reader.read(["value"], kind=[SCALAR], step=steps).sort_by("step")
-    curves = {}
+    """All of the run's, so that a zoom between two points of one does not lose it."""
+    table, whole = reader.read(["value"], kind=[SCALAR]), {}
     for name in sorted(table["name"].unique().to_pylist(), key=lambda name: (name != "loss", name)):
-        rows = table.filter(pc.field("name") == name)
-        curves[name] = curve(rows["step"].to_numpy(), rows["value"].to_numpy(), detail)
-    return curves
+        rows = table.filter(pc.field("name") == name).sort_by("step")
+        whole[name] = rows["step"].to_numpy(), rows["value"].to_numpy()
+    clipped = None
+    if "grad_norm" in whole and "clip_factor" in whole:
+        (its_steps, norms), (clipped_at, factors) = whole["grad_norm"], whole["clip_factor"]
+        _, places, own = np.intersect1d(its_steps, clipped_at, return_indices=True)
+        after = norms.copy()
+        after[places] *= factors[own]
+        clipped = _within(its_steps, after, steps, detail)
+    return {
+        "scalars": {x: _within(*its, steps, detail) for x, its in whole.items()},
+        "clipped": clipped,
+    }
+
+
+def _within(steps: Array, values: Array, span: range, detail: Detail) -> Answer:
+    """With the points on either side, to which its line runs on."""
+    start, end = steps.searchsorted([span.start, span.stop])
+    sides = {"before": slice(max(start - 1, 0), start), "after": slice(end, end + 1)}
+    beyond = {
+        side: curve(steps[x], values[x], detail) for side, x in sides.items() if len(steps[x])
+    }
+    return curve(steps[start:end], values[start:end], detail) | beyond

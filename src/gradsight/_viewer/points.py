@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -42,11 +43,21 @@ def outline(values: Array, most: int) -> Array:
 
 
 def sample(sizes: Array, most: int) -> Array:
-    """Mostly even places, for a chart that shows what is usual, and the spikes of `sizes` too."""
+    """Mostly round places, which are the same for all tensors, and the spikes of `sizes` too."""
     if len(sizes) <= most:
         return np.arange(len(sizes))
-    spikes = outline(sizes, max(most // 4, 5))
-    return np.union1d(spikes, evenly(len(sizes), max(most - len(spikes), 0)))
+    spikes = max(most // 8, 5)
+    return np.union1d(outline(sizes, spikes), _roundest(len(sizes))[: max(most - spikes, 0)])
+
+
+@lru_cache(maxsize=8)
+def _roundest(size: int) -> Array:
+    """All places, the multiples of the highest powers of two first, so that any few are spread.
+
+    Those are also the steps at which a wide tensor has its neurons.
+    """
+    places, bits = np.arange(size), size.bit_length()
+    return np.argsort(sum((places >> bit & 1) << (bits - bit) for bit in range(bits)))
 
 
 def evenly(size: int, most: int) -> Array:

@@ -14,11 +14,12 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from gradsight._core.errors import GradsightError
+from gradsight._core.errors import GradsightError, nearest
 from gradsight._export.text import printable
 from . import STATIC
 from .answers import Answers, NotFound
 from .points import EVERY_STEP, Detail, as_json
+from .runs import Runs
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
@@ -32,13 +33,13 @@ _HEADERS = {
 }
 
 
-def application(runs: Sequence[Answers], hosts: Sequence[str]) -> Starlette:
+def application(runs: Runs, hosts: Sequence[str]) -> Starlette:
     """`hosts` are the name and the address that the server listens on."""
     files = {x.relative_to(STATIC).as_posix(): x for x in STATIC.rglob("*") if x.suffix in _TYPES}
 
     def api(request: Request) -> Response:
         try:
-            answer = _answer(runs, request.path_params["what"], request.query_params)
+            answer = _answer(runs.current(), request.path_params["what"], request.query_params)
         except GradsightError as error:
             status = 404 if isinstance(error, NotFound) else 400
             return PlainTextResponse(printable(str(error)), status)
@@ -88,23 +89,33 @@ def _is_ours(header: str, hosts: Sequence[str]) -> bool:
 
 def _answer(runs: Sequence[Answers], what: str, query: QueryParams) -> Any:
     if what == "runs":
-        return [run.summary() for run in runs]
+        return [run.summary() | {"idle_seconds": run.idle_seconds()} for run in runs]
     if what not in ("findings", "overview", "layer"):
         raise NotFound(f"There is no api/{what}. There are runs, findings, overview and layer.")
-    index = _integer(query, "run", 0)
-    if index not in range(len(runs)):
-        raise NotFound(f"There is no run {index}. Runs are counted from 0 to {len(runs) - 1}.")
+    run = _run(runs, query)
     if what == "findings":
-        return runs[index].findings()
+        return run.findings()
     first, last = _integer(query, "from", EVERY_STEP[0]), _integer(query, "to", EVERY_STEP[-1])
     if first > last:
         raise GradsightError(f"from={first} lies after to={last}. Swap them.")
     optimizer, steps = query.get("optimizer") or None, range(first, last + 1)
     if what == "overview":
-        return runs[index].overview(optimizer, steps, Detail())
+        return run.overview(optimizer, steps, Detail())
     if "name" not in query:
         raise GradsightError("Say which layer, with name=.")
-    return runs[index].layers(optimizer, [query["name"]], steps, Detail()).answer(query["name"])
+    return run.layers(optimizer, [query["name"]], steps, Detail()).answer(query["name"])
+
+
+def _run(runs: Sequence[Answers], query: QueryParams) -> Answers:
+    """By `run_name`, or by its place in `run`."""
+    if (name := query.get("run_name")) is not None:
+        names = [run.name for run in runs]
+        if name not in names:
+            raise NotFound(f"There is no run {name!r}. {nearest(name, names)}")
+        return runs[names.index(name)]
+    if (index := _integer(query, "run", 0)) not in range(len(runs)):
+        raise NotFound(f"There is no run {index}. The {len(runs)} runs are counted from 0.")
+    return runs[index]
 
 
 def _integer(query: QueryParams, key: str, default: int) -> int:

@@ -94,22 +94,38 @@ function parts(bin, bands) {
 }
 
 /**
- * One step's bins, dealt to the bands. A bin may straddle bands, so `share` is an estimate fit for
- * drawing, while `stored` joins the whole bins that reach into the band, and is as recorded.
+ * The share of one step's values in each band. A bin may straddle bands, so it is an estimate.
  * @param {Bin[]} bins
  * @param {Band[]} bands
- * @returns {{share: number, stored: ?Bin}[]}
+ * @returns {number[]}
  */
 export function deal(bins, bands) {
   const total = sum(bins.map(({ count }) => count));
-  const cells = bands.map(() => ({ share: 0, stored: null }));
-  for (const bin of bins) {
-    parts(bin, bands).forEach((part, i) => {
-      if (!part) return;
-      const { low, count } = cells[i].stored ?? { low: bin.low, count: 0 };
-      cells[i].share += (part * bin.count) / total;
-      cells[i].stored = { low, high: bin.high, count: count + bin.count };
-    });
-  }
-  return cells;
+  const shares = bands.map(() => 0);
+  for (const bin of bins) parts(bin, bands).forEach((part, i) => (shares[i] += (part * bin.count) / total));
+  return shares;
+}
+
+/**
+ * One step's bins as bars, each of whole bins, so that its range and its count are as recorded.
+ * @param {Bin[]} bins
+ * @param {Band[]} bands
+ * @returns {(Bin & {left: number, right: number})[]} `left` and `right` are in bands. Exact zeros always have a bar.
+ */
+export function barsOf(bins, bands) {
+  const zero = bands.findIndex(isZero);
+  const place = (value, isEnd) => {
+    const holds = (band) => !isZero(band) && (isEnd ? band.low < value : band.low <= value);
+    const at = Math.max(bands.findLastIndex(holds), zero === 0 ? 1 : 0);
+    return at + Math.min(Math.max((value - bands[at].low) / (bands[at].high - bands[at].low), 0), 1);
+  };
+  const placed = bins.filter((bin) => !isZero(bin)).map((bin) => ({ ...bin, left: place(bin.low, false), right: place(bin.high, bin.high > bin.low) }));
+  const bars = [...Map.groupBy(placed, ({ left, right }) => Math.floor((left + right) / 2)).values()].map((own) => ({
+    ...own[0],
+    high: own.at(-1).high,
+    right: own.at(-1).right,
+    count: sum(own.map(({ count }) => count)),
+  }));
+  if (zero >= 0) bars.push({ low: 0, high: 0, count: bins.find(isZero)?.count ?? 0, left: zero, right: zero + 1 });
+  return bars.sort((a, b) => a.left - b.left);
 }

@@ -12,6 +12,13 @@ const VIRIDIS = [
   [173, 220, 48],
   [253, 231, 37],
 ];
+const BLUE_TO_ORANGE = [
+  [16, 72, 150],
+  [104, 164, 214],
+  [228, 229, 231],
+  [244, 170, 80],
+  [170, 76, 0],
+];
 
 export const NAN_COLOUR = "#e8202a";
 export const INF_COLOUR = "#ff7af5";
@@ -21,17 +28,18 @@ export const MISSING_COLOUR = "#8a8f9826";
 /** @type {(index: number) => string} The colour of a line, or of a run. */
 export const seriesColour = (index) => OKABE_ITO[index % OKABE_ITO.length];
 
-/**
- * The colour of a magnitude, from dark at 0 to bright at 1.
- * @param {number} t
- * @returns {string}
- */
-export function sequential(t) {
-  const position = Math.min(Math.max(t || 0, 0), 1) * (VIRIDIS.length - 1);
-  const below = Math.min(Math.floor(position), VIRIDIS.length - 2);
-  const mixed = VIRIDIS[below].map((low, i) => Math.round(low + (VIRIDIS[below + 1][i] - low) * (position - below)));
+function along(stops, share) {
+  const position = Math.min(Math.max(share || 0, 0), 1) * (stops.length - 1);
+  const below = Math.min(Math.floor(position), stops.length - 2);
+  const mixed = stops[below].map((low, i) => Math.round(low + (stops[below + 1][i] - low) * (position - below)));
   return `rgb(${mixed.join(", ")})`;
 }
+
+/** @type {(share: number) => string} The colour of a magnitude, from dark at 0 to bright at 1. */
+export const sequential = (share) => along(VIRIDIS, share);
+
+/** @type {(offset: number) => string} The colour of a deviation, from blue at -1 through grey to orange at 1. */
+export const diverging = (offset) => along(BLUE_TO_ORANGE, (offset + 1) / 2);
 
 /** @type {(name: string) => string} A colour of the present theme, by the name of its CSS variable. */
 export const themeColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();

@@ -56,3 +56,6 @@ export const format = (value) => written(value, 3);
 
 /** @type {(value: number | string | null) => string} A number with all the digits that a float32 has. */
 export const exact = (value) => written(value, 9);
+
+/** @type {(count: number, noun: string) => string} */
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;

@@ -1,26 +1,15 @@
 // The first screen: the findings, the loss and the map of layers, each drawn as its answer arrives.
 
+import { hasBlocks, showBlocks } from "./blocks.js";
 import { el } from "./dom.js";
 import { findingsCard } from "./findings.js";
 import { showProblem } from "./header.js";
-import { showLayerMaps } from "./layer_map.js";
-import { showScalars } from "./scalars.js";
-import { get, isLive, onNewRows, runs } from "./source.js";
+import { inPlace, whenLetGo } from "./in_place.js";
+import { markIncidents, storyCard } from "./incidents.js";
+import { gutterFor, planMaps, showLayerMaps } from "./layer_map.js";
+import { showGradientNorm, showScalar } from "./scalars.js";
+import { chosenRun, get, isLive, onNewRows, optimizerOf, shownRuns } from "./source.js";
 import { state, subscribe } from "./state.js";
-
-/** Redraw a part, and leave the scroll position, the focus and what was unfolded as they were. */
-function inPlace(part, redraw) {
-  const keyOf = (node) => node.closest("[data-key]")?.dataset.key ?? node.ariaLabel ?? node.closest("figure")?.ariaLabel;
-  const focused = part.querySelector(":focus");
-  const [key, tag] = focused ? [keyOf(focused), focused.tagName] : [];
-  const wasOpen = new Map([...part.querySelectorAll("details")].map((node) => [keyOf(node), node.open]));
-  part.style.minHeight = `${part.offsetHeight}px`;
-  redraw();
-  part.style.minHeight = "";
-  for (const node of part.querySelectorAll("details")) node.open = wasOpen.get(keyOf(node)) ?? node.open;
-  if (!focused) return;
-  [...part.querySelectorAll(tag)].find((node) => node.tabIndex >= 0 && keyOf(node) === key)?.focus({ preventScroll: true });
-}
 
 /** Run one job at a time. Calls that come meanwhile lead to one more, so a slow server gets no backlog. */
 function oneAtATime(job) {
@@ -39,9 +28,9 @@ function oneAtATime(job) {
 
 /** With several optimizers, a finding must lead to one that has its layer: the one that trains it, if any does. */
 async function withOptimizers(report, run, ask) {
-  const { optimizers } = runs[run];
+  const { optimizers } = run;
   if (optimizers.length < 2 || !report?.findings.some(({ layer }) => layer !== null)) return report;
-  const overviews = await Promise.all(optimizers.map((optimizer) => ask("overview", { run, optimizer })));
+  const overviews = await Promise.all(optimizers.map((optimizer) => ask("overview", run, { optimizer })));
   const having = (layer, metric) =>
     optimizers.find((_, i) => {
       const row = overviews[i]?.layers.findIndex(({ name }) => name === layer);
@@ -51,6 +40,20 @@ async function withOptimizers(report, run, ask) {
   return { ...report, findings: report.findings.map(placed) };
 }
 
+/** The scalar and the maps share the step axis. A model with blocks has those beside them. */
+function showCharts(parent, views, incidents) {
+  const [main, side] = [el("div", { class: "along-steps" }), el("div", { class: "beside" })];
+  const isWide = hasBlocks(views[0].overview);
+  parent.replaceChildren(main, ...(isWide ? [side] : []));
+  const maps = planMaps(views);
+  main.style.setProperty("--gutter", `${gutterFor(maps, main.clientWidth)}px`);
+  const scalar = showScalar(main, views);
+  const marks = scalar.map(({ element }) => markIncidents(element, incidents));
+  const norm = showGradientNorm(isWide ? side : main, views);
+  main.append(...storyCard(incidents));
+  return [...scalar, ...marks, ...norm, ...showLayerMaps(main, maps), ...showBlocks(side, maps[0])];
+}
+
 /**
  * Draw the first screen, and keep it up to date.
  * @param {HTMLElement} parent
@@ -58,77 +61,79 @@ async function withOptimizers(report, run, ask) {
  */
 export function showFirstScreen(parent) {
   const top = el("div");
-  const bottom = el("div", null, el("p", { class: "card muted" }, "Reading the run…"));
-  const overviews = [];
-  const reports = [];
+  const bottom = el("div", { class: "first-screen" }, el("p", { class: "card muted" }, "Reading the run…"));
+  const [overviews, reports] = [new Map(), new Map()]; // by the run's name
+  const parts = new Set(); // whose problems it has shown
   let charts = [];
   parent.append(top, bottom);
 
-  function drawFindings() {
-    inPlace(top, () => top.replaceChildren(findingsCard(runs[state.run], reports[state.run])));
-  }
+  const others = () => shownRuns().filter((run) => run !== chosenRun());
 
-  function drawCharts() {
-    if (!overviews[state.run] || !bottom.isConnected) return;
+  function draw() {
+    const run = chosenRun();
+    if (!run || !bottom.isConnected) return;
+    const verdicts = others().map((other) => ({ run: other, report: reports.get(other.name) }));
+    inPlace(top, () => top.replaceChildren(findingsCard(run, reports.get(run.name), verdicts)));
+    if (!overviews.get(run.name)) return;
+    const views = [run, ...others()].map((each) => ({ run: each, overview: overviews.get(each.name), findings: reports.get(each.name)?.findings ?? [] }));
+    const incidents = reports.get(run.name)?.incidents.filter(({ optimizer }) => optimizer === optimizerOf(run)) ?? [];
     inPlace(bottom, () => {
       for (const chart of charts) chart.destroy();
-      bottom.replaceChildren();
-      const maps = showLayerMaps(bottom, overviews, reports[state.run]?.findings ?? []);
-      const scalars = showScalars(bottom, overviews);
-      bottom.prepend(...scalars.map(({ element }) => element));
-      charts = [...scalars, ...maps];
+      charts = showCharts(bottom, views.filter(({ overview }) => overview), incidents);
     });
   }
 
-  async function ask(what, params) {
-    const part = `${what} ${params.run}`;
+  async function ask(what, run, params = {}) {
+    const part = `${what} ${run.name}`;
     if (!bottom.isConnected) return null;
+    parts.add(part);
     try {
-      const answer = await get(what, params);
+      const answer = await get(what, { run_name: run.name, ...params });
       showProblem(part, null);
       return answer;
     } catch (error) {
-      showProblem(part, `Could not load the ${what} of ${runs[params.run].name}: ${error.message}`);
+      // A server that is away has its own notice.
+      showProblem(part, error instanceof TypeError ? null : `Could not load the ${what} of ${run.name}: ${error.message}`);
       return null;
     }
   }
 
-  const loadOverviews = runs.map((_, run) =>
-    oneAtATime(async () => {
-      const chosen = state.optimizer;
-      const optimizer = runs[run].optimizers.includes(chosen) ? chosen : null;
-      overviews[run] = (await ask("overview", { run, optimizer, from: state.from, to: state.to })) ?? overviews[run];
-      if (run === state.run && chosen === state.optimizer) bottom.classList.remove("stale");
-      drawCharts();
-    }),
-  );
-  const loadCharts = () => loadOverviews.map((load) => load());
-  const loadFindings = oneAtATime(async () => {
-    const { run } = state;
-    const before = JSON.stringify(reports[run]);
-    reports[run] = (await withOptimizers(await ask("findings", { run }), run, ask)) ?? reports[run] ?? null;
-    if (JSON.stringify(reports[run]) === before) return;
-    drawFindings();
-    if (reports[run]?.findings.length || before) drawCharts(); // The layers that are blamed get a mark.
-  });
+  /** Asks of each shown run, and redraws as each answer comes that is news. */
+  const loader = (answers, fetch) =>
+    oneAtATime(() =>
+      Promise.all(
+        shownRuns().map(async (run) => {
+          const [before, answer] = [answers.get(run.name), await fetch(run)];
+          await whenLetGo();
+          answers.set(run.name, answer ?? before ?? null);
+          if (answers === overviews && run.name === state.run_name) bottom.classList.remove("stale");
+          if (answers === overviews || JSON.stringify(before) !== JSON.stringify(answers.get(run.name))) draw();
+        }),
+      ),
+    );
+  const loadCharts = loader(overviews, (run) => ask("overview", run, { optimizer: optimizerOf(run), from: state.from, to: state.to }));
+  const loadFindings = loader(reports, async (run) => withOptimizers(await ask("findings", run), run, ask));
 
-  // The findings take the server longest, so they are asked for once the charts are drawn.
   function load() {
-    drawFindings();
-    Promise.all(loadCharts()).then(loadFindings);
+    loadCharts();
+    loadFindings();
   }
 
   const subscriptions = [
-    subscribe(["optimizer"], () => bottom.classList.add("stale")),
-    subscribe(["run", "optimizer"], load),
-    subscribe(isLive ? ["from", "to"] : [], loadCharts),
-    subscribe(["metric", "scalar", "axis", "search", "folded"], drawCharts),
+    subscribe(["run_name", "optimizer"], () => bottom.classList.add("stale")),
+    subscribe(["run_name", "compared", "optimizer"], load),
+    subscribe(["from", "to"], isLive ? loadCharts : () => state.order && draw()),
+    subscribe(["run_name", "metric", "scalar", "axis", "search", "folded", "opened", "depth", "order", "incident"], draw),
     onNewRows(load),
   ];
+  addEventListener("resize", draw);
+  draw();
   load();
   return () => {
+    removeEventListener("resize", draw);
     for (const unsubscribe of subscriptions) unsubscribe();
     for (const chart of charts) chart.destroy();
+    for (const part of parts) showProblem(part, null);
     top.remove();
     bottom.remove();
   };

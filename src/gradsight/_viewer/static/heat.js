@@ -3,22 +3,29 @@
 import { el, exact, format, toNumber } from "./dom.js";
 import { followPointer } from "./pointer.js";
 import { colourScale, paintLevels } from "./scale.js";
-import { runs } from "./source.js";
+import { chosenRun } from "./source.js";
 import { state, subscribe } from "./state.js";
-import { TICK_PIXELS, stepRange, ticks } from "./steps.js";
+import { TICK_PIXELS, nearest, stepRange, ticks } from "./steps.js";
 
 const LEAST_WIDTH = 2; // CSS pixels, so that a one-step spike shows at any zoom.
+const REACH_PIXELS = 3;
 const LABEL_HEIGHT = 10; // Lower rows get only a few labels.
 const TALLEST_CANVAS = 16000;
 const keyedRows = new Map(); // The row that the arrow keys are on, by title, so that it outlasts a redraw.
 
-/** Each column's edges in steps. It reaches to the next, but not across rows that were lost. */
-function columnEdges(first, last, { gaps = [], last_step: end }) {
-  return first.map((start, i) => {
-    const next = first[i + 1] ?? Math.min(2 * start - (first[i - 1] ?? start), (end ?? start) + 1);
-    const lost = gaps.find(([from]) => from > last[i] && from < next);
-    return [start - 0.5, Math.max(lost?.[0] ?? next, last[i] + 1) - 0.5];
-  });
+/**
+ * Each column's edges in steps. A column covers the steps that it has, and a few pixels if that is less. Only where the
+ * next one is no further than that does it reach to it, and never across rows that were lost.
+ */
+function columnEdges(first, last, { gaps = [] }, width) {
+  const [left, right] = stepRange();
+  const reach = (REACH_PIXELS * (right - left)) / width;
+  const margin = (i) => {
+    const between = first[i + 1] - last[i];
+    const isLost = gaps.some(([from]) => from > last[i] && from < first[i + 1]);
+    return between <= 2 * reach + 1 && !isLost ? between / 2 : Math.max(0.5, isLost ? 0 : reach / 2);
+  };
+  return first.map((start, i) => [start - margin(i - 1), last[i] + margin(i)]);
 }
 
 function paint(canvas, levels, edges, rowHeight) {
@@ -67,15 +74,15 @@ function stepTicks(width) {
  * @param {object} [options.run] the entry of `runs` that it shows, if not the chosen one
  * @param {Node[]} [options.controls] shown beside the title
  * @param {(row: number, column: number) => string} [options.describe] the tooltip
- * @param {(row: number, column: number) => void} [options.onPick] on a click, or on Enter with `byKey` true
+ * @param {(row: number) => void} [options.onPick] on a click, or on Enter
  * @returns {{element: HTMLElement, destroy: () => void}}
  */
 export function heatMap(parent, options) {
   const { title, yLabel, legend, rows, first, last, values, log = true, rowHeight = 18, controls, onPick } = options;
-  const { scale = colourScale(values, log), run = runs[state.run] ?? {}, describe = describeCell } = options;
+  const { scale = colourScale(values, log), run = chosenRun() ?? {}, describe = describeCell } = options;
   const levels = values.map((row) => row.map(scale.level));
-  const edges = columnEdges(first, last, run);
-  const columnAt = (step) => edges.findIndex(([from, to]) => step >= from && step < to);
+  let edges = [];
+  const paintedAt = (x) => edges.findIndex(([from, to]) => x >= from && x < to);
   const rowAt = (down) => Math.floor(down * rows.length);
   const labelled = rowHeight >= LABEL_HEIGHT;
 
@@ -91,8 +98,13 @@ export function heatMap(parent, options) {
   const element = el(
     "figure",
     { class: "chart", role: "figure", "aria-label": title },
-    el("figcaption", null, el("h3", null, title), controls, scale.legend(legend)),
-    el("div", { class: "heat head" }, el("span", { class: "y-label" }, yLabel), el("span"), readAt),
+    el(
+      "figcaption",
+      { class: "heat-caption" },
+      el("h3", null, title),
+      controls,
+      el("div", { class: "heat-key" }, el("span", { class: "y-label" }, yLabel), scale.legend(legend), readAt),
+    ),
     el("div", { class: "heat" }, labels, area, readings),
     el("div", { class: "heat foot" }, el("span"), axis, el("span", { class: "x-label" }, "step")),
   );
@@ -103,11 +115,10 @@ export function heatMap(parent, options) {
     return `${label.textContent ?? label}\n${stepsOf(first[column], last[column])}\n${legend}: ${exact(values[row][column])}`;
   }
 
-  /** Without a cursor, the readings are of the last column in view that has any. */
   function read() {
-    const isLatest = (start, i) => start < stepRange()[1] && values.some((row) => row[i] != null);
-    const column = state.step === null ? first.findLastIndex(isLatest) : columnAt(state.step);
-    readAt.textContent = labelled && column >= 0 ? stepsOf(first[column], last[column]) : "";
+    const column = columnInView(first, last, values);
+    const missing = state.step === null ? "" : `step ${state.step}: no record`;
+    readAt.textContent = column >= 0 ? stepsOf(first[column], last[column]) : missing;
     [...readings.children].forEach((reading, row) => {
       const value = toNumber(values[row][column]);
       reading.textContent = format(value);
@@ -116,6 +127,7 @@ export function heatMap(parent, options) {
   }
 
   function draw() {
+    edges = columnEdges(first, last, run, area.clientWidth);
     paint(canvas, levels, edges, rowHeight);
     axis.replaceChildren(...stepTicks(area.clientWidth));
     read();
@@ -123,12 +135,19 @@ export function heatMap(parent, options) {
 
   const pointer = followPointer(area, {
     stops: first,
-    describe: (step, down) => (rows.length && columnAt(step) >= 0 ? describe(rowAt(down), columnAt(step)) : null),
-    onClick: (step, down) => columnAt(step) >= 0 && onPick?.(rowAt(down), columnAt(step), false),
+    describe(x, down) {
+      if (!rows.length) return null;
+      return paintedAt(x) >= 0 ? describe(rowAt(down), paintedAt(x)) : `step ${Math.round(x)}: no record`;
+    },
+    snap(x) {
+      const column = paintedAt(x) >= 0 ? paintedAt(x) : nearest(first, x);
+      return column < 0 ? Math.round(x) : Math.min(Math.max(Math.round(x), first[column]), last[column]);
+    },
+    onClick: onPick && ((_, down) => rows.length && onPick(rowAt(down))),
   });
   area.addEventListener("keydown", (event) => {
     let keyedRow = Math.min(keyedRows.get(title) ?? 0, rows.length - 1);
-    if (event.key === "Enter" && rows.length) onPick?.(keyedRow, Math.max(0, columnAt(state.step ?? first[0])), true);
+    if (event.key === "Enter" && rows.length) onPick?.(keyedRow);
     const direction = { ArrowUp: -1, ArrowDown: 1, ArrowLeft: 0, ArrowRight: 0 }[event.key];
     if (direction === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
@@ -152,3 +171,15 @@ export function heatMap(parent, options) {
 
 /** @type {(first: number, last: number) => string} A column's steps, in words. */
 export const stepsOf = (first, last) => (first === last ? `step ${first}` : `steps ${first}–${last}`);
+
+/**
+ * The column at the cursor, or with no cursor the last in view that has any value. -1 if there is none.
+ * @param {number[]} first
+ * @param {number[]} last
+ * @param {(number | string | null)[][]} values
+ * @returns {number}
+ */
+export function columnInView(first, last, values) {
+  if (state.step !== null) return first.findIndex((start, i) => start <= state.step && state.step <= last[i]);
+  return first.findLastIndex((start, i) => start < stepRange()[1] && values.some((row) => row[i] != null));
+}

@@ -14,10 +14,24 @@ function back() {
   else set({ step: null });
 }
 
+function isInView(element) {
+  const { top, bottom } = element.getBoundingClientRect();
+  return bottom > document.querySelector("body > header").offsetHeight && top < innerHeight;
+}
+
+/** The arrows belong to a chart that the reader can see. */
 function passToChart({ key, shiftKey }) {
-  const plot = document.querySelector(".heat .plot") ?? document.querySelector(".plot");
+  const seen = [...document.querySelectorAll(".plot[data-steps]")].filter(isInView);
+  const plot = seen.find((each) => each.matches(":hover")) ?? seen.find((each) => each.matches(".heat .plot")) ?? seen[0];
   plot?.focus({ preventScroll: true });
   plot?.dispatchEvent(new KeyboardEvent("keydown", { key, shiftKey }));
+}
+
+function leaveHiddenChart(event) {
+  if (!event.isTrusted || !event.key.startsWith("Arrow") || !event.target.matches(".plot, .layer-bars") || isInView(event.target)) return;
+  event.target.blur();
+  event.stopPropagation();
+  if (ACTIONS[event.key]) passToChart(event);
 }
 
 const ACTIONS = {
@@ -32,8 +46,9 @@ const ACTIONS = {
 
 /** Start listening. */
 export function listenToKeys() {
+  addEventListener("keydown", leaveHiddenChart, true);
   addEventListener("keydown", (event) => {
-    const isTyping = event.target.matches("input, select, textarea") && event.key !== "Escape";
+    const isTyping = event.target.matches("input[type=search], select") && event.key !== "Escape";
     if (isTyping || event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || !ACTIONS[event.key]) return;
     event.preventDefault();
     ACTIONS[event.key](event);

@@ -1,13 +1,15 @@
 // What the sections of a layer's page share: headings, choices, and words for tensors.
 
 import { el } from "./dom.js";
+import { chosenRun, get, isLive, optimizerOf } from "./source.js";
 import { set, state, subscribe } from "./state.js";
 import { nearest } from "./steps.js";
 
 /**
  * @typedef {{name: string, kind: string, shape: number[], stats: object, histograms: ?object,
- *   neurons: ?object, time: ?object, elements: ?object}} Tensor
- * @typedef {{name: string, facts: object, tensors: Tensor[], dead: number[]}} Layer
+ *   neurons: ?object, time: ?object, elements: ?object, first_non_finite: ?object}} Tensor
+ * @typedef {{name: string, facts: object, tensors: Tensor[], gates: object[], measures: object,
+ *   dead: number[], died: number[], no_gradient: ?{since: ?number}}} Layer
  * @typedef {{destroy: () => void}} Drawn
  * @typedef {object} View What a section is drawn from.
  * @property {Layer} layer
@@ -37,10 +39,6 @@ export const titleOf = ({ name, kind }, layer) =>
   name === layer.name && !["weight", "weight_grad", "update"].includes(kind)
     ? KINDS[kind]
     : `${shortName(name, layer)} ${KINDS[kind]}`;
-
-/** @type {(count: number, noun: string) => string} */
-export const counted = (count, noun) =>
-  `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 /** @type {(share: number) => string} */
 export const percent = (share) => `${Number((share * 100).toPrecision(3))}%`;
@@ -121,26 +119,54 @@ export const twin = (layer, tensor) =>
 /** @type {(rows: number, height: number) => number} The row height that about fills `height`. */
 export const rowHeightFor = (rows, height) => Math.min(20, Math.max(1, Math.round(height / rows)));
 
+/** @type {(part: object, column: number) => object} One step of a tensor's `histograms` or `time`. */
+export const columnOf = (part, column) => Object.fromEntries(Object.entries(part).map(([key, values]) => [key, values[column]]));
+
 /**
- * Keep a chart at the recorded step nearest to the cursor, or with no cursor to the zoom's end.
- * @param {number[]} steps
- * @param {(column: number) => Drawn} draw
+ * A tensor's `histograms` or `time` at one step. A page has them at some steps, and the server has the rest.
+ * @param {Tensor} tensor
+ * @param {"histograms" | "time"} part
+ * @param {number} step
+ * @returns {Promise<object | null>} null if it cannot be had
+ */
+export async function atStep(tensor, part, step) {
+  if (tensor[part].step.includes(step)) return columnOf(tensor[part], tensor[part].step.indexOf(step));
+  const run = chosenRun();
+  const question = { run_name: run.name, optimizer: optimizerOf(run), name: state.layer, from: step, to: step };
+  const layer = isLive ? await get("layer", question).catch(() => null) : null;
+  const found = layer && twin(layer, tensor)?.[part];
+  return found?.step.length ? columnOf(found, 0) : null;
+}
+
+/**
+ * Keep a chart at the cursor's step, or with no cursor near the zoom's end.
+ * @param {Tensor} tensor
+ * @param {"histograms" | "time"} part
+ * @param {(column: object, when: string) => Drawn} draw `when` names the step, and any that it stands in for
  * @param {number} [resting] The column to show with neither.
  * @returns {Drawn}
  */
-export function atCursor(steps, draw, resting = steps.length - 1) {
-  let column, drawn;
-  const follow = () => {
-    const step = state.step ?? state.to;
-    const wanted = step == null ? resting : nearest(steps, step);
-    if (wanted === column) return;
+export function atCursor(tensor, part, draw, resting = tensor[part].step.length - 1) {
+  const steps = tensor[part].step;
+  let [drawn, request] = [null, 0];
+  const show = (column, aside = "") => {
     drawn?.destroy();
-    drawn = draw((column = wanted));
+    drawn = draw(column, `step ${column.step}${aside}`);
   };
+  async function follow() {
+    const [own, { step }] = [++request, state];
+    const near = columnOf(tensor[part], (step ?? state.to) === null ? resting : nearest(steps, step ?? state.to));
+    if (step === null || near.step === step) return show(near);
+    if (!drawn) show(near);
+    const exact = await atStep(tensor, part, step);
+    const isRecorded = tensor.stats.step.includes(step);
+    if (own === request) show(exact ?? near, exact ? "" : ` (${step} ${isLive && !isRecorded ? "was not recorded" : "is not in this page"})`);
+  }
   const unsubscribe = subscribe(["step", "to"], follow);
   follow();
   return {
     destroy() {
+      request += 1;
       unsubscribe();
       drawn.destroy();
     },

@@ -1,13 +1,14 @@
 // A line chart on the shared step axis, or on an axis of its own.
 
 import { INF_COLOUR, NAN_COLOUR, seriesColour, themeColour } from "./colours.js";
-import { el, exact, toNumber } from "./dom.js";
+import { el, exact, format, toNumber } from "./dom.js";
 import { followPointer } from "./pointer.js";
-import { subscribe } from "./state.js";
+import { state, subscribe } from "./state.js";
 import { TICK_PIXELS, nearest, stepRange, ticks } from "./steps.js";
 import uPlot from "./vendor/uPlot.esm.js";
 
 const FONT = "11px system-ui, sans-serif";
+const LEAST_SPAN = 1e-5; // of an axis, as a share of its values, at which its labels still differ
 
 // Values that have no place on the y axis are marked along an edge.
 const MARKS = [
@@ -30,21 +31,19 @@ function aligned(lines, log) {
   return [xs, ...columns];
 }
 
-function paddedRange(_, low, high) {
+/** Values that differ only by rounding are drawn as one level. */
+function paddedRange(low, high, log) {
   if (low == null) return [0, 1];
-  const margin = (high - low) * 0.06 || Math.abs(high) * 0.1 || 1;
+  const isLevel = high - low <= LEAST_SPAN * (log ? 1 : Math.abs(high));
+  const margin = isLevel ? (log ? 0.5 : Math.abs(high) * 0.1 || 1) : (high - low) * 0.06;
   return [low - margin, high + margin];
 }
 
 /** Ticks for an axis that holds logarithms: powers of ten, or finer round numbers when it spans few. */
-function logTicks(_, __, low, high) {
-  if (high - low < 0.8) {
-    const unit = 10 ** Math.floor(Math.log10(10 ** high - 10 ** low) - 2);
-    return ticks(10 ** low / unit, 10 ** high / unit, 6).map((n) => Math.log10(n * unit));
-  }
-  if (high - low > 2.5) return ticks(low, high, 6);
-  const within = ticks(low - 1, high).flatMap((power) => [power, power + Math.log10(3)]);
-  return within.filter((tick) => tick >= low && tick <= high);
+function logTicks(low, high, most) {
+  if (high - low > 2.5) return ticks(low, high, most);
+  const within = ticks(low - 1, high).flatMap((power) => [power, power + Math.log10(3)]).filter((tick) => tick >= low && tick <= high);
+  return within.length >= 2 ? within : ticks(10 ** low, 10 ** high, most, 0).map(Math.log10);
 }
 
 function drawMarks(plot, lines, log) {
@@ -77,7 +76,8 @@ export function lineChart(parent, { title, yLabel, xLabel = "step", log = false,
   const range = xLabel === "step" ? undefined : [(data[0][0] ?? 0) - 0.5, (data[0].at(-1) ?? 0) + 0.5];
   const marks = MARKS.filter(({ test }) => lines.some((line) => line.y.some((y) => test(y, log))));
   const keys = [...lines, ...marks].map(({ colour, label, dash }) => key(colour, label, dash));
-  const body = el("div", { class: "lines" }, el("span", { class: "x-label" }, xLabel));
+  const reading = el("span", { class: "reading" });
+  const body = el("div", { class: "lines", style: { height: `${height}px` } }, el("span", { class: "x-label" }, xLabel), reading);
   const caption = el("figcaption", null, el("h3", null, title), controls, el("div", { class: "legend" }, keys));
   const element = parent.appendChild(el("figure", { class: "chart", role: "figure", "aria-label": title }, caption, body));
 
@@ -85,23 +85,32 @@ export function lineChart(parent, { title, yLabel, xLabel = "step", log = false,
   const axis = { font: FONT, stroke: () => themeColour("muted"), grid: { stroke: () => themeColour("grid"), width: 1 }, ticks: { show: false } };
   const yTick = (y) => exact(Number((log ? 10 ** y : y).toPrecision(7)));
   const size = () => ({ width: Math.max(body.clientWidth, 240), height });
+  const labels = [];
+  const labelled = (place, write) => (_, splits) => (labels[place] = splits.map(write));
+  const describeAxes = () => (body.ariaDescription = `${xLabel}: ${labels[0]?.join(" ")}; ${yLabel}: ${labels[1]?.join(" ")}`);
   const options = {
     ...size(),
     padding: [6, () => pixels("--margin"), 0, () => pixels("--gutter") - 80],
     cursor: { show: false },
     legend: { show: false },
-    scales: { x: { time: false, range: () => range ?? stepRange() }, y: { range: paddedRange } },
+    scales: { x: { time: false, range: () => range ?? stepRange() }, y: { range: (_, low, high) => paddedRange(low, high, log) } },
     axes: [
-      { ...axis, size: 22, splits: (plot, _, left, right) => ticks(left, right, plot.bbox.width / devicePixelRatio / TICK_PIXELS) },
       {
         ...axis,
-        ...(log && { splits: logTicks }),
+        size: 22,
+        splits: (plot, _, left, right) => ticks(left, right, plot.bbox.width / devicePixelRatio / TICK_PIXELS),
+        values: labelled(0, (x) => x.toLocaleString("en")),
+      },
+      {
+        ...axis,
+        splits: (_, __, low, high) => (log ? logTicks(low, high, (height - 28) / 20) : ticks(low, high, (height - 28) / 20, 0)),
         label: log && !/\blog\b/.test(yLabel) ? `${yLabel} (log)` : yLabel,
         labelFont: FONT,
         labelSize: 18,
         size: 62,
-        space: 26,
-        values: (_, splits) => splits.map(yTick),
+        space: 1,
+        filter: (_, splits) => splits,
+        values: labelled(1, yTick),
       },
     ],
     series: [{}, ...lines.map(({ colour, dash }) => ({
@@ -110,7 +119,7 @@ export function lineChart(parent, { title, yLabel, xLabel = "step", log = false,
       dash: dash === true ? [5, 4] : dash || undefined,
       points: { size: 4, fill: colour, filter: lonePoints },
     }))],
-    hooks: { draw: [(plot) => drawMarks(plot, lines, log)] },
+    hooks: { draw: [(plot) => drawMarks(plot, lines, log), describeAxes] },
   };
   const plot = new uPlot(options, data, body);
 
@@ -125,15 +134,25 @@ export function lineChart(parent, { title, yLabel, xLabel = "step", log = false,
     return el("div", null, el("b", null, `${xLabel} ${at}`), rows);
   }
 
+  /** The numbers at the cursor, which need no hovering. */
+  function read() {
+    const parts = lines.filter((line) => !range && state.step !== null && line.x.length).map((line) => {
+      const i = nearest(line.x, state.step);
+      return key(line.colour, `${format(line.y[i])}${line.x[i] === state.step ? "" : ` at ${line.x[i]}`}`, line.dash);
+    });
+    reading.replaceChildren(...(parts.length ? [`step ${state.step}`, ...parts] : []));
+  }
+
+  read();
   const pointer = followPointer(plot.over, { describe, stops: data[0], range });
-  const unsubscribe = subscribe(["from", "to", "theme"], () => plot.setData(data));
+  const subscriptions = [subscribe(["from", "to", "theme"], () => plot.setData(data)), subscribe(["step"], read)];
   const resizes = new ResizeObserver(() => plot.setSize(size()));
   resizes.observe(body);
   return {
     element,
     destroy() {
       resizes.disconnect();
-      unsubscribe();
+      for (const unsubscribe of subscriptions) unsubscribe();
       pointer.destroy();
       plot.destroy();
       element.remove();

@@ -2,11 +2,11 @@
 
 import { el } from "./dom.js";
 import { showFirstScreen } from "./first_screen.js";
-import { showHeader, showProblem } from "./header.js";
+import { showHeader, showProblem, showWhenWritten } from "./header.js";
 import { listenToKeys } from "./keys.js";
 import { showLayer } from "./layer_page.js";
-import { followRuns, isLive, onNewRows, runs } from "./source.js";
-import { state, subscribe } from "./state.js";
+import { chosenRun, followRuns, isLive, onNewRows, runs } from "./source.js";
+import { set, state, subscribe } from "./state.js";
 
 const EXAMPLE = `import gradsight as gs
 
@@ -14,17 +14,18 @@ with gs.watch(model, dir="runs/a"):
     train(model)`;
 
 const main = document.querySelector("main");
+let hasContact = false;
 let shown = { page: null, destroy() {} };
 
 function showEmpty(parent) {
-  const { name, closed, warnings } = runs[state.run];
+  const { name, closed, warnings = [] } = chosenRun() ?? {};
   const why = closed
     ? "The run ended without an optimizer step. Train inside the block that watches the model:"
-    : `Its first step has not been written yet.${isLive ? " This page will show it by itself." : ""} To record a run:`;
+    : `${name ? "Its" : "A run's"} first step has not been written yet.${isLive ? " This page will show it by itself." : ""} To record a run:`;
   const page = el(
     "section",
     { class: "card empty" },
-    el("h2", null, `No steps are recorded in ${name}`),
+    el("h2", null, name ? `No steps are recorded in ${name}` : "There is no run here yet"),
     warnings.map((warning) => el("p", null, warning)),
     el("p", null, why),
     el("pre", null, EXAMPLE),
@@ -34,22 +35,36 @@ function showEmpty(parent) {
   return () => page.remove();
 }
 
-function route() {
-  if (!runs.length) return;
-  // A URL may come from another set of runs.
-  if (!runs[state.run]) state.run = 0;
-  if (!runs[state.run].optimizers.includes(state.optimizer)) state.optimizer = null;
+/** An address may come from another set of runs, or give a run by its place. */
+function settleRun() {
+  const { run_name: wanted } = state;
+  const run = state.run !== null ? runs[state.run] : (chosenRun() ?? runs.find(({ name }) => name.endsWith(`/${wanted}`)));
+  const name = (run ?? runs[0])?.name;
+  if (!run && wanted !== null && name) showProblem("address", `There is no run “${wanted}” here, so this is ${name}.`);
+  if (name) set({ run_name: name, run: null }, { isCorrection: true });
+}
 
-  const page = runs[state.run].first_step === null ? showEmpty : state.layer === null ? showFirstScreen : showLayer;
-  document.title = [state.layer, runs[state.run].name, "gradsight"].filter(Boolean).join(" · ");
+function route() {
+  if (!hasContact) return;
+  settleRun();
+  const run = chosenRun();
+  const page = (run?.first_step ?? null) === null ? showEmpty : state.layer === null ? showFirstScreen : showLayer;
+  document.title = [state.layer, run?.name, "gradsight"].filter(Boolean).join(" · ");
   if (page === shown.page && page !== showEmpty) return;
   shown.destroy();
+  main.style.minHeight = "";
   shown = { page, destroy: page(main) };
   scrollTo(0, 0);
 }
 
-subscribe(["run", "optimizer", "layer"], route);
-onNewRows(route);
+subscribe(["run_name", "run", "layer"], route);
+onNewRows(() => {
+  hasContact = true;
+  route();
+});
 showHeader();
 listenToKeys();
-followRuns((error) => showProblem("server", error && `The server does not answer, so this page is not being updated: ${error.message}`));
+followRuns((error) => {
+  showProblem("server", error && "The server does not answer. This page goes on by itself when it is back.");
+  showWhenWritten(!error);
+});

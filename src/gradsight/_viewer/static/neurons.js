@@ -1,12 +1,14 @@
 // A heat map of a layer's neurons against steps, which can be sorted and marks the dead.
 
-import { el, exact, toNumber } from "./dom.js";
+import { counted, el, exact, toNumber } from "./dom.js";
 import { heatMap } from "./heat.js";
-import { box, choice, chooseTensor, counted, lacking, note, percent, rowHeightFor, section, titleOf } from "./layer_parts.js";
+import { box, choice, chooseTensor, lacking, note, percent, rowHeightFor, section, titleOf } from "./layer_parts.js";
+import { linkTo } from "./state.js";
 
 const HEIGHT = 260; // aimed at, in pixels
 const WORD_HEIGHT = 14;
-const MOST_LISTED = 24;
+const FEW_STEPS = 100;
+const MOST_OPEN = 8; // steps at which neurons died, whose list needs no click
 
 /** @type {(layer: import("./layer_parts.js").Layer) => number} 0 where it is not known. */
 export const neuronCount = (layer) =>
@@ -24,8 +26,7 @@ function stretches(rising) {
 
 /** Such as "0–3, 7". */
 function ranges(indices) {
-  const words = stretches(indices).map(([first, last]) => (first === last ? first : `${first}–${last}`));
-  return words.slice(0, MOST_LISTED).join(", ") + (words.length > MOST_LISTED ? ", …" : "");
+  return stretches(indices).map(([first, last]) => (first === last ? first : `${first}–${last}`)).join(", ");
 }
 
 /** Low rows have no label of their own, so a bracket beside the map marks the dead. */
@@ -39,15 +40,14 @@ function markDead(plot, neurons, rowHeight) {
 
 function sayWhoIsDead(parent, layer) {
   const [dead, total] = [layer.dead.length, neuronCount(layer)];
-  if (!dead) return total && note(parent, "No neuron is dead.");
+  if (!dead) return total && !layer.no_gradient && note(parent, "No neuron is dead.");
   const count = total ? `${dead} of ${counted(total, "neuron")}` : counted(dead, "neuron");
-  const end = Math.max(...layer.tensors.map(({ stats }) => stats.step.at(-1)));
   const share = total ? ` (${percent(dead / total)})` : "";
-  note(
-    parent,
-    el("strong", { className: "layer-alarm" }, `${count} ${dead === 1 ? "is" : "are"} dead${share}`),
-    `: ${ranges(layer.dead)}. Output or gradient is exactly 0 for every example over the last records up to step ${end}.`,
-  );
+  const alarm = el("strong", { className: "layer-alarm" }, `${count} ${dead === 1 ? "is" : "are"} dead${share}`);
+  note(parent, alarm, `: ${ranges(layer.dead)}. To the run's end, their output or gradient is exactly 0 for every example.`);
+  const bySteps = [...Map.groupBy(layer.dead, (_, i) => layer.died[i])].sort(([a], [b]) => a - b);
+  const items = bySteps.map(([step, neurons]) => el("li", null, el("a", linkTo({ step, from: null, to: null }), `from step ${step}`), `: ${ranges(neurons)}`));
+  parent.append(el("details", { className: "layer-note deaths", open: items.length <= MOST_OPEN }, el("summary", null, "When each died"), el("ul", null, items)));
 }
 
 /** The mean RMS over the steps where it is finite. */
@@ -58,7 +58,7 @@ function size(row) {
 
 function sorted(neurons, order) {
   const bySize = (a, b) => b.size - a.size;
-  const byLife = (a, b) => b.dead - a.dead || (a.dead ? a.lastLive - b.lastLive : bySize(a, b));
+  const byLife = (a, b) => b.dead - a.dead || (a.dead ? a.died - b.died : bySize(a, b));
   return neurons.toSorted({ index: () => 0, size: bySize, dead: byLife }[order]);
 }
 
@@ -79,7 +79,7 @@ export function showNeurons(parent, view) {
     return [];
   }
 
-  const dead = new Set(layer.dead);
+  const dead = new Map(layer.dead.map((neuron, i) => [neuron, layer.died[i]]));
   // A dead ReLU has an output of 0 and may still be sent a gradient: show what tells.
   const isZeroNow = ({ index, rms }) => index.some((each, i) => dead.has(each) && rms[i].at(-1) === 0);
   const liked = tensors.find(({ neurons }) => isZeroNow(neurons))?.kind ?? "activation_grad";
@@ -92,13 +92,17 @@ export function showNeurons(parent, view) {
     index.map((each, place) => {
       const values = rms[place].map(toNumber);
       const isDead = tensor.name === layer.name && dead.has(each);
-      return { index: each, place, values, dead: isDead, size: size(values), lastLive: values.findLastIndex(Boolean) };
+      return { index: each, place, values, dead: isDead, died: dead.get(each), size: size(values) };
     }),
     order,
   );
   if (index.length < total) note(body, `The map shows ${index.length} of ${counted(total, "neuron")}.`);
 
-  const label = (neuron) => `${neuron.index}${neuron.dead ? " (dead)" : ""}`;
+  if (step.length < Math.min(tensor.histograms?.step.length ?? 0, FEW_STEPS) && !view.thinned) {
+    note(body, "A wide layer has its neurons at few steps, to save disk. Recording with ", el("code", {}, "every=N"), " keeps them all.");
+  }
+
+  const label = (neuron) => `${neuron.index}${neuron.dead ? ` (dead from step ${neuron.died})` : ""}`;
   const rowHeight = rowHeightFor(neurons.length, HEIGHT);
   const chart = heatMap(box(body, "layer-cell"), {
     title: `${titleOf(tensor, layer)} by neuron`,

@@ -5,6 +5,7 @@ import { set, state, subscribe } from "./state.js";
 import { moveCursor, stepRange, zoomTo } from "./steps.js";
 
 const DRAG_PIXELS = 5;
+const DOUBLE_CLICK_MS = 250;
 const tooltip = document.body.appendChild(el("div", { class: "tooltip", role: "tooltip", hidden: true }));
 const hoverLines = new Set();
 
@@ -34,16 +35,18 @@ function placeLine(line, share) {
  * @param {object} chart
  * @param {(x: number, down: number) => string | Node | null} chart.describe `down` is a share of the height
  * @param {number[]} chart.stops the values of x that the arrow keys visit
- * @param {(x: number, down: number) => void} [chart.onClick]
+ * @param {(x: number) => number} [chart.snap] the step that a click at `x` means
+ * @param {(x: number, down: number) => void} [chart.onClick] not called for a double click
  * @param {[number, number]} [chart.range] the edges of an axis that is not the shared one
  * @returns {{describeCursor: (down: number) => void, destroy: () => void}}
  */
-export function followPointer(area, { describe, stops, onClick, range }) {
+export function followPointer(area, { describe, stops, snap = Math.round, onClick, range }) {
   const edges = () => range ?? stepRange();
   const shareOf = (x) => (x - edges()[0]) / (edges()[1] - edges()[0]);
   const [cursor, hover, selection] = ["cursor", "hover-line", "selection"].map((name) => el("div", { class: name, hidden: true }));
   const lines = range ? new Set() : hoverLines;
   let pressed = null;
+  let click;
   let keyed = stops[0]; // Where the arrow keys are, on an axis with no shared cursor.
 
   function locate({ clientX, clientY }) {
@@ -56,7 +59,7 @@ export function followPointer(area, { describe, stops, onClick, range }) {
   function describeCursor(down = 0) {
     if (!range) keyed = state.step ?? stops[0];
     const box = area.getBoundingClientRect();
-    showTooltip(describe(keyed, down), box.left + shareOf(keyed) * box.width, box.top + down * box.height);
+    showTooltip(describe(keyed, down), box.left + shareOf(keyed) * box.width, Math.min(Math.max(box.top + down * box.height, 0), innerHeight));
   }
 
   function placeCursor() {
@@ -83,14 +86,18 @@ export function followPointer(area, { describe, stops, onClick, range }) {
     pressed = null;
     selection.hidden = true;
     if (dragged) return zoomTo(Math.min(start, x), Math.max(start, x));
-    set({ step: Math.round(x) });
-    onClick?.(x, down);
+    set({ step: snap(x) });
+    clearTimeout(click);
+    if (onClick) click = setTimeout(onClick, DOUBLE_CLICK_MS, x, down);
   };
   area.onpointerleave = area.onblur = () => {
     for (const line of lines) line.hidden = true;
     showTooltip(null);
   };
-  area.ondblclick = () => range || set({ from: null, to: null });
+  area.ondblclick = () => {
+    clearTimeout(click);
+    if (!range) set({ from: null, to: null });
+  };
   area.onkeydown = (event) => {
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!direction || event.altKey || event.metaKey) return;
@@ -104,6 +111,7 @@ export function followPointer(area, { describe, stops, onClick, range }) {
 
   area.tabIndex = 0;
   area.classList.add("plot");
+  area.toggleAttribute("data-steps", !range);
   area.append(cursor, hover, selection);
   lines.add(hover);
   placeCursor();

@@ -1,7 +1,9 @@
 // What the page shows, kept in the URL's hash so that a view can be shared and Back works.
 
 const DEFAULTS = {
-  run: 0,
+  run_name: null,
+  run: null, // its place in the list of runs, which an older address gives in place of its name
+  compared: null, // the names of the runs that are laid over it, once the reader has chosen
   optimizer: null,
   layer: null,
   metric: null,
@@ -10,11 +12,15 @@ const DEFAULTS = {
   to: null,
   step: null,
   search: "",
+  depth: null,
   folded: [],
+  opened: [],
+  kept: [], // steps whose curves through time stay in the chart
   theme: null,
 };
-const NUMBERS = ["run", "from", "to", "step"];
-const PLACES = ["run", "optimizer", "layer"]; // Back returns across a change of these.
+const NUMBERS = ["run", "from", "to", "step", "depth"];
+const LISTS = ["compared", "folded", "opened", "kept"];
+const PLACES = ["run_name", "optimizer", "layer", "from", "to"]; // Back returns across a change of these.
 
 // A page in a notebook lives at about:srcdoc, which has no URL to write to.
 const hasUrl = /^(https?|file):$/.test(location.protocol);
@@ -26,7 +32,8 @@ export const state = fromHash();
 
 function fromHash() {
   const params = new URLSearchParams(hasUrl ? location.hash.slice(1) : "");
-  const view = { ...DEFAULTS, ...Object.fromEntries(params), folded: params.getAll("folded") };
+  const view = { ...DEFAULTS, ...Object.fromEntries(params) };
+  for (const key of LISTS) view[key] = params.has(key) ? params.getAll(key) : DEFAULTS[key];
   for (const key of NUMBERS) view[key] = /^-?\d+$/.test(view[key]) ? Number(view[key]) : DEFAULTS[key];
   return view;
 }
@@ -55,12 +62,13 @@ function apply(changes) {
 /**
  * Change the view and tell the subscribers.
  * @param {Record<string, any>} changes
+ * @param {{isCorrection?: boolean}} [options] Back does not undo a correction
  */
-export function set(changes) {
+export function set(changes, { isCorrection = false } = {}) {
   if (hasUrl) {
     const write = () => history.replaceState(null, "", hashOf());
     clearTimeout(pendingWrite);
-    if (PLACES.some((key) => key in changes && changes[key] !== state[key])) {
+    if (!isCorrection && PLACES.some((key) => key in changes && changes[key] !== state[key])) {
       write();
       history.pushState(null, "", hashOf(changes));
     }

@@ -1,8 +1,8 @@
 // A statistic of each of a layer's tensors against steps, with the other runs laid over.
 
 import { seriesColour } from "./colours.js";
-import { el } from "./dom.js";
-import { box, choice, counted, section, titleOf, twin } from "./layer_parts.js";
+import { counted, el } from "./dom.js";
+import { box, choice, section, titleOf, twin } from "./layer_parts.js";
 import { lineChart } from "./lines.js";
 
 const STATISTICS = {
@@ -28,12 +28,11 @@ function seriesOf(tensor, runs, { words, columns }) {
   });
 }
 
-function sayWhatIsNotFinite(parent, { stats }) {
-  const first = stats.step.findIndex((_, i) => stats.nans[i] || stats.infs[i]);
-  if (first < 0) return;
-  const counts = [[stats.nans[first], "NaN"], [stats.infs[first], "Inf"]].filter(([count]) => count);
+function sayWhatIsNotFinite(parent, { first_non_finite: first }) {
+  if (!first) return;
+  const counts = [[first.nans, "NaN"], [first.infs, "Inf"]].filter(([count]) => count);
   const words = counts.map((pair) => counted(...pair)).join(" and ");
-  parent.append(el("p", { className: "layer-alarm" }, `First seen: ${words} at step ${stats.step[first]}`));
+  parent.append(el("p", { className: "layer-alarm" }, `First seen: ${words} at step ${first.step}`));
 }
 
 /**

@@ -1,12 +1,12 @@
 // The step axis that all charts share: its range, its zoom and its ticks.
 
-import { runs } from "./source.js";
+import { shownRuns } from "./source.js";
 import { set, state } from "./state.js";
 
 export const TICK_PIXELS = 70; // The least room for a label on a horizontal axis.
 
 function recorded() {
-  const started = runs.filter((run) => run.first_step !== null);
+  const started = shownRuns().filter((run) => run.first_step !== null);
   if (!started.length) return [0, 1];
   return [Math.min(...started.map((run) => run.first_step)), Math.max(...started.map((run) => run.last_step))];
 }
@@ -22,10 +22,11 @@ export function stepRange() {
  * Show these steps. An end that reaches the run's own is left open, so that it follows a live run.
  * @param {number} from
  * @param {number} to
+ * @param {{isCorrection?: boolean}} [options] as for `set`
  */
-export function zoomTo(from, to) {
+export function zoomTo(from, to, options) {
   const [first, last] = recorded();
-  set({ from: from > first ? Math.round(from) : null, to: to < last ? Math.round(to) : null });
+  set({ from: from > first ? Math.round(from) : null, to: to < last ? Math.round(to) : null }, options);
 }
 
 /** @type {(factor: number) => void} Widen or narrow the range, about the cursor if that is in view. */
@@ -41,15 +42,24 @@ export function moveCursor(step) {
   const [left, right] = stepRange();
   const shift = Math.max(0, step + 0.5 - right) + Math.min(0, step - 0.5 - left);
   set({ step });
-  if (shift) zoomTo(left + 0.5 + shift, right - 0.5 + shift);
+  if (shift) zoomTo(left + 0.5 + shift, right - 0.5 + shift, { isCorrection: true });
 }
 
-/** @type {(left: number, right: number, most?: number) => number[]} Round whole numbers to label an axis with. */
-export function ticks(left, right, most = 10) {
-  const rough = Math.max(1, (right - left) / Math.max(most, 2));
-  const stride = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
-  const start = Math.ceil(left / stride);
-  return Array.from({ length: Math.floor(right / stride) - start + 1 }, (_, i) => (start + i) * stride);
+/**
+ * Round numbers to label an axis with: two or more, if the axis holds two multiples of `finest`.
+ * @param {number} low
+ * @param {number} high
+ * @param {number} [most]
+ * @param {number} [finest] the least distance between two
+ * @returns {number[]}
+ */
+export function ticks(low, high, most = 10, finest = 1) {
+  const rough = Math.max(finest, (high - low) / Math.max(most, 2));
+  const strides = [10, 5, 2, 1, 0.5, 0.2].map((n) => n * 10 ** Math.floor(Math.log10(rough))).filter((n) => n >= finest);
+  const count = (stride) => Math.floor(high / stride) - Math.ceil(low / stride) + 1;
+  const fitting = strides.findLast((n) => n >= rough) ?? strides[0];
+  const stride = strides.find((n) => n <= fitting && count(n) >= 2) ?? strides.at(-1);
+  return Array.from({ length: count(stride) }, (_, i) => (Math.ceil(low / stride) + i) * stride);
 }
 
 /** @type {(sorted: number[], x: number) => number} The index of the nearest value, or -1 if there is none. */

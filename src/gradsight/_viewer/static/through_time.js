@@ -1,28 +1,36 @@
 // How a recurrent layer's gradient fades or grows on its way back through a sequence.
 
 import { seriesColour } from "./colours.js";
-import { exact, format, toNumber } from "./dom.js";
+import { el, exact, format, toNumber } from "./dom.js";
 import { heatMap } from "./heat.js";
-import { atCursor, box, chooseTensor, lacking, rowHeightFor, section, titleOf, twin } from "./layer_parts.js";
+import { atCursor, atStep, box, chooseTensor, columnOf, lacking, rowHeightFor, section, titleOf, twin } from "./layer_parts.js";
 import { lineChart } from "./lines.js";
+import { set, state } from "./state.js";
 import { nearest } from "./steps.js";
 
 const HEIGHT = 200; // aimed at, in pixels
 const MOST_ROWS = 200;
 
-/** This run at one step, and each other run at its nearest. */
-function seriesAt(step, tensor, runs) {
-  return runs.flatMap((run) => {
+const lineOf = ({ step, time, norm }, prefix) => ({ label: `${prefix}step ${step}`, x: time, y: norm });
+
+/** This run at one step, each other run at its nearest, and this run at the steps that are kept. */
+function seriesAt(column, kept, tensor, runs) {
+  const now = runs.flatMap((run) => {
     const same = twin(run.layer, tensor);
     if (!same?.time?.step.length) return [];
-    const column = nearest(same.time.step, step);
-    return {
-      label: `${runs.length > 1 ? `${run.name}, ` : ""}step ${same.time.step[column]}`,
-      x: same.time.time[column],
-      y: same.time.norm[column],
-      colour: seriesColour(run.index),
-    };
+    const its = same === tensor ? column : columnOf(same.time, nearest(same.time.step, column.step));
+    return { ...lineOf(its, runs.length > 1 ? `${run.name}, ` : ""), colour: seriesColour(run.index) };
   });
+  const others = kept.filter(({ step }) => step !== column.step);
+  return [...now, ...others.map((each, i) => ({ ...lineOf(each, ""), colour: seriesColour(runs.length + i), dash: true }))];
+}
+
+function keepButtons(step) {
+  const isKept = state.kept.includes(String(step));
+  return [
+    !isKept && el("button", { title: "Then move the cursor, to lay another step over it", onclick: () => set({ kept: [...state.kept, String(step)] }) }, "Keep this step"),
+    state.kept.length > 0 && el("button", { onclick: () => set({ kept: [] }) }, "Clear"),
+  ];
 }
 
 function ends(times, norms) {
@@ -61,22 +69,24 @@ export function showThroughTime(parent, view) {
     return [];
   }
   const tensor = chooseTensor(controls, layer, tensors, "time", "state_grad");
-  const { step, time, norm } = tensor.time;
+  const { step } = tensor.time;
   const title = titleOf(tensor, layer);
   const row = box(body, "layer-row");
   const [left, right] = [box(row, "layer-cell"), box(row, "layer-cell")];
   const [holder, words] = [box(left, ""), box(left, "layer-note")];
 
-  const curve = atCursor(step, (column) => {
-    words.textContent = ends(time[column], norm[column]);
-    return lineChart(holder, {
-      title: `${title} at step ${step[column]}`,
-      xLabel: "time",
-      yLabel: "L2 norm",
-      log: true,
-      height: HEIGHT + 20,
-      series: seriesAt(step[column], tensor, runs),
+  const kept = Promise.all(state.kept.map((each) => atStep(tensor, "time", Number(each))));
+  const curve = atCursor(tensor, "time", (column, when) => {
+    words.textContent = ends(column.time, column.norm);
+    const options = { title: `${title} at ${when}`, xLabel: "time", yLabel: "L2 norm", log: true, height: HEIGHT + 20 };
+    const draw = (others) => lineChart(holder, { ...options, controls: keepButtons(column.step), series: seriesAt(column, others, tensor, runs) });
+    let chart = draw([]);
+    kept.then((others) => {
+      if (!others.length || !chart.element.isConnected) return;
+      chart.destroy();
+      chart = draw(others.filter(Boolean));
     });
+    return { destroy: () => chart.destroy() };
   });
   const rows = rowsOf(tensor.time);
   const map = heatMap(right, {

@@ -1,6 +1,5 @@
 """What the rules are given to judge: one optimizer's part of a run, as arrays."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -171,12 +170,8 @@ class History:
 
     @cached_property
     def _measures(self) -> dict[tuple[str, Measure], Curve]:
-        rows: dict[tuple[str, Measure], dict[int, Array]] = defaultdict(dict)
-        for (_, step), found in measures.read(self.reader, self.steps.tolist()).items():
-            for key, values in found.items():
-                if next(iter(rows[key].values()), values).shape == values.shape:
-                    rows[key][step] = values
-        return {k: Curve(np.array([*x]), np.array([*x.values()])) for k, x in rows.items()}
+        found = measures.curves(self.reader, self.steps.tolist())
+        return {key: Curve(*curve) for key, curve in found.items()}
 
     @cached_property
     def _names(self) -> dict[str, list[str]]:
