@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -104,14 +106,14 @@ def test_a_flat_list_of_modules_is_cut_into_its_periods(gradsight, tmp_path):
     assert list(rows(output)) == ["0", *(f"{i} to {i + 2} (3)" for i in range(1, 60, 3)), "61"]
 
 
-def test_a_graphs_ops_make_layers_without_plumbing(gradsight, tmp_path, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "100")
-    ops = {"MatMul": "MatMul", "add": "AddV2", "Relu": "Relu"}
+def test_a_graphs_ops_make_layers_without_plumbing(gradsight, tmp_path):
+    ops = {"MatMul": "MatMul", "add": "AddV2", "h": "Relu"}
     types = {}
     for i in range(1, 16):
         types |= {f"{name}_{i}": kind for name, kind in ops.items()} | {f"cond_{i}/Merge": "Merge"}
+    types["loss"] = "Mean"
     output = gradsight("show", one_step(tmp_path, types, framework="tf.compat.v1")).stdout
-    assert list(rows(output)) == [f"MatMul_{i} to Relu_{i} (3)" for i in range(1, 16)]
+    assert list(rows(output)) == [*(f"MatMul_{i} to h_{i} (3)" for i in range(1, 16)), "loss"]
     assert "15 plumbing" in output
 
 
@@ -131,6 +133,26 @@ def test_a_sweep_has_a_line_for_each_model(gradsight, tmp_path):
         "m2/b",
         "m2/c",
     ]
+
+
+SCRIPT = """
+import sys, torch
+for _ in range(int(sys.argv[1])):
+    layers = (torch.nn.TransformerEncoderLayer(4, 2, 8) for _ in range(6))
+    optimizer = torch.optim.SGD((model := torch.nn.Sequential(*layers)).parameters())
+    model(torch.randn(3, 2, 4))[..., 0].mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("models", "words"), [(1, "layers are hidden"), (6, "--optimizer NAME")])
+def test_run_ends_with_the_outline_or_with_a_line_for_each_model(tmp_path, models, words):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "gradsight", "run", "train.py", str(models)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert words in done.stdout and "Traceback" not in done.stderr
+    assert len(done.stdout.partition("Not checked")[0].splitlines()) < 40
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

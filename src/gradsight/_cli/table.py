@@ -48,7 +48,8 @@ def print_layers(
 
     @cache
     def named() -> list[str]:
-        findings, home = (report or _report(reader)).findings, homes_of(layers(description))
+        findings = (_report(reader) if report is None else report).findings
+        home = homes_of(layers(description))
         return list(filter(None, (home(each.name) for each in findings)))[:_MOST_NAMED]
 
     facts = read_facts(description.facts)

@@ -82,6 +82,7 @@ def _rows_of(node: Node, outline: Outline, known: dict[str, Layer], cells: Cells
         return
     outputs = [name for name in node.layers if known[name].activation is not None]
     if node.kind != "calls":
+        outputs = [name for name in outputs if known[name].activation_grad is not None] or outputs
         last = [name for name in outputs if stem_of(name) == stem_of(outputs[-1])]
         outputs = last if "#" in "".join(last) else last[:1]
     yield Row(cells.layer(node.name, outputs, node.layers), len(node.layers))

@@ -1,8 +1,10 @@
 """All the answers that a page without a server needs, thinned until they fit."""
 
+import math
 import random
 from bisect import bisect_left
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -94,7 +96,8 @@ class _Part:
             return []
         most = min(_MOST_ROWS // max(self._steps, 1), room // self._least_size(_DETAILS[-1]))
         names = list(wanted)[: max(sum(count <= most for count in tensors), _FEWEST_PAGES)]
-        for detail in [*self._hopeful(names, room), _DETAILS[-1]]:
+        names, details = self._hopeful(names, room)
+        for detail in details:
             pages, widest = self._pages(names, detail, room)
             if len(pages) == len(names):
                 break
@@ -110,19 +113,21 @@ class _Part:
             )
         return pages
 
-    def _hopeful(self, names: list[str], room: int) -> list[Detail]:
-        """The details at which all pages may fit. A few tell, since to make all takes seconds."""
+    def _hopeful(self, names: list[str], room: int) -> tuple[list[str], list[Detail]]:
+        """The pages that may fit, and at which details. A few tell, as all would take seconds."""
         details = [each for each in _DETAILS[:-1] if len(names) * self._least_size(each) < room]
-        if not details:
-            return []
+        details.append(_DETAILS[-1])
         tried = random.Random(0).sample(names, min(len(names), _TRIED_PAGES))
         read = self._run.layers(self._optimizer, tried, EVERY_STEP, details[0])
 
-        def fits(detail: Detail) -> bool:
-            size = _size([read.answer(name, detail) for name in tried])
-            return size * len(names) / len(tried) < room
+        @cache
+        def fitting(detail: Detail) -> float:
+            return room * len(tried) / _size([read.answer(name, detail) for name in tried])
 
-        return details[bisect_left(details, True, key=fits) :]
+        if fitting(details[-1]) < len(names):
+            return names[: max(math.ceil(1.5 * fitting(details[-1])), _FEWEST_PAGES)], details[-1:]
+        first = bisect_left(details, True, key=lambda detail: fitting(detail) >= len(names))
+        return names, details[first:]
 
     def _pages(self, names: list[str], detail: Detail, room: int) -> tuple[list[str], int]:
         """Those that fit, and their most neurons. With less detail left to try, a miss ends it."""

@@ -39,7 +39,10 @@ def stacks_of(root: Node, entries: Mapping[str, Entry]) -> list[Stack]:
 
 
 def _merit(stack: Stack) -> tuple[int, int]:
-    return min(len(stack.blocks), len(stack.parts)), sum(len(x.layers) for x in stack.blocks)
+    """A grid with many holes is of things that only share a list, as attention and an MLP may."""
+    cells = [layer is not None for layers in stack.parts.values() for layer in layers]
+    side = min(len(stack.blocks), len(stack.parts)) * (sum(cells) / len(cells)) ** 2
+    return round(side), sum(len(block.layers) for block in stack.blocks)
 
 
 def _stack(pattern: str, blocks: list[Node], entries: Mapping[str, Entry]) -> Stack | None:

@@ -107,6 +107,8 @@ def _in_layers(nodes: list[Node], entries: Mapping[str, Entry]) -> list[Node]:
         return nodes
     ends = [bool(x.children) or x.name.startswith(":") for x in nodes]
     starts = [i for i in range(len(nodes)) if i == 0 or begins[i] or ends[i] or ends[i - 1]]
+    before, last = [place for place in starts if begins[place]][-2:]
+    starts = sorted({*starts, *range(2 * last - before, len(nodes))})  # the loss's ops follow
     parts = (nodes[start:end] for start, end in pairwise([*starts, len(nodes)]))
     return [joined(part, "period") for part in parts]
 
