@@ -25,11 +25,13 @@ from typing import TYPE_CHECKING, Any
 from gradsight._core.errors import GradsightError, GradsightWarning
 
 if TYPE_CHECKING:
+    from gradsight._api.compare import compare
     from gradsight._api.gradients import gradients, why_none
     from gradsight._api.restrict import restrict
     from gradsight._api.runs import diagnose, load
     from gradsight._api.steps import check, objective, objectives, snapshot
     from gradsight._api.watch import Watcher, tap, watch
+    from gradsight._compare.result import Comparison
     from gradsight._core.findings import Finding, Report
     from gradsight._core.incident import Incident
     from gradsight._core.snapshot import Objective, Snapshot
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from gradsight._store.run import Run
 
 __all__ = [
+    "Comparison",
     "Finding",
     "GradsightError",
     "GradsightWarning",
@@ -47,6 +50,7 @@ __all__ = [
     "Snapshot",
     "Watcher",
     "check",
+    "compare",
     "debug",
     "diagnose",
     "gradients",
@@ -62,11 +66,13 @@ __all__ = [
 
 # Each name is imported on first use: numba and pandas take a second that `--help` should not.
 _HOMES = {
+    "_api.compare": ["compare"],
     "_api.gradients": ["gradients", "why_none"],
     "_api.runs": ["diagnose", "load"],
     "_api.restrict": ["restrict"],
     "_api.steps": ["check", "objective", "objectives", "snapshot"],
     "_api.watch": ["Watcher", "tap", "watch"],
+    "_compare.result": ["Comparison"],
     "_core.findings": ["Finding", "Report"],
     "_core.incident": ["Incident"],
     "_core.snapshot": ["Objective", "Snapshot"],

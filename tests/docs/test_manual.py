@@ -24,6 +24,20 @@ EXAMPLES = [
 TOKENS, TARGETS = np.arange(12).reshape(4, 3) % 5, np.float32([0.5, -1, 1, 0])
 
 
+def a_port():
+    layer, x, y = torch.nn.Linear(3, 1), TOKENS.astype(np.float32), TARGETS[:, None]
+    optimizer = torch.optim.SGD(layer.parameters(), 0.01)
+    port = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    port.set_weights([each.detach().numpy().T for each in layer.parameters()])
+    port.compile("sgd", "mse")
+
+    def torch_step():
+        torch.nn.functional.mse_loss(layer(torch.tensor(x)), torch.tensor(y)).backward()
+        optimizer.step()
+
+    return {"torch_step": torch_step, "keras_model": port, "x": x, "y": y}
+
+
 @contextmanager
 def in_keras(code):
     layers = keras.layers
@@ -35,6 +49,9 @@ def in_keras(code):
     if "gs.watch" not in code and re.search(r"run\.|runs/a", code):
         with gs.watch(model, dir="runs/a"):
             model.train_on_batch(TOKENS, TARGETS)
+    if "torch_step" in code:
+        yield a_port()
+        return
     variables = [tf.Variable(tf.ones([3, 3])) for _ in range(2)]
     yield {
         "model": model, "embedding": embedding, "x": TOKENS, "y": TARGETS, "batch": TOKENS,

@@ -140,6 +140,10 @@ class StepAssembler:
             self._described.add((name, facts))
             self.observer.describe(name, **stored_form(facts))
 
+    def describe_settings(self, optimizer: object, settings: Mapping[str, object]) -> None:
+        key = optimizer_key(self._counter.name_of(optimizer) or "")
+        self.observer.describe_settings(key, dict, settings)
+
     def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Each is kept once for a step, however often it is reported."""
         for name in [name for name in metrics if name not in self._logged]:

@@ -11,6 +11,7 @@ import click
 from gradsight._core.errors import GradsightError, GradsightWarning
 from gradsight._export.text import printable
 from .check import check
+from .compare import compare
 from .debug import debug
 from .diagnose import diagnose
 from .export import export
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, check, debug, show, diagnose, view, export],
+    commands=[run, check, debug, show, diagnose, compare, view, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradsight")

@@ -129,6 +129,7 @@ class Observer(ABC):
         self.optimizers: list[str] = []  # the names given so far
         self.warned: dict[str, str] = {}
         self.backlog = Backlog()
+        self._with_settings: set[str] = set()
 
     @abstractmethod
     def on_step(
@@ -202,6 +203,13 @@ class Observer(ABC):
 
     def describe(self, name: str, **facts: Any) -> None:  # noqa: B027
         """Learn some facts about a name, in their stored form."""
+
+    def describe_settings(self, name: str, read: Callable[[Any], Any], subject: Any) -> None:
+        """Learn a layer's or an optimizer's settings, as they are when it is first seen."""
+        if name not in self._with_settings:
+            self._with_settings.add(name)
+            if settings := read(subject):
+                self.describe(name, settings=settings)
 
     def log(self, name: str, value: float) -> None:  # noqa: B027
         """Learn a metric of the latest step."""

@@ -21,7 +21,7 @@ from gradsight._core.tensors import (
     dense,
     joined_batches,
 )
-from gradsight._stats.cosines import PARTNERS, cosine
+from gradsight._stats.cosines import PARTNERS, cosine, fingerprint
 from gradsight._stats.scans import Scan, Scans, load_kernels, scan
 from gradsight._stats.summary import Summary, summarize
 from gradsight._stats.tallies import scan_later, summarize_later
@@ -70,7 +70,7 @@ class RecordDraft:
             if not (scanned and (apart := [scanned.series[i] for i in scanned.scans.inexact()])):
                 break
         records = {series: each for series, each in found.items() if type(each) is Record}
-        return [_with_cosine(each, records) for each in records.values()], scanned
+        return [_with_cosines(each, records) for each in records.values()], scanned
 
     def add(self, tensor: Tensor) -> None:
         try:
@@ -180,12 +180,13 @@ def _record(series: Series, reduced: Reduced) -> Record:
     return reduced if reduced.name == series[0] else replace(reduced, name=series[0])
 
 
-def _with_cosine(record: Record, records: Mapping[Series, Record]) -> Record:
+def _with_cosines(record: Record, records: Mapping[Series, Record]) -> Record:
     partner, own = records.get((record.name, PARTNERS.get(record.kind, ""))), record.summary
     return replace(
         record,
         summary=Summary(own.moments, own.histogram, own.neurons, own.profile),
         cosine=cosine(record.kind, own, partner.summary) if partner else None,
+        fingerprint=fingerprint(own),
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradsight._core.tensors import STATE_KINDS, Array, Change, Kind, Tensor, dense
 from . import kernels
-from .cosines import cosine_each
+from .cosines import cosine_each, fingerprint_each
 from .histogram import SAMPLE, bin_each, sample_of
 from .kernels import Measured, flat
 from .summary import Summary, around_axis, neuron_axis, summarize, summary_of
@@ -102,6 +102,9 @@ class Scans:
         return cosine_each(
             self.samples, np.column_stack([starts, starts[partners], lengths, is_centred])
         )
+
+    def fingerprints(self) -> Array:
+        return fingerprint_each(self.samples, self.lengths)
 
 
 @cache

@@ -47,6 +47,8 @@ def pooled(table: pa.Table, starts: Array) -> dict[str, Any]:
             wholes = [reduce(_both, group) for group in groups(parts, starts)]
             for place, name in enumerate(names):
                 columns[name] = [None if whole is None else whole[place] for whole in wholes]
+    if "fingerprint" in table.column_names:
+        columns["fingerprint"] = _fingerprints(table["fingerprint"].to_numpy(), starts)
     if "tensor_file" in table.column_names:
         files = groups(table["tensor_file"].to_pylist(), starts)
         columns["tensor_file"] = [" ".join(group) if all(group) else None for group in files]
@@ -55,6 +57,13 @@ def pooled(table: pa.Table, starts: Array) -> dict[str, Any]:
 
 def groups(values: list[Any], starts: Array) -> Iterator[list[Any]]:
     return (values[a:b] for a, b in zip(starts, [*starts[1:], len(values)], strict=True))
+
+
+def _fingerprints(parts: Array, starts: Array) -> pa.Array:
+    """Each place has its own weight, so that ranks which swap their batches are noticed."""
+    weights = np.arange(len(parts)) - starts.repeat(np.diff(starts, append=len(parts))) + 1.0
+    whole = np.add.reduceat(parts * weights, starts) / np.hypot.reduceat(weights, starts)
+    return pa.array(whole.astype(np.float32), from_pandas=True)
 
 
 def _both(first: Any, second: Any) -> Any:

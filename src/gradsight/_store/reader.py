@@ -18,7 +18,7 @@ from .description import Description
 from .layout import Chunk, Source
 from .parquet import Wanted
 from .ranks import NO_END, Ranks, in_whole_steps
-from .rows import KEYS, SCHEMA, is_ours
+from .rows import KEYS, OPTIONAL, SCHEMA, is_ours
 
 BATCH_BYTES = 128 * 2**20  # beyond which `batches` reads a file in several passes
 _WITHOUT_ROWS = "The rest of the run is read. Restore the file from a copy."
@@ -236,8 +236,12 @@ class Reader:
                 raise TypeError("its columns are not those of a run")
             self._footers[chunk] = file.metadata
             groups, tables, nbytes = parquet.groups_with(file, wanted), [], 0
-            for table in parquet.pieces(file, groups, columns, wanted):
-                tables.append(table)
+            absent = [x for x in OPTIONAL if x in columns and x not in file.schema_arrow.names]
+            held = [column for column in columns if column not in absent]
+            for table in parquet.pieces(file, groups, held, wanted):
+                for column in absent:
+                    table = table.append_column(column, pa.nulls(len(table), OPTIONAL[column]))
+                tables.append(table.select(columns))
                 nbytes += table.nbytes
                 if nbytes > most_bytes and len(batches) > 1:
                     size = max(len(batches) * len(tables) * 2 // (3 * len(groups)), 1)

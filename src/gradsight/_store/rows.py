@@ -60,8 +60,10 @@ SCHEMA = pa.schema(
         "element_index": _INTEGERS,
         "element_value": _FLOATS,
         "tensor_file": pa.string(),
+        "fingerprint": pa.float32(),
     }
 )
+OPTIONAL = {"fingerprint": pa.float32()}  # the first release's files lack these
 ORDER = ["kind", "name", "step"]  # of a file's rows, so that a reader can skip other series
 # Of a row group. Smaller ones would make the footers slower to read than the rows.
 GROUP_ROWS, GROUP_BYTES = 2**15, 32 * 2**20
@@ -82,6 +84,7 @@ class Record:
     whole: Array | None = None
     tensor_file: str | None = None
     cosine: float | None = None
+    fingerprint: float | None = None
 
     @property
     def nbytes(self) -> int:
@@ -111,6 +114,7 @@ class Scanned:
             "shape": scans.shapes,
             **dict(zip(STATISTICS, scans.moments.T, strict=True)),
             "cosine": scans.cosines(np.array(partners), centred),
+            "fingerprint": scans.fingerprints(),
             "bin_starts": _Lists(starts, bins),
             "bin_counts": _Lists(counts, bins),
             "bin_shift": shifts,
@@ -146,7 +150,7 @@ class Entry:
 
 
 def is_ours(schema: pa.Schema) -> bool:
-    types = dict(zip(schema.names, schema.types, strict=True))
+    types = OPTIONAL | dict(zip(schema.names, schema.types, strict=True))
     return all(types.get(column.name) == column.type for column in SCHEMA)
 
 
@@ -190,7 +194,7 @@ def _joined(parts: list[Any], column: pa.Field) -> pa.Array:
         return pa.ListArray.from_arrays(offsets, values, mask=pa.array(lengths < 0))
     if isinstance(parts[0], np.ndarray):
         values = np.concatenate(parts)
-        unknown = ~np.isfinite(values) if column.name == "cosine" else None
+        unknown = ~np.isfinite(values) if column.name in ("cosine", "fingerprint") else None
         return pa.array(values, mask=unknown).cast(column.type)
     return pa.array(list(chain.from_iterable(parts)), column.type)
 
@@ -213,7 +217,7 @@ def _rows(entry: Entry) -> Iterator[tuple[Any, ...]]:
             *summary.histogram,
             *(mean, rms, zeros, None if summary.moments.is_finite else finite),
             *(summary.profile or (None, None)),
-            *(record.element_index, record.element_value, record.tensor_file),
+            *(record.element_index, record.element_value, record.tensor_file, record.fingerprint),
         )
 
 
@@ -281,7 +285,7 @@ def _parquet_writer(sink: pa.NativeFile) -> pq.ParquetWriter:
         for column in SCHEMA
         if column.name not in text
     ]
-    floats = {c.name for c in SCHEMA if c.type in (pa.float64(), _FLOATS)}
+    floats = {c.name for c in SCHEMA if c.type in (pa.float64(), pa.float32(), _FLOATS)}
     return pq.ParquetWriter(
         sink,
         SCHEMA,

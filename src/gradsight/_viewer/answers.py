@@ -17,6 +17,7 @@ from gradsight._store import incidents, layout
 from gradsight._store.layers import homes_of, layers
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR, STEP
+from .comparison import Compared
 from .fates import Fates
 from .layer import Layers
 from .overview import METRICS, overview
@@ -48,7 +49,7 @@ class Answers:
         self.name, self._reader = name, reader
         self._readers: dict[str, Reader] = {}  # kept, since each remembers its files' footers
         self._summary, self._overview, self._findings = (_Latest[Answer]() for _ in range(3))
-        self._fates = _Latest[Fates]()
+        self._fates, self._compared = _Latest[Fates](), _Latest[Compared]()
 
     def version(self) -> str:
         """Changes with new rows or a new description, and not when files are merged."""
@@ -100,6 +101,22 @@ class Answers:
         question = self.version(), reader.optimizer, list(names)
         fates = self._fates.get(question, lambda: Fates(reader, members))
         return Layers(reader, members, steps, detail, fates)
+
+    def comparison(
+        self, other: "Answers", optimizer: str | None, steps: range, detail: Detail
+    ) -> Answer:
+        """With the other run's optimizer of that name, or else its first."""
+        reader = self._reader_of(optimizer)
+        partner = other._reader_of(
+            reader.optimizer if reader.optimizer in other.optimizers() else None
+        )
+        question = self.version(), other.name, other.version(), reader.optimizer
+        try:
+            return self._compared.get(question, lambda: Compared(reader, partner)).answer(
+                steps, detail
+            )
+        except GradsightError as refusal:  # runs of different models are laid over each other too
+            return {"ok": False, "message": str(refusal), "parting": None, "heat": None}
 
     def _summarize(self, version: str) -> Answer:
         description = self._reader.description()

@@ -90,8 +90,10 @@ def _is_ours(header: str, hosts: Sequence[str]) -> bool:
 def _answer(runs: Sequence[Answers], what: str, query: QueryParams) -> Any:
     if what == "runs":
         return [run.summary() | {"idle_seconds": run.idle_seconds()} for run in runs]
-    if what not in ("findings", "overview", "layer"):
-        raise NotFound(f"There is no api/{what}. There are runs, findings, overview and layer.")
+    if what not in ("findings", "overview", "layer", "comparison"):
+        raise NotFound(
+            f"There is no api/{what}. There are runs, findings, overview, layer and comparison."
+        )
     run = _run(runs, query)
     if what == "findings":
         return run.findings()
@@ -101,6 +103,8 @@ def _answer(runs: Sequence[Answers], what: str, query: QueryParams) -> Any:
     optimizer, steps = query.get("optimizer") or None, range(first, last + 1)
     if what == "overview":
         return run.overview(optimizer, steps, Detail())
+    if what == "comparison":
+        return run.comparison(_named(runs, query.get("other", "")), optimizer, steps, Detail())
     if "name" not in query:
         raise GradsightError("Say which layer, with name=.")
     return run.layers(optimizer, [query["name"]], steps, Detail()).answer(query["name"])
@@ -109,13 +113,17 @@ def _answer(runs: Sequence[Answers], what: str, query: QueryParams) -> Any:
 def _run(runs: Sequence[Answers], query: QueryParams) -> Answers:
     """By `run_name`, or by its place in `run`."""
     if (name := query.get("run_name")) is not None:
-        names = [run.name for run in runs]
-        if name not in names:
-            raise NotFound(f"There is no run {name!r}. {nearest(name, names)}")
-        return runs[names.index(name)]
+        return _named(runs, name)
     if (index := _integer(query, "run", 0)) not in range(len(runs)):
         raise NotFound(f"There is no run {index}. The {len(runs)} runs are counted from 0.")
     return runs[index]
+
+
+def _named(runs: Sequence[Answers], name: str) -> Answers:
+    names = [run.name for run in runs]
+    if name not in names:
+        raise NotFound(f"There is no run {name!r}. {nearest(name, names)}")
+    return runs[names.index(name)]
 
 
 def _integer(query: QueryParams, key: str, default: int) -> int:

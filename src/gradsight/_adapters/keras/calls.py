@@ -165,6 +165,8 @@ def add_calls(
             name += OUTPUT if names.is_root(subject) else ""
             event = added[call] = forward.add_call(name, layers.facts(subject), inputs)
             _measure(event, call, calls, read)
+            if observer.wants_layer(name):
+                observer.describe_settings(name, layers.settings, subject)
         for output in call.outputs:
             sources[output] = event, output.part
             parts = {f"{output.part}:logits": output.logits, output.part: output}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradsight._adapters import vocabulary
+from gradsight._adapters.settings import settings_of
 from gradsight._capture.events import Axes
 from gradsight._core.facts import LayerFacts, LossFacts
 from . import compat
@@ -64,6 +65,13 @@ def facts(layer: Any) -> LayerFacts:
     if callable(function := getattr(layer, "activation", None)) and is_a(layer, "Layer"):
         activation = getattr(function, "__name__", type(function).__name__)
     return vocabulary.class_facts(layer.__class__, ("keras.", "tf_keras."), "call", activation)
+
+
+def settings(layer: Any) -> dict[str, Any]:
+    found = settings_of(vars(layer))
+    if facts(layer).role == "batch_norm" and "momentum" in found:
+        found["decay"] = found["momentum"]
+    return found
 
 
 def unit_axis(layer: Any) -> int | None:

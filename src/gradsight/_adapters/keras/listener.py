@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsight._adapters.settings import settings_of
 from gradsight._adapters.vocabulary import optimizer_facts
 from gradsight._capture.events import NamedWeight, Update
 from gradsight._capture.hook_set import Listener
@@ -44,6 +45,7 @@ class KerasListener(Listener):
             decay = getattr(inner, "weight_decay", None) or 0
             decay = float(decay) if isinstance(decay, int | float) else None
             update.facts = optimizer_facts(inner.__class__, decay)
+            self.steps.describe_settings(inner, settings_of(vars(inner) | {"weight_decay": decay}))
         return update
 
     def remember_weights(self, optimizer: Any, variables: Sequence[Any]) -> None:

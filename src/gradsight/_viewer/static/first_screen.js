@@ -7,6 +7,7 @@ import { showProblem } from "./header.js";
 import { inPlace, whenLetGo } from "./in_place.js";
 import { markIncidents, storyCard } from "./incidents.js";
 import { gutterFor, planMaps, showLayerMaps } from "./layer_map.js";
+import { markPartings, partingCard } from "./parting.js";
 import { showGradientNorm, showScalar } from "./scalars.js";
 import { chosenRun, get, isLive, onNewRows, optimizerOf, shownRuns } from "./source.js";
 import { state, subscribe } from "./state.js";
@@ -41,16 +42,16 @@ async function withOptimizers(report, run, ask) {
 }
 
 /** The scalar and the maps share the step axis. A model with blocks has those beside them. */
-function showCharts(parent, views, incidents) {
+function showCharts(parent, views, incidents, compared) {
   const [main, side] = [el("div", { class: "along-steps" }), el("div", { class: "beside" })];
   const isWide = hasBlocks(views[0].overview);
   parent.replaceChildren(main, ...(isWide ? [side] : []));
-  const maps = planMaps(views);
+  const maps = planMaps(views, compared);
   main.style.setProperty("--gutter", `${gutterFor(maps, main.clientWidth)}px`);
   const scalar = showScalar(main, views);
-  const marks = scalar.map(({ element }) => markIncidents(element, incidents));
+  const marks = scalar.flatMap(({ element }) => [markIncidents(element, incidents), markPartings(element, compared)]);
   const norm = showGradientNorm(isWide ? side : main, views);
-  main.append(...storyCard(incidents));
+  main.append(...storyCard(incidents), ...partingCard(compared));
   return [...scalar, ...marks, ...norm, ...showLayerMaps(main, maps), ...showBlocks(side, maps[0])];
 }
 
@@ -62,7 +63,7 @@ function showCharts(parent, views, incidents) {
 export function showFirstScreen(parent) {
   const top = el("div");
   const bottom = el("div", { class: "first-screen" }, el("p", { class: "card muted" }, "Reading the run…"));
-  const [overviews, reports] = [new Map(), new Map()]; // by the run's name
+  const [overviews, reports, comparisons] = [new Map(), new Map(), new Map()]; // by the run's name
   const parts = new Set(); // whose problems it has shown
   let charts = [];
   parent.append(top, bottom);
@@ -77,9 +78,10 @@ export function showFirstScreen(parent) {
     if (!overviews.get(run.name)) return;
     const views = [run, ...others()].map((each) => ({ run: each, overview: overviews.get(each.name), findings: reports.get(each.name)?.findings ?? [] }));
     const incidents = reports.get(run.name)?.incidents.filter(({ optimizer }) => optimizer === optimizerOf(run)) ?? [];
+    const compared = others().map((other) => ({ run: other, comparison: comparisons.get(other.name) })).filter(({ comparison }) => comparison?.of === run.name);
     inPlace(bottom, () => {
       for (const chart of charts) chart.destroy();
-      charts = showCharts(bottom, views.filter(({ overview }) => overview), incidents);
+      charts = showCharts(bottom, views.filter(({ overview }) => overview), incidents, compared);
     });
   }
 
@@ -113,16 +115,22 @@ export function showFirstScreen(parent) {
     );
   const loadCharts = loader(overviews, (run) => ask("overview", run, { optimizer: optimizerOf(run), from: state.from, to: state.to }));
   const loadFindings = loader(reports, async (run) => withOptimizers(await ask("findings", run), run, ask));
+  const loadComparisons = loader(comparisons, async (other) => {
+    const run = chosenRun();
+    if (other === run || other.first_step === null) return null;
+    const answer = await ask("comparison", run, { other: other.name, optimizer: optimizerOf(run), from: state.from, to: state.to });
+    return answer && { ...answer, of: run.name };
+  });
 
   function load() {
-    loadCharts();
+    loadCharts().then(loadComparisons); // They read every row, and must not hold up the first picture.
     loadFindings();
   }
 
   const subscriptions = [
     subscribe(["run_name", "optimizer"], () => bottom.classList.add("stale")),
     subscribe(["run_name", "compared", "optimizer"], load),
-    subscribe(["from", "to"], isLive ? loadCharts : () => state.order && draw()),
+    subscribe(["from", "to"], isLive ? () => loadCharts().then(loadComparisons) : () => state.order && draw()),
     subscribe(["run_name", "metric", "scalar", "axis", "search", "folded", "opened", "depth", "order", "incident"], draw),
     onNewRows(load),
   ];

@@ -2,6 +2,7 @@
 
 import { el, exact, menu } from "./dom.js";
 import { heatMap, stepsOf } from "./heat.js";
+import { differenceView } from "./parting.js";
 import { arrange, depthOf } from "./rows.js";
 import { colourScale } from "./scale.js";
 import { linkTo, set, state } from "./state.js";
@@ -10,6 +11,7 @@ export const METRICS = {
   activation_grad: { title: "Activation gradient", unit: "RMS" },
   weight_grad: { title: "Weight gradient", unit: "RMS" },
   update_ratio: { title: "Update / weight", unit: "ratio" },
+  difference: { title: "Difference", unit: "relative error" },
 };
 const ORDERS = [[null, "forward"], ["largest", "largest first"], ["smallest", "smallest first"]];
 const [LOWEST_ROW, HIGHEST_ROW] = [11, 36];
@@ -19,12 +21,13 @@ const has = (overview, metric, test) => overview.heat[metric]?.some((row) => row
 
 /** @type {(overview: object) => string} */
 export function chosenMetric(overview) {
-  if (Object.hasOwn(METRICS, state.metric)) return state.metric;
+  if (Object.hasOwn(overview.heat, state.metric)) return state.metric;
   return Object.keys(METRICS).find((metric) => has(overview, metric, (value) => value !== null)) ?? "activation_grad";
 }
 
-function metricButtons(overview, chosen) {
-  const buttons = Object.entries(METRICS).map(([metric, { title }]) =>
+function metricButtons(overview, chosen, canCompare) {
+  const offered = Object.entries(METRICS).filter(([metric]) => metric !== "difference" || canCompare);
+  const buttons = offered.map(([metric, { title }]) =>
     el(
       "button",
       { "aria-pressed": String(metric === chosen), dataset: { metric, key: metric }, onclick: () => set({ metric }) },
@@ -90,16 +93,19 @@ function twinsOf({ outline, layers }) {
 /**
  * The maps' rows, the chosen run's first. Another run has no map if it has no row.
  * @param {{run: object, overview: object, findings: object[]}[]} views the chosen run's first
+ * @param {import("./parting.js").Compared[]} compared
  * @returns {object[]}
  */
-export function planMaps(views) {
-  const metric = chosenMetric(views[0].overview);
-  const maps = views.map((view) => {
+export function planMaps(views, compared) {
+  const comparable = compared.filter(({ comparison }) => comparison.heat);
+  const shown = state.metric === "difference" && comparable.length ? comparable.map((each) => differenceView(views[0], each)) : views;
+  const metric = chosenMetric(shown[0].overview);
+  const maps = shown.map((view) => {
     const { layers, heat } = view.overview;
-    const all = layers.map((layer, place) => (metric === "activation_grad" || layer.weights.length ? { ...layer, place, values: heat[metric][place] } : undefined));
+    const all = layers.map((layer, place) => (["activation_grad", "difference"].includes(metric) || layer.weights.length ? { ...layer, place, values: heat[metric][place] } : undefined));
     const blamed = view.findings.map(({ layer }) => layers.findIndex(({ name }) => name === layer));
     const rows = arrange(view.overview, all, blamed);
-    return { ...view, metric, layers: all.filter(Boolean), rows, stem: sharedStem(rows), twins: twinsOf(view.overview) };
+    return { ...view, metric, canCompare: comparable.length > 0, layers: all.filter(Boolean), rows, stem: sharedStem(rows), twins: twinsOf(view.overview) };
   });
   return maps.filter(({ rows }, position) => position === 0 || rows.length);
 }
@@ -133,10 +139,11 @@ export function showLayerMaps(parent, maps) {
     const { first, last } = overview;
     const order = menu("Order", ORDERS, state.order ?? null, (chosen) => set({ order: chosen }));
     const chart = heatMap(parent, {
-      title: maps.length > 1 ? `Layers of ${run.name}` : "Layers",
+      title: map.against ? `Layers against ${map.against.name}` : maps.length > 1 ? `Layers of ${run.name}` : "Layers",
       yLabel: `layers${state.order ? `, ${state.order} first` : " in forward order"}${whatIsHidden(map)}`,
       legend: unit,
-      controls: position === 0 && [metricButtons(overview, metric), levelMenu(overview), order],
+      log: !map.against, // No difference at all is no cause for alarm.
+      controls: position === 0 && [metricButtons(map.own ?? overview, metric, map.canCompare), levelMenu(overview), order],
       rows: rows.map((row) => ({ label: label(row, map) })),
       rowHeight,
       values: rows.map(({ values }) => values),

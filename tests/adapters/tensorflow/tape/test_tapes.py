@@ -262,7 +262,7 @@ def test_a_tap_outside_the_tape_warns(watch):
 
 
 def test_a_failure_inside_recording_warns_once_and_training_goes_on(watch, monkeypatch):
-    monkeypatch.setattr("gradsight._recording.draft.summarize", lambda tensor: 1 / 0)
+    monkeypatch.setattr("gradsight._recording.draft.scan", lambda tensor: 1 / 0)
     model, optimizer = network(), keras.optimizers.SGD()
     step = step_of(model, lambda: tf.reduce_mean(model(X)), optimizer)
     one_warning("ZeroDivisionError", repeat(lambda: watch(model), step))

@@ -120,6 +120,7 @@ class Calls:
             call = forward.add_call(stem, facts := layers.facts(module), inputs, turn)
             self._add_outputs(forward, call, parts, module, began)
             if self._observer.wants_layer(stem):
+                self._observer.describe_settings(stem, layers.settings, module)
                 call.measures += (*under_way.measures, *layers.inference_mode(module))
             if facts.role == "lookup":
                 call.ids = layers.ids_among(given.values())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from gradsight._adapters.settings import settings_of
 from gradsight._adapters.vocabulary import class_facts
 from gradsight._capture.events import Axes
 from gradsight._capture.labels import MOST_IDS
@@ -57,6 +58,15 @@ def _facts(module_class: type, has_tanh: bool) -> LayerFacts:
     is_tanh = has_tanh or issubclass(module_class, nn.GRU | nn.GRUCell)
     activation = "tanh" if is_tanh else _ACTIVATIONS.get(module_class)
     return class_facts(module_class, ("torch.",), "forward", activation)
+
+
+def settings(module: Any) -> dict[str, Any]:
+    found, role = settings_of(vars(module)), facts(module).role
+    if role not in ("dropout", "batch_norm"):
+        found.pop("training", None)
+    if role == "batch_norm" and "momentum" in found:
+        found["decay"] = round(1 - found["momentum"], 12)
+    return found
 
 
 def unit_axis(module: Any) -> int | None:

@@ -31,7 +31,7 @@ from .functions import Functions
 from .grad_accumulation import GradAccumulation
 from .manual_updates import ManualUpdate
 from .names import Names, is_keras_weight, living
-from .optimizers import facts_of, parameters_of, rates_of, wraps_another
+from .optimizers import facts_of, parameters_of, rates_of, settings, wraps_another
 from .passes import Differentiation, loss_of
 from .running import Backward, this_thread
 from .step import Step, with_heads
@@ -234,6 +234,7 @@ class TorchListener(Listener):
         step.scaler = this_thread.scaler
         if self.steps.is_first_step(optimizer):
             step.facts = facts_of(optimizer)
+            self.steps.describe_settings(optimizer, settings(optimizer))
         self._this_thread.closure_step, self._this_thread.has_evaluated = None, False
         if not has_closure:
             self._apply(optimizer, step)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from gradsight._adapters.settings import settings_of
 from gradsight._adapters.vocabulary import optimizer_facts
 from gradsight._capture.events import rate_name
 from gradsight._core.facts import OptimizerFacts
@@ -23,6 +24,13 @@ def facts_of(optimizer: Any) -> OptimizerFacts:
     decays = (group.get("weight_decay") for group in optimizer.param_groups)
     known = (float(decay) for decay in decays if isinstance(decay, int | float))
     return optimizer_facts(optimizer.__class__, max(known, default=None))
+
+
+def settings(optimizer: Any) -> dict[str, Any]:
+    """Of its first group."""
+    group: dict[str, Any] = next(iter(optimizer.param_groups), {})
+    betas = dict(zip(("beta_1", "beta_2"), group.get("betas", ()), strict=False))
+    return settings_of({"rho": group.get("alpha")} | group | betas)
 
 
 def wraps_another(optimizer: Any) -> bool:
