@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed uncompiled, so each of the tests' processes would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint oldest triton gpu
+.PHONY: demo test quick lint oldest triton gpu minio
 
 demo: .venv/demo.installed
 	rm -rf runs/demo
@@ -25,6 +25,12 @@ build/oldest/installed: pyproject.toml
 		python=3.11 pip "pytorch-cpu=2.6" "numpy=1.26"
 	build/oldest/bin/pip install --quiet --no-compile --group oldest --editable .
 	touch $@
+
+# An S3 server, for the tests of buckets. They are skipped without one.
+minio: build/minio/bin/minio
+
+build/minio/bin/minio:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/minio --channel conda-forge minio-server
 
 # Triton's interpreter runs the GPU kernels on the CPU. It has a folder of its own, since torch's
 # compiler behaves otherwise where it finds Triton.
@@ -50,5 +56,5 @@ lint: .venv/dev.installed
 .venv/%.installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet --no-compile --group $* --editable ".[tensorboard]"
+	$(BIN)/pip install --quiet --no-compile --group $* --editable ".[tensorboard,wandb,mlflow,s3]"
 	touch $@

@@ -66,7 +66,7 @@ def _repeated(
 
 def _first_step(folder: Path) -> pa.Table:
     recorder, random = Recorder(Schedule(1), Selection(), None), np.random.default_rng(0)
-    recorder.open(folder)
+    recorder.open(lambda _: folder)
     draft = recorder.draft()
     for place in range(LAYERS):
         layer = f"block{place // 4}/dense{place % 4}"

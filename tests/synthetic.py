@@ -2,18 +2,25 @@
 
 import numpy as np
 
+from gradsight._core.launch import Launch
 from gradsight._core.tensors import Tensor
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Schedule
 from gradsight._recording.selection import Selection
+from gradsight._recording.sinks.tensorboard import TensorBoardSink
 
 
 class Recording:
     """A run being written. Other keywords are `Selection`'s."""
 
     def __init__(self, dir, *, start_step=None, events=None, **selection):
+        def sinks(parquet, _):
+            if events:
+                events.folder = parquet.run / events.folder
+            return [TensorBoardSink(events, parquet.source)] if events else []
+
         self.recorder = Recorder(Schedule(1), Selection(**selection), start_step)
-        self.recorder.open(dir, events)
+        self.recorder.open(lambda _: dir, Launch, sinks)
         self.next_steps = {}  # by optimizer
 
     def step(self, tensors=None, optimizer="adam", **scalars):

@@ -118,7 +118,9 @@ def test_between_records_the_loss_places_it(tmp_path):
 
 
 @pytest.mark.parametrize("every", [1, 7])
-@pytest.mark.parametrize("twin", [{"change": channels_last}, {"autocast": True}], ids=["layout", "bf16"])
+@pytest.mark.parametrize(
+    "twin", [{"change": channels_last}, {"autocast": True}], ids=["layout", "bf16"]
+)
 def test_rounding_that_grows_is_no_break(tmp_path, twin, every):
     own, other = train(tmp_path / "a", 150, every), train(tmp_path / "b", 150, every, **twin)
     found = gs.compare(own, other)

@@ -7,10 +7,10 @@ import pytest
 
 import gradsight as gs
 from gradsight._adapters import launchers
+from gradsight._api.outputs import Outputs
 from gradsight._core.launch import Launch
 from gradsight._export import csv
 from gradsight._export.layer_table import layer_table
-from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Schedule
 from gradsight._recording.selection import Selection
@@ -24,11 +24,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*already holds a run", "ignore:
 
 
 class Rank(Recording):
-    def __init__(self, dir, rank, size=2, *, restart=0, known=True, events=None, **selection):
+    def __init__(self, dir, rank, size=2, *, restart=0, known=True, events=False, **selection):
         self.launch = Launch(rank, size, "abc", restart)
         self.known = known
         self.recorder = Recorder(Schedule(1), Selection(**selection), None)
-        self.recorder.open(dir, events, lambda: self.launch if self.known else Launch())
+        self.recorder.open(
+            lambda _: dir,
+            lambda: self.launch if self.known else Launch(),
+            Outputs(events, None, None).sinks,
+        )
         self.next_steps = {}
 
 
@@ -181,7 +185,7 @@ def test_the_default_folder_is_shared_kept_on_restart_and_new_for_a_new_job(tmp_
 
 
 def test_only_rank_0_writes_events(tmp_path):
-    train(*(Rank(tmp_path, n, events=EventWriter(tmp_path / f"events{n}")) for n in (0, 1)))
+    train(*(Rank(tmp_path, n, events=tmp_path / f"events{n}") for n in (0, 1)))
     assert [path.name for path in tmp_path.glob("events*")] == ["events0"]
 
 

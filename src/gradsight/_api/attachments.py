@@ -1,8 +1,10 @@
 """Connects an observer to the adapters."""
 
 import atexit
+import multiprocessing.util
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 from gradsight._adapters import registry
@@ -19,6 +21,8 @@ class Observing(ABC):
     def __init__(self, observer: Observer) -> None:
         self._attachments = Attachments(observer)
         atexit.register(self.close)
+        if multiprocessing.parent_process():  # a forked worker ends without exit handlers
+            multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     @abstractmethod
     def _finish(self, complain: bool) -> None:
@@ -48,7 +52,7 @@ class Attachments:
 
     def attach(self, target: Any, optimizer: Any = None) -> None:
         if target is WHATEVER_TRAINS:
-            registry.when_in_play(self._attach_to_all)
+            registry.when_in_play(partial(self._attach_to_all, _listed(optimizer)))
             return
         targets = _listed(target)
         adapters = {registry.for_target(each) for each in targets or [target]}
@@ -63,13 +67,13 @@ class Attachments:
                 )
             self._attachments.append(adapter.attach(self._observer, targets, _listed(optimizer)))
 
-    def _attach_to_all(self, adapter: Adapter | None) -> None:
+    def _attach_to_all(self, optimizers: list[Any], adapter: Adapter | None) -> None:
         if self.is_closed:
             return
         self._report_failures()
-        if adapter:
+        if adapter and all(map(adapter.is_optimizer, optimizers)):
             with self._observer.guard("hooking into the framework"):
-                self._attachments.append(adapter.attach(self._observer, [], []))
+                self._attachments.append(adapter.attach(self._observer, [], optimizers))
 
     def _report_failures(self) -> None:
         for framework, why in registry.failures.items():

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from gradsight._adapters.stored_facts import read_facts
 from gradsight._core.errors import GradsightError
@@ -10,6 +9,7 @@ from gradsight._core.findings import Report
 from gradsight._rules.judge_run import report_on
 from gradsight._rules.registry import as_codes
 from gradsight._store.reader import Reader
+from gradsight._store.remote import located
 from gradsight._store.run import Run
 
 
@@ -23,7 +23,7 @@ def load(
     """Open a run. It needs no framework, and works while the run is being written.
 
     Args:
-        dir: The run's folder.
+        dir: The run's folder, or its URL.
         optimizer: Keep to the steps of the optimizer with this name.
         rank: Keep to one process's records.
         attempt: Read one attempt whole, counted from 0, with the rows that later ones hide.
@@ -35,7 +35,7 @@ def load(
         raise GradsightError(
             f"load takes a run's folder, not a {type(dir).__name__}. For a watch, pass watcher.dir."
         )
-    return Run(Reader(Path(dir).expanduser().absolute(), optimizer, rank, attempt), _as_html)
+    return Run(Reader(located(dir).expanduser().absolute(), optimizer, rank, attempt), _as_html)
 
 
 def _as_html(reader: Reader) -> str:

@@ -1,21 +1,23 @@
 """`gs.watch` and `gs.tap`."""
 
-import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
 from gradsight._adapters import registry
 from gradsight._core.errors import GradsightError
+from gradsight._core.findings import Finding
+from gradsight._core.launch import Launch
 from gradsight._core.patterns import Patterns
-from gradsight._export.tensorboard import EventWriter
 from gradsight._recording.recorder import Recorder
 from gradsight._recording.schedule import Every, Schedule
 from gradsight._recording.selection import Selection
+from . import termination
 from .attachments import WHATEVER_TRAINS, Observing
+from .outputs import Outputs, PathLike, folder
 
 T = TypeVar("T")
-PathLike = str | os.PathLike[str]
 
 
 class Watcher(Observing):
@@ -33,25 +35,24 @@ class Watcher(Observing):
         target: Any,
         optimizer: Any,
         recorder: Recorder,
-        dir: PathLike | None,
-        tensorboard: bool | PathLike,
+        run: Callable[[Launch], Path | None],
+        outputs: Outputs,
+        is_lazy: bool = False,
     ) -> None:
         super().__init__(recorder)
         self._recorder = recorder
         with ExitStack() as on_failure:
             on_failure.push(self)
-            self._attachments.attach(target, optimizer)
+            self._attachments.attach(WHATEVER_TRAINS if target is None else target, optimizer)
             if complaints := recorder.selection.unmatched_elements():
                 raise GradsightError(" ".join(complaints))
-            events = None if isinstance(tensorboard, bool) else _path(tensorboard, "tensorboard")
-            events = Path("tensorboard") if tensorboard is True else events
-            run = None if dir is None else _path(dir, "dir")
-            recorder.open(run, EventWriter(events) if events else None, registry.launch)
+            recorder.open(run, registry.launch, outputs.sinks, is_lazy)
+            termination.close_on_sigterm(self.close)
             on_failure.pop_all()
 
     @property
     def dir(self) -> Path:
-        """The run's folder."""
+        """The run's folder, or its URL."""
         return self._recorder.dir
 
     def log(self, name: str, value: SupportsFloat) -> None:
@@ -77,7 +78,10 @@ class Watcher(Observing):
             self._recorder.flush()
 
     def _finish(self, complain: bool) -> None:
-        self._recorder.close(complain)
+        try:
+            self._recorder.close(complain)
+        finally:
+            termination.forget(self.close)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith(("on_", "set_", "_implements_")) or name in ("setup", "state_key"):
@@ -92,7 +96,7 @@ class Watcher(Observing):
 
 
 def watch(
-    target: Any,
+    target: Any = None,
     optimizer: Any = None,
     *,
     dir: PathLike | None = None,
@@ -105,14 +109,17 @@ def watch(
     start_step: int | None = None,
     incidents: int = 3,
     inside_compiled: bool = False,
+    log_to: str | Sequence[str] | None = None,
+    on_finding: Callable[[Finding], object] | None = None,
 ) -> Watcher:
     """Record the weights, activations, gradients and updates of training, from now until `close`.
 
     Args:
         target: A Keras model, a `tf.Module` or `nn.Module`, variables, a list, or a session.
+            Left out, whatever trains is recorded.
         optimizer: One or a list, whose steps alone are recorded. Discovered when left out.
-        dir: The run's folder, by default a new one under `runs/`. In an existing run a new attempt
-            begins, which hides the earlier rows from its first step on, and deletes nothing.
+        dir: The run's folder or a bucket's URL, by default a new one under `runs/`. In an existing
+            run a new attempt begins, which hides the earlier rows from its first step on.
         every: A stride in steps. "auto" is every step up to 64, then a stride that doubles as the
             step count does, up to 128. The loss is recorded at every step.
         include: Patterns of names to record. A layer's name covers all below it.
@@ -125,6 +132,8 @@ def watch(
             0 keeps none, holds no batch, and never waits for a device.
         inside_compiled: Also record the layers inside a module that torch.compile has compiled,
             by running it once more, eagerly, on recorded steps.
+        log_to: "wandb", "mlflow" or both: also log to the run that the program has open there.
+        on_finding: Is given each new warning or error as training goes on, on another thread.
 
     >>> with gs.watch(model, dir="runs/b", elements="2.weight[0, :2]"):
     ...     train_step(x, y)
@@ -133,16 +142,9 @@ def watch(
     """
     selection = Selection(include, exclude, elements, tensors)
     recorder = Recorder(Schedule(every), selection, start_step, incidents, inside_compiled)
-    return Watcher(target, optimizer, recorder, dir, tensorboard)
-
-
-def is_first_rank(watcher: Watcher) -> bool:
-    return watcher._recorder.launch.rank == 0
-
-
-def watch_program(**options: Any) -> Watcher:
-    """As `watch`, for every model and session that this process goes on to train."""
-    return watch(WHATEVER_TRAINS, **options)
+    run = None if dir is None else folder(dir, "dir")
+    outputs = Outputs(tensorboard, log_to, on_finding)
+    return Watcher(target, optimizer, recorder, lambda _: run, outputs)
 
 
 def tap(x: T, name: str) -> T:
@@ -162,9 +164,3 @@ def tap(x: T, name: str) -> T:
 
 
 setattr(tap, "autograph_info__", None)  # noqa: B010  # tracers need not rewrite our code
-
-
-def _path(value: PathLike, argument: str) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise GradsightError(f"{argument}= takes a folder's path, not {value!r}.")
-    return Path(value).expanduser().absolute()  # the program may change directory later

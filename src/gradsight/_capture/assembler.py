@@ -1,5 +1,6 @@
 """Makes training steps of an adapter's events. It is the only place that knows what a step is."""
 
+import gc
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,6 +58,7 @@ class StepAssembler:
         self._dropped: Counter[str] = Counter()  # batches since each optimizer's last step
         self._latest = "", 0  # the latest optimizer, and its next step
         self._logged: set[str] = set()  # the metrics of the latest step
+        self._model_began = 0  # the steps that all optimizers had taken by then
 
     # What an adapter asks, to spare the work for a step that nobody records.
 
@@ -81,6 +83,20 @@ class StepAssembler:
         """It has yet to step, so any forward pass may belong to its first step."""
         with self._lock:
             self._counter.expect(optimizer, is_certain)
+
+    def go_on_to_model(self, is_certain: bool) -> bool:
+        """A new model is being trained. Returns whether it follows the others, as in a sweep.
+
+        It does if they have taken steps, and their optimizers are gone or the adapter is certain.
+        """
+        if self._counter.total == self._model_began:
+            return False
+        gc.collect()
+        if self._counter.has_living() and not is_certain:
+            return False
+        self._model_began, self._described = self._counter.total, set()
+        self.observer.begin_model()
+        return True
 
     def forget_optimizer(self, optimizer: object) -> None:
         with self._lock:

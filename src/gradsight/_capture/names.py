@@ -30,6 +30,7 @@ class NameTree(ABC):
         self.roots: IdentityMap[str] = IdentityMap()  # each with the prefix of all below it
         self.weights: IdentityMap[NamedWeight] = IdentityMap()
         self.taken: set[str] = set()
+        self.go_on_to_model: Callable[[bool], bool] = lambda _: False  # as `StepAssembler`'s
         self._names: IdentityMap[str | None] = IdentityMap()  # None for what is not below a root
 
     @abstractmethod
@@ -73,6 +74,11 @@ class NameTree(ABC):
     def add_root(self, model: Any, prefix: str) -> None:
         self.roots[model] = prefix
         self.refresh()
+
+    def start_over(self) -> None:
+        """For the next model of a sweep. An earlier one that comes back is named anew."""
+        for known in (self.roots, self.weights, self.taken, self._names):
+            known.clear()
 
     def add_bare_weight(self, weight: Any, name: str) -> None:
         """One that no layer holds."""

@@ -64,6 +64,10 @@ class StepCounter:
     def next_step(self, optimizer: object) -> int:
         return self._counts(optimizer)[optimizer].step
 
+    def has_living(self) -> bool:
+        """Whether an optimizer that has taken a step may take another."""
+        return any(x.name for x in (*self._by_object.values(), *self._by_string.values()))
+
     def is_new(self, optimizer: object) -> bool:
         return self._counts(optimizer)[optimizer].first is None
 

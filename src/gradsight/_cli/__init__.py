@@ -3,12 +3,11 @@
 Each command imports its work only when it runs, so that `--help` is quick.
 """
 
-import warnings
 from typing import Any
 
 import click
 
-from gradsight._core.errors import GradsightError, GradsightWarning
+from gradsight._core.errors import GradsightError
 from gradsight._export.text import printable
 from .check import check
 from .compare import compare
@@ -17,6 +16,7 @@ from .diagnose import diagnose
 from .export import export
 from .run import run
 from .show import show
+from .verdict import print_our_warnings_plainly
 from .view import view
 
 
@@ -40,15 +40,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="gradsight")
 def main() -> None:
     """See, check and steer every gradient in a training run."""
-    _print_our_warnings_plainly()
-
-
-def _print_our_warnings_plainly() -> None:
-    usual = warnings.formatwarning
-
-    def plain(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
-        if issubclass(category, GradsightWarning):
-            return f"{printable(str(message))}\n"
-        return usual(message, category, *place, **more)
-
-    warnings.formatwarning = plain
+    print_our_warnings_plainly()

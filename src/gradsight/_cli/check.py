@@ -9,7 +9,7 @@ import click
 
 from gradsight._core.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
 from gradsight._core.errors import GradsightError
-from .script import run_script, script_command
+from .script import Script, script_command
 from .sizes import size
 from .verdict import conclude, ignore_option, json_option
 
@@ -33,8 +33,7 @@ from .verdict import conclude, ignore_option, json_option
     help="What the check may hold, beside the script's own memory.",
 )
 def check(
-    script: str,
-    args: tuple[str, ...],
+    script: Script,
     as_json: bool,
     ignore: tuple[str, ...],
     time_budget: float,
@@ -49,7 +48,7 @@ def check(
 
     def program() -> None:
         try:
-            run_script(script, args)
+            script.run()
         except SystemExit:
             raise GradsightError("The script failed before it could be checked.") from None
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from .script import run_script, script_command
+from .script import Script, script_command
 from .sizes import size
 
 
@@ -17,8 +17,8 @@ from .sizes import size
     help="What a step's values may take. Of those that do not fit, statistics are kept.",
 )
 @click.option("--step", type=int, metavar="N", help="With a run's folder: the incident to open.")
-@partial(script_command, dir_okay=True)
-def debug(script: str, args: tuple[str, ...], memory: int, step: int | None) -> None:
+@partial(script_command, takes_run=True)
+def debug(script: Script, memory: int, step: int | None) -> None:
     """Stop an unmodified script after its first training step, at a prompt.
 
     Commands can be piped in. Arguments after SCRIPT go to the script. Given a run's folder in its
@@ -28,14 +28,14 @@ def debug(script: str, args: tuple[str, ...], memory: int, step: int | None) -> 
     from gradsight._debugger.api import Debugger
     from gradsight._debugger.stored import open_incident
 
-    if Path(script).is_dir():
-        later = _after_folder.make_context("debug DIR", list(args)).params["step"]
-        open_incident(Path(script), step if later is None else later)
+    if not script.is_module and (Path(script.name).is_dir() or "://" in script.name):
+        later = _after_folder.make_context("debug DIR", list(script.args)).params["step"]
+        open_incident(Path(script.name), step if later is None else later)
         return
     if step is not None:
         raise click.UsageError("--step picks an incident of a run's folder, and this is a script.")
     with Debugger(WHATEVER_TRAINS, None, memory):
-        run_script(script, args)
+        script.run()
 
 
 _after_folder = click.Command(None, params=[click.Option(["--step"], type=int)])

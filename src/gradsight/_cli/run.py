@@ -1,15 +1,21 @@
 """`gradsight run`."""
 
 import atexit
+import multiprocessing
 import os
+import shutil
 import sys
+import tempfile
 import time
-from contextlib import ExitStack
+import uuid
+from pathlib import Path
 from typing import Any
 
 import click
 
-from .script import run_script, script_command
+from gradsight._core.errors import GradsightError
+from gradsight._export.text import printable
+from .script import Script, script_command
 from .verdict import print_report
 
 _WAIT_FOR_RANKS = 10  # seconds, after which the table says which ranks it lacks
@@ -20,7 +26,7 @@ def _patterns(flag: str, help: str) -> Any:
 
 
 @script_command
-@click.option("--dir", metavar="DIR", help="The run's folder, by default a new one under runs/.")
+@click.option("--dir", metavar="DIR", help="A folder or URL, by default a new one under runs/.")
 @click.option(
     "--every",
     default="auto",
@@ -51,42 +57,64 @@ def _patterns(flag: str, help: str) -> Any:
     is_flag=True,
     help="Also record the layers inside torch.compile, from an eager side pass.",
 )
-def run(script: str, args: tuple[str, ...], every: str, **options: Any) -> None:
+@click.option(
+    "--log-to",
+    multiple=True,
+    type=click.Choice(["wandb", "mlflow"]),
+    help="Also log to the run that the script opens there. May be repeated.",
+)
+def run(script: Script, every: str, **options: Any) -> None:
     """Record an unmodified script, then print the layer table and the findings.
 
-    Arguments after SCRIPT go to the script, and its exit status is this command's.
+    Arguments after SCRIPT go to the script, and its exit status is this command's. Warnings and
+    errors are also printed as they are found. The workers that the script starts are recorded too.
     """
-    from gradsight._adapters.stored_facts import read_facts
-    from gradsight._api.watch import is_first_rank, watch_program
-    from gradsight._rules.judge_run import report_on
-    from gradsight._store.reader import Reader
-    from .table import is_sweep, print_layers
+    from gradsight import _workers
+    from gradsight._api.outputs import folder
+    from .program import ProgramWatch
 
-    watcher = watch_program(every=int(every) if every.isdecimal() else every, **options)
+    options["every"] = int(every) if every.isdecimal() else every
+    options["dir"] = options["dir"] and str(folder(options["dir"], "--dir"))
     process, succeeded = os.getpid(), False
+    roll = Path(tempfile.gettempdir(), f"gradsight-{uuid.uuid4().hex}")
+    _workers.follow(options, str(roll))
+    watch = ProgramWatch(options, roll)
+    watch.require_folder()
 
     # At exit, because a script's threads and exit handlers may train after its last line.
     @atexit.register
     def report() -> None:
         if os.getpid() != process:
             return
-        watcher.close()
-        if is_first_rank(watcher):
-            reader, end = Reader(watcher.dir), time.monotonic() + _WAIT_FOR_RANKS
-            while succeeded and reader.awaits_ranks() and time.monotonic() < end:
-                time.sleep(0.1)
-            try:
-                click.echo()
-                found = None if is_sweep(reader) else report_on(reader, read_facts)
-                print_layers(reader, report=found, repeat_warnings=False)
-                if found is not None:
-                    click.echo()
-                    print_report(found)
-            except (BrokenPipeError, SystemExit):  # as after `| head`, where rich would exit
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        try:
+            for worker in multiprocessing.active_children() if succeeded else ():
+                if not worker.daemon:  # Python itself is about to wait for it
+                    worker.join()
+            for dir in watch.finish(complain=succeeded):
+                _print_run(dir, waits=succeeded)
+        except (BrokenPipeError, SystemExit):  # as after `| head`, where rich would exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except GradsightError as error:
+            click.echo(f"gradsight: {printable(str(error))}", err=True)
+        finally:
+            shutil.rmtree(roll, ignore_errors=True)
 
-    with ExitStack() as on_failure:
-        on_failure.enter_context(watcher)
-        run_script(script, args)
-        succeeded = True
-        on_failure.pop_all()
+    script.run()
+    succeeded = True
+
+
+def _print_run(dir: str, waits: bool) -> None:
+    from gradsight._adapters.stored_facts import read_facts
+    from gradsight._rules.judge_run import report_on
+    from gradsight._store.reader import Reader
+    from .table import is_sweep, print_layers
+
+    reader, end = Reader(Path(dir)), time.monotonic() + _WAIT_FOR_RANKS
+    while waits and reader.awaits_ranks() and time.monotonic() < end:
+        time.sleep(0.1)
+    click.echo()
+    found = None if is_sweep(reader) else report_on(reader, read_facts)
+    print_layers(reader, report=found, repeat_warnings=False)
+    if found is not None:
+        click.echo()
+        print_report(found)

@@ -52,9 +52,16 @@ def print_layers(
         home = homes_of(layers(description))
         return list(filter(None, (home(each.name) for each in findings)))[:_MOST_NAMED]
 
-    facts = read_facts(description.facts)
     parts = [
-        folded(reader.of(x.optimizer), x, cells, choice, facts, named) for x, cells in sections
+        folded(
+            reader.of(x.optimizer),
+            x,
+            cells,
+            choice,
+            read_facts(description.of_model(x.optimizer).facts),
+            named,
+        )
+        for x, cells in sections
     ]
     print_table(table, parts, repeat_warnings)
 

@@ -1,11 +1,13 @@
-"""What `check` and `diagnose` share: their options, their output and their exit status."""
+"""What the commands share: options, how findings and warnings are printed, and the exit status."""
 
 import sys
-from typing import TYPE_CHECKING, NoReturn
+import warnings
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from gradsight._export.text import finding_lines, strict_json
+from gradsight._core.errors import GradsightWarning
+from gradsight._export.text import finding_lines, printable, strict_json
 
 if TYPE_CHECKING:
     from gradsight._core.findings import Report
@@ -28,3 +30,14 @@ def conclude(report: "Report", as_json: bool) -> NoReturn:
     else:
         print_report(report)
     sys.exit(0 if report.ok else 1)
+
+
+def print_our_warnings_plainly() -> None:
+    usual = warnings.formatwarning
+
+    def plain(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+        if issubclass(category, GradsightWarning):
+            return f"{printable(str(message))}\n"
+        return usual(message, category, *place, **more)
+
+    warnings.formatwarning = plain

@@ -129,6 +129,7 @@ class Observer(ABC):
         self.optimizers: list[str] = []  # the names given so far
         self.warned: dict[str, str] = {}
         self.backlog = Backlog()
+        self.models = 1  # that have been trained in turn
         self._with_settings: set[str] = set()
 
     @abstractmethod
@@ -203,6 +204,11 @@ class Observer(ABC):
 
     def describe(self, name: str, **facts: Any) -> None:  # noqa: B027
         """Learn some facts about a name, in their stored form."""
+
+    def begin_model(self) -> None:
+        """The program has gone on to another model, whose names may mean other things."""
+        self.models += 1
+        self._with_settings.clear()
 
     def describe_settings(self, name: str, read: Callable[[Any], Any], subject: Any) -> None:
         """Learn a layer's or an optimizer's settings, as they are when it is first seen."""

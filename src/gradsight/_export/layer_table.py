@@ -86,14 +86,15 @@ def table_and_cells(reader: Reader, step: int | None = None) -> tuple[LayerTable
     columns = ["value", "count", "norm", "zeros", "nans", "infs", *PROFILE]
     found = reader.read(columns, kind=[*KINDS, SCALAR, STEP], step=wanted)
     description = reader.description()  # after the rows, so that it has every name of a live run
-    weights = (name for kind in WEIGHT_KINDS for name in description.names(kind))
-    homes = {name: layer_of(name, description) for name in weights}
-    order, sections, each_cells = forward_order(description, homes), [], []
+    sections, each_cells = [], []
     for name in (name for name in description.first_steps if name in trends):
         own, steps = found.filter(pc.field("optimizer") == name), trends[name]
-        each_cells.append(cells := Cells(own, steps, description))
+        model = description.of_model(name)
+        weights = (x for kind in WEIGHT_KINDS for x in model.names(kind))
+        order = forward_order(model, {x: layer_of(x, model) for x in weights})
+        each_cells.append(cells := Cells(own, steps, model))
         layers = [cells.layer(x, [x], [x]) for x in order if x in cells.present]
-        recurrent = _recurrent(own, steps[-1], description)
+        recurrent = _recurrent(own, steps[-1], model)
         sections.append(Section(name, steps[-1], steps, cells.scalars, layers, recurrent))
     aside = [x for x in description.names() if description.facts.get(x, {}).get("side_pass")]
     known = description.closed, sections, description.warnings, description.gaps, aside

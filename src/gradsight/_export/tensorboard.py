@@ -25,7 +25,7 @@ from .time_plot import plot
 
 try:
     import google_crc32c
-    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 except ImportError as error:
     _MISSING: ImportError | None = error
 else:
@@ -34,6 +34,7 @@ else:
 _ELEMENTS = ["shape", "element_index", "element_value"]
 COLUMNS = [*KEYS, "value", *STATISTICS, *HISTOGRAM, *PROFILE, *_ELEMENTS]
 _PERCENTS = (0, 25, 50, 75, 100)  # of the way through a sequence
+_OWN_FOLDER = "gradsight"
 _ROWS_AT_ONCE = 1024  # as Python objects
 
 _Row = dict[str, Any]
@@ -45,11 +46,13 @@ class EventWriter:
     def __init__(self, folder: Path, suffix: str = "gradsight") -> None:
         if _MISSING:
             raise GradsightError(
-                f"Writing for TensorBoard needs an extra ({_MISSING}). "
-                "Install it with: pip install 'gradsight[tensorboard]'"
+                f"Writing for TensorBoard needs packages that are missing ({_MISSING}). "
+                "Install them with: pip install tensorboard google-crc32c"
             )
         self.folder, self._suffix = folder, suffix
         self._path: Path | None = None
+        self._has_begun = False
+        self.most_bytes = 0  # of a file, if there is a limit
         self._owners: dict[tuple[str, str], str] = {}  # each series' first optimizer
         self._labels: dict[str, tuple[Any, list[str]]] = {}
 
@@ -59,6 +62,7 @@ class EventWriter:
             table.select(COLUMNS).filter(~pc.field("kind").isin([STEP, MEASURE])).sort_by("step")
         )
         rows = (row for part in table.to_batches(_ROWS_AT_ONCE) for row in part.to_pylist())
+        self._keep_apart()
         # A write that fails may leave half a record, behind which TensorBoard reads nothing.
         path, self._path = self._path or self._new_path(), None
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -66,11 +70,30 @@ class EventWriter:
             if not file.tell():
                 file.write(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
             for step, group in itertools.groupby(rows, lambda row: row["step"]):
+                if (
+                    not self._has_begun
+                ):  # TensorBoard then drops what an earlier attempt has from here
+                    start = SessionLog(status=SessionLog.START)
+                    file.write(_record(Event(wall_time=time.time(), step=step, session_log=start)))
+                    self._has_begun = True
                 event = Event(wall_time=time.time(), step=step)
                 for row in group:
                     self._add(event.summary.value.add, row)
                 file.write(_record(event))
-        self._path = path
+        self._path = path if not self.most_bytes or path.stat().st_size < self.most_bytes else None
+
+    def _keep_apart(self) -> None:
+        """A folder's `loss` is one curve, so beside others' files ours move to a folder below."""
+        files = list(self.folder.glob("*tfevents*"))
+        own = [each for each in files if each.suffix.startswith(".gradsight")]
+        if self.folder.name != _OWN_FOLDER and (
+            len(own) < len(files) or (self.folder / _OWN_FOLDER).is_dir()
+        ):
+            self.folder /= _OWN_FOLDER
+            self.folder.mkdir(exist_ok=True)
+            for each in own:
+                each.replace(self.folder / each.name)
+            self._path = self._path and self.folder / self._path.name
 
     def _new_path(self) -> Path:
         name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}.{self._suffix}"
@@ -121,14 +144,14 @@ def export(reader: Reader, folder: Path) -> list[Path]:
     """Write the whole run, in place of an earlier export to this folder."""
     writer = EventWriter(folder, suffix="gradsight-export")
     pattern = "events.out.tfevents.*.gradsight-export"
-    earlier = list(folder.glob(pattern))
+    earlier = [*folder.glob(pattern), *folder.glob(f"{_OWN_FOLDER}/{pattern}")]
     for table in reader.batches(COLUMNS, kind=[*KINDS, SCALAR]):
         writer.write(table)
-    written = [path for path in folder.glob(pattern) if path not in earlier]
+    written = [x for x in writer.folder.glob(pattern) if x.name not in {y.name for y in earlier}]
     if not written:
         raise GradsightError(f"'{reader.run}' holds no step yet, so there is nothing to export.")
     for path in earlier:
-        path.unlink()
+        (writer.folder / path.name).unlink(missing_ok=True)
     return written
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +15,6 @@ from gradsight._core.measures import pooled
 from gradsight._core.observer import Examination, Observer, StepHint
 from gradsight._core.ops import OpGraph
 from gradsight._core.tensors import WEIGHT_KINDS, Array
-from gradsight._export.tensorboard import EventWriter
 from gradsight._rules.evidence.step.breaks import why_refused
 from gradsight._store.description import Description
 from gradsight._store.rows import Entry, Record
@@ -27,7 +27,6 @@ from .schedule import Schedule, is_whole
 from .selection import Selection
 from .sinks.parquet import ParquetSink
 from .sinks.sink import Sink
-from .sinks.tensorboard import TensorBoardSink
 
 # By this many recorded steps every model of a GAN has had its turn, and shown its names.
 _STEPS_TO_SEE_ALL_NAMES = 16
@@ -58,11 +57,11 @@ class Recorder(Observer):
         self._description = Description()
         self._parquet: ParquetSink | None = None
         self._sinks: list[Sink] = []
-        self._series: set[tuple[str, str]] = set()
+        self._series: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)  # by optimizer
         self._latest: tuple[str, int] | None = None
         self._early_logs: dict[str, float] = {}
         self._recorded = 0
-        self._is_settled = False
+        self._is_open = self._is_settled = False
         self._next_steps: dict[str, int] = {}  # by optimizer, as are the readers of its weights
         self._readers: dict[str, Mapping[str, Callable[[], Array]]] = {}
         self._process = os.getpid()
@@ -70,32 +69,49 @@ class Recorder(Observer):
 
     def open(
         self,
-        run: Path | None,
-        events: EventWriter | None = None,
+        run: Callable[[Launch], Path | None],
         find_launch: Callable[[], Launch] = Launch,
+        further_sinks: Callable[[ParquetSink, Launch], list[Sink]] = lambda *_: [],
+        is_lazy: bool = False,
     ) -> None:
-        """With no `run`, a folder under runs/. A relative folder for `events` lies in the run."""
-        self._events, self._find_launch = events, find_launch
-        self._parent = None if run else Path("runs").absolute()
+        """`run` gives the folder, or None for a new one under runs/.
+
+        `is_lazy` leaves the disk alone until the first step, for a process that may never train.
+        """
+        self._choose_run, self._further_sinks, self._find_launch = run, further_sinks, find_launch
+        self._runs, self._is_open = Path("runs").absolute(), True
         self.launch = find_launch()
-        run = run or default_folder(Path("runs").absolute(), self.launch)
-        thins = self._schedule.every == "auto"
-        self._parquet = ParquetSink(run, self._description, self.launch, thins)
-        self._sinks.append(self._parquet)
-        self._report_attempt(self._parquet)
+        if not is_lazy or self.launch.world_size > 1:
+            self._opened()
+
+    @property
+    def has_trained(self) -> bool:
+        return self._is_settled
 
     @property
     def dir(self) -> Path:
-        assert self._parquet
-        return self._parquet.run
+        parquet = self._opened()
+        return parquet.url or parquet.run
+
+    def _opened(self) -> ParquetSink:
+        if self._parquet is None:
+            self.launch = self._find_launch()
+            run = self._choose_run(self.launch)
+            self._is_default, thins = run is None, self._schedule.every == "auto"
+            run = run or default_folder(self._runs, self.launch)
+            self._parquet = ParquetSink(run, self._description, self.launch, thins)
+            self._sinks.append(self._parquet)
+            self._report_attempt(self._parquet)
+        return self._parquet
 
     def _settled(self) -> ParquetSink:
-        assert self._parquet
+        parquet = self._opened()
         if not self._is_settled:
             self._is_settled = True
             with self.guard("joining the other ranks"):
-                self._settle(self._parquet)
-        return self._parquet
+                self._settle(parquet)
+            self._sinks += self._further_sinks(parquet, self.launch)
+        return parquet
 
     def _settle(self, parquet: ParquetSink) -> None:
         """Choose the place again at the first step, which no rank takes before all have opened.
@@ -107,21 +123,18 @@ class Recorder(Observer):
         if launch.world_size > 1:
             own = before, parquet.source
             parquet.move(
-                default_folder(self._parent, launch, own) if self._parent else before, launch
+                default_folder(self._runs, launch, own) if self._is_default else before, launch
             )
-            if self._parent and self.launch.world_size == 1:
+            if self._is_default and self.launch.world_size == 1:
                 remove_if_unused(before)
             self.launch = launch
             self._report_attempt(parquet)
-        if self._events and self.launch.rank == 0:
-            self._events.folder = parquet.run / self._events.folder
-            self._sinks.append(TensorBoardSink(self._events, parquet.source))
 
     def _report_attempt(self, parquet: ParquetSink) -> None:
         if self.launch.rank == 0 and (attempt := parquet.source.attempt):
             self.warn(
                 "attempt",
-                f"'{parquet.run}' already holds a run, so this is attempt {attempt}. From its "
+                f"'{self.dir}' already holds a run, so this is attempt {attempt}. From its "
                 "first step on it hides the earlier rows, which gs.load(dir, attempt=...) still "
                 "reads. For a separate run, pass another dir. To set its first step, pass "
                 "start_step= or --start-step.",
@@ -134,7 +147,7 @@ class Recorder(Observer):
         parquet = self._settled()
         records = draft.records("weight") if draft and parquet.source.attempt else ()
         weights = {each.name: each.summary.moments for each in records}
-        found = resuming.resumed_at(parquet.run, parquet.source, optimizer, weights, hint)
+        found = resuming.resumed_at(self.dir, parquet.source, optimizer, weights, hint)
         if found and found.step and self.launch.rank == 0:
             self.warn(
                 f"attempt: {optimizer}",
@@ -184,7 +197,12 @@ class Recorder(Observer):
 
     def _note_first_step(self, optimizer: str, step: int) -> None:
         if optimizer not in self._description.first_steps:
-            self._amend(lambda description: description.first_steps.update({optimizer: step}))
+            self._amend(lambda description: description.add_optimizer(optimizer, step))
+
+    def begin_model(self) -> None:
+        super().begin_model()
+        self.backlog.clear()
+        self._amend(Description.begin_model)
 
     def wants_name(self, name: str) -> bool:
         return self.selection.wants(name)
@@ -199,9 +217,10 @@ class Recorder(Observer):
         self.selection.learn_weights(weights)
 
     def describe(self, name: str, **facts: Any) -> None:
-        known = self._description.facts.get(name, {})
+        models = self._description.models
+        known = (models[-1]["facts"] if models else self._description.facts).get(name, {})
         if known | facts != known:
-            self._amend(lambda description: description.facts.update({name: known | facts}))
+            self._amend(lambda description: description.add_facts(name, facts))
             if facts.get("sharded") and self.selection.refuse_elements(name):
                 self.warn(
                     "sharded elements",
@@ -215,9 +234,9 @@ class Recorder(Observer):
         self._settled()
         self._note_first_step(optimizer, step)
         series = draft.reduced() if draft else {}
-        if not self._series.issuperset(series):
-            self._amend(lambda description: description.learn(self._in_forward_order(series)))
-            self._series.update(series)  # last, in case Ctrl-C comes between
+        if not (known := self._series[optimizer]).issuperset(series):
+            self._amend(lambda x: x.learn(self._in_forward_order(series), optimizer))
+            known.update(series)  # last, in case Ctrl-C comes between
         scalars, self._early_logs = {**self._early_logs, **scalars}, {}
         entry = Entry(optimizer, step, scalars)
         if draft:
@@ -251,17 +270,23 @@ class Recorder(Observer):
         super().warn(topic, message)
 
     def flush(self) -> None:
-        if self._parquet and self._process == os.getpid():
+        if self._is_open and self._process == os.getpid():
             self.backlog.clear()
             for sink in self._sinks:
                 sink.flush()
             self._report_sinks()
 
     def close(self, complain: bool = True) -> None:
-        if not self._parquet or self._process != os.getpid():  # a forked child owns no files
+        if not self._is_open or self._process != os.getpid():  # a forked child owns no files
+            return
+        if self._parquet is None:
+            self.backlog.clear()  # it may hold the first step
+        if self._parquet is None:
             return
         try:
             self.backlog.clear()
+            if self._parquet.url:
+                self._settled()
             with self.guard("noting the last weights"):
                 self._note_last_weights()
             if complain:

@@ -23,8 +23,11 @@ def report_on(
     if (refusal := description.facts.get("", {}).get("refusal")) and refusal["code"] not in ignore:
         findings[refusal["code"], refusal["name"]] = Finding(**refusal)
     for optimizer in optimizers:
-        history = History(reader.of(optimizer), description, read_facts(description.facts))
+        own = description.of_model(optimizer)
+        history = History(reader.of(optimizer), own, read_facts(own.facts))
         found, reasons = _judge(history, ignore), history.unchecked
+        earlier = _said_earlier(history, found, ignore)
+        found = [f for f in found if all(f.code != each.code for each in earlier)] + earlier
         caught = [each.finding for each in history.incidents]
         if len(optimizers) > 1:
             found = [f if f in caught else _under(optimizer, f) for f in found]
@@ -35,6 +38,20 @@ def report_on(
             findings.setdefault(finding if finding in caught else key, finding)
         unchecked += reasons
     return Report(findings.values(), unchecked)
+
+
+def _said_earlier(history: History, found: list[Finding], ignore: Set[str]) -> list[Finding]:
+    """What was told during training stays in the report, even if the run has got over it."""
+    standing = {each.code for each in found if each.severity != "note"}
+    earlier = []
+    for said in (
+        each for each in history.description.said if each["optimizer"] == history.optimizer
+    ):
+        if (finding := Finding(**said["finding"])).code not in {*standing, *ignore}:
+            standing.add(finding.code)
+            message = f"As the run stood at step {said['step']}: {finding.message}"
+            earlier.append(replace(finding, severity="warning", message=message))
+    return earlier
 
 
 def _under(optimizer: str, finding: Finding) -> Finding:

@@ -1,10 +1,15 @@
 """What one process says about its rows: names, their order and meaning, and what it missed."""
 
+import copy
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin
+
+from gradsight._core.findings import Finding
+
+_OF_A_MODEL = "first_steps", "kinds", "facts"
 
 
 @dataclass
@@ -20,6 +25,9 @@ class Description:
     gaps: list[list[int]] = field(default_factory=list)  # first and last step of each
     closed: bool = False
     batches: int = 0  # how many it wrote, once it is closed
+    # If models were trained in turn, each one's `first_steps`, `kinds` and `facts` by themselves.
+    models: list[dict[str, dict[str, Any]]] = field(default_factory=list)
+    said: list[dict[str, Any]] = field(default_factory=list)  # the findings that were told live
 
     @classmethod
     def read(cls, path: Path) -> "Description":
@@ -27,12 +35,19 @@ class Description:
 
     @classmethod
     def parse(cls, text: bytes) -> "Description":
-        stored = {"job": "", "restart": 0, "batches": 0} | json.loads(text)
+        stored = {"job": "", "restart": 0, "batches": 0, "models": [], "said": []} | json.loads(
+            text
+        )
         for key in fields(cls):
             if not _is_a(stored[key.name], key.type):
                 raise TypeError(f"{key.name!r} has the wrong type")
         part = cls(**{key.name: stored[key.name] for key in fields(cls)})
         part.add_gaps([])  # refuses what is no pair
+        types = {key.name: key.type for key in fields(cls)}
+        if not all(_is_a(model[key], types[key]) for model in part.models for key in _OF_A_MODEL):
+            raise TypeError("'models' has the wrong type")
+        for each in part.said:
+            Finding(**each["finding"]), int(each["step"]), str(each["optimizer"])
         return part
 
     def add_gaps(self, spans: Iterable[Sequence[int]]) -> None:
@@ -46,19 +61,46 @@ class Description:
         self.gaps = gaps
 
     def before(self, end: float) -> "Description":
-        """Without the gaps in what a later attempt hides."""
+        """Without the gaps and the findings in what a later attempt hides."""
         gaps = [[first, int(min(last, end - 1))] for first, last in self.gaps if first < end]
-        return replace(self, gaps=gaps)
+        return replace(self, gaps=gaps, said=[each for each in self.said if each["step"] < end])
 
-    def learn(self, series: Iterable[tuple[str, str]]) -> None:
+    def begin_model(self) -> None:
+        """What follows is of another model, which may use the same names for other things."""
+        if not self.models:
+            self.models.append({key: copy.deepcopy(getattr(self, key)) for key in _OF_A_MODEL})
+        self.models.append({key: {} for key in _OF_A_MODEL})
+
+    def of_model(self, optimizer: str | None) -> "Description":
+        """With only the names and facts of the model that this optimizer trained."""
+        own = [model for model in self.models if optimizer in model["first_steps"]]
+        if not own:
+            return self
+        kinds: dict[str, list[str]] = {}
+        facts = {x: its for x, its in self.facts.items() if not x or x.startswith(":optimizer:")}
+        whole = dict(facts)
+        for model in own:  # one for each rank and attempt
+            kinds = _with(kinds, ((x, kind) for x, its in model["kinds"].items() for kind in its))
+            facts |= model["facts"]
+        return replace(self, kinds=kinds, facts=facts | whole)
+
+    def add_optimizer(self, optimizer: str, step: int) -> None:
+        for first_steps in (
+            self.first_steps,
+            *(model["first_steps"] for model in self.models[-1:]),
+        ):
+            first_steps[optimizer] = step
+
+    def add_facts(self, name: str, facts: dict[str, Any]) -> None:
+        for known in (self.facts, *(model["facts"] for model in self.models[-1:])):
+            known[name] = known.get(name, {}) | facts
+
+    def learn(self, series: Iterable[tuple[str, str]], optimizer: str | None = None) -> None:
         """Take in one step's names and kinds, given in forward order."""
-        names = []
-        kinds = {name: list(known) for name, known in self.kinds.items()}
-        for name, kind in series:
-            names.append(name)
-            if kind not in kinds.setdefault(name, []):
-                kinds[name].append(kind)
-        self.kinds = {name: kinds[name] for name in _interleave(list(self.kinds), names)}
+        series = list(series)
+        self.kinds = _with(self.kinds, series)
+        for model in (model for model in self.models if optimizer in model["first_steps"]):
+            model["kinds"] = _with(model["kinds"], series)
 
     def names(self, kind: str | None = None) -> list[str]:
         return [name for name, kinds in self.kinds.items() if kind is None or kind in kinds]
@@ -72,11 +114,21 @@ class Description:
             for optimizer, step in part.first_steps.items():
                 whole.first_steps[optimizer] = min(step, whole.first_steps.get(optimizer, step))
             whole.facts |= part.facts
+            whole.models, whole.said = whole.models + part.models, whole.said + part.said
             whole.warnings += [text for text in part.warnings if text not in whole.warnings]
             whole.add_gaps(part.gaps)
             whole.started = whole.started or part.started
             whole.world_size, whole.closed = part.world_size, part.closed
         return whole
+
+
+def _with(known: dict[str, list[str]], series: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    names, kinds = [], {name: list(its) for name, its in known.items()}
+    for name, kind in series:
+        names.append(name)
+        if kind not in kinds.setdefault(name, []):
+            kinds[name].append(kind)
+    return {name: kinds[name] for name in _interleave(list(known), names)}
 
 
 def _is_a(value: Any, kind: Any) -> bool:

@@ -91,7 +91,8 @@ def _in_view(reader: Reader) -> Iterator[_Stored]:
 
 def _with_arrays(incident: Incident, path: Path) -> Incident:
     try:
-        with np.load(path := path.with_suffix(".npz"), allow_pickle=False) as file:
+        path = path.with_suffix(".npz")
+        with path.open("rb") as raw, np.load(raw, allow_pickle=False) as file:
             arrays: dict[str, Any] = dict(file)
         stored = json.loads(arrays["contents"].tobytes())
         batch = stored["batch"] and {name: arrays[key] for name, key in stored["batch"].items()}

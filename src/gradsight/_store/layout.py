@@ -15,6 +15,7 @@ FORMAT = 1
 MARKER = "gradsight.json"
 ATTEMPTS, RECORDS, ROLLUPS, TENSORS = "attempts", "records", "rollups", "tensors"
 INCIDENTS, NEURONS = "incidents", "neurons"
+_CHUNK = re.compile(r"attempt-\d+_rank-\d+_\d+-\d+\.parquet")
 # What reading a file may raise if it is not as it was written.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
@@ -63,13 +64,18 @@ def with_rows(run: Path) -> set[Source]:
 
 def chunks(run: Path) -> tuple[list[Chunk], list[Chunk]]:
     """The chunks that hold every row once, and those that a merge has replaced."""
-    found = _numbers(run / RECORDS, r"attempt-(\d+)_rank-(\d+)_(\d+)-(\d+)\.parquet")
-    listed = [Chunk(Source(attempt, rank), first, last) for attempt, rank, first, last in found]
+    names = (path.name for path in (run / RECORDS).glob("attempt-*"))
+    listed = [chunk_named(name) for name in names if _CHUNK.fullmatch(name)]
     current: list[Chunk] = []
     replaced: list[Chunk] = []
     for chunk in sorted(listed, key=lambda chunk: (chunk.source, chunk.first, -chunk.last)):
         (replaced if current and current[-1].holds(chunk) else current).append(chunk)
     return current, replaced
+
+
+def chunk_named(name: str) -> Chunk:
+    attempt, rank, first, last = map(int, re.findall(r"\d+", name))
+    return Chunk(Source(attempt, rank), first, last)
 
 
 def _numbers(folder: Path, pattern: str) -> list[list[int]]:

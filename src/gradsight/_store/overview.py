@@ -1,7 +1,9 @@
 """A whole run at the width of a screen, in which a spike of one step stays visible."""
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +40,9 @@ def extremes(
         return None if tops is None else sizes.largest(tops, shift)
 
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        each = zip(plain, pool.map(tops_of, plain), strict=True)
+        is_exiting = not threading.main_thread().is_alive()  # when no pool takes work
+        apply: Any = map if is_exiting else pool.map
+        each = zip(plain, apply(tops_of, plain), strict=True)
         rolled_up = {chunk: tops for chunk, tops in each if tops is not None}
     parts = [sizes.SCHEMA.empty_table(), *rolled_up.values()]
     if len(steps):

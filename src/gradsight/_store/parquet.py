@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from . import layout
+from .remote import is_remote
 
 Wanted = Mapping[str, Sequence[str] | Sequence[int]]  # the values allowed in some columns
 
@@ -18,6 +19,8 @@ DAMAGE = (*layout.DAMAGE, pa.ArrowException)
 
 def native(path: Path, mode: str) -> pa.NativeFile:
     """Given a path, pyarrow would refuse one that is not UTF-8."""
+    if is_remote(path):
+        return pa.PythonFile(path.open("rb"), "r")
     return pa.OSFile(os.fsencode(path), mode)
 
 

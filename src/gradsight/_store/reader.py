@@ -18,6 +18,7 @@ from .description import Description
 from .layout import Chunk, Source
 from .parquet import Wanted
 from .ranks import NO_END, Ranks, in_whole_steps
+from .remote import located
 from .rows import KEYS, OPTIONAL, SCHEMA, is_ours
 
 BATCH_BYTES = 128 * 2**20  # beyond which `batches` reads a file in several passes
@@ -40,8 +41,11 @@ class Reader:
         optimizer: str | None = None,
         rank: int | None = None,
         attempt: int | None = None,
+        is_quiet: bool = False,
     ) -> None:
-        layout.require_run(run)
+        """`run` may be a URL. `is_quiet` is for a reader of our own, whose warnings help nobody."""
+        layout.require_run(run := located(run))
+        self._is_quiet = is_quiet
         self.run, self.optimizer, self.rank, self.attempt = run, optimizer, rank, attempt
         self._damaged: set[Path] = set()
         self._told_of_partial = False
@@ -54,7 +58,7 @@ class Reader:
         self._tell_of_missing_files()
         for text in self.description().warnings:
             if text.startswith(_AMBIGUOUS.partition("{")[0]):
-                warnings.warn(f"gradsight: {text}", GradsightWarning, stacklevel=2)
+                self._warn(text)
 
     def of(self, optimizer: str | None) -> "Reader":
         """The same view, for one optimizer."""
@@ -83,7 +87,7 @@ class Reader:
             if ambiguous := model_parallel.ambiguous_names(latest):
                 whole.kinds = {x: kinds for x, kinds in whole.kinds.items() if x not in ambiguous}
                 whole.warnings.append(_AMBIGUOUS.format(listing(ambiguous)))
-        return whole
+        return whole.of_model(self.optimizer)
 
     def shows(self, source: Source, optimizer: str, step: int) -> bool:
         """Whether that process's account of this step is in view."""
@@ -248,14 +252,14 @@ class Reader:
                     return [batches[start : start + size] for start in range(0, len(batches), size)]
         return _joined(tables, columns)
 
+    def _warn(self, message: str) -> None:
+        if not self._is_quiet:
+            warnings.warn(f"gradsight: {message}", GradsightWarning, stacklevel=3)
+
     def _skip(self, path: Path, error: Exception, outcome: str) -> None:
         if path not in self._damaged:
             self._damaged.add(path)
-            warnings.warn(
-                f"gradsight: skipped the damaged file '{path}' ({error}). {outcome}",
-                GradsightWarning,
-                stacklevel=2,
-            )
+            self._warn(f"skipped the damaged file '{path}' ({error}). {outcome}")
 
     def _tell_of_missing_files(self) -> None:
         parts, chunks = self._descriptions(), self._chunks()  # in this order, for a live run
@@ -270,23 +274,19 @@ class Reader:
             )
             missing = [(a + 1, b - 1) for a, b in ends if b - a > 1]
             if missing and self._chosen(source):
-                warnings.warn(
-                    f"gradsight: '{self.run}' lacks the steps of "
+                self._warn(
+                    f"'{self.run}' lacks the steps of "
                     f"{listing(Chunk(source, *span).path(self.run).name for span in missing)}, or "
-                    "of the files that make up that range. The rest is read. Copy the run again.",
-                    GradsightWarning,
-                    stacklevel=2,
+                    "of the files that make up that range. The rest is read. Copy the run again."
                 )
 
     def _tell_of_partial(self, rows: pa.Table) -> None:
         if not self._told_of_partial:
             self._told_of_partial = True
-            warnings.warn(
-                f"gradsight: {listing(rows['name'].unique().to_pylist(), 3)} lack a rank's part at "
+            self._warn(
+                f"{listing(rows['name'].unique().to_pylist(), 3)} lack a rank's part at "
                 f"step {pc.min(rows['step'])}, and are left out at every step where they do. That "
-                "rank died, lags behind, or is not watched. gs.load(dir, rank=...) reads a part.",
-                GradsightWarning,
-                stacklevel=2,
+                "rank died, lags behind, or is not watched. gs.load(dir, rank=...) reads a part."
             )
 
 

@@ -16,6 +16,7 @@ from gradsight._rules.judge_run import report_on
 from gradsight._store import incidents, layout
 from gradsight._store.layers import homes_of, layers
 from gradsight._store.reader import Reader
+from gradsight._store.remote import RemotePath
 from gradsight._store.rows import SCALAR, STEP
 from .comparison import Compared
 from .fates import Fates
@@ -67,7 +68,9 @@ class Answers:
         for folder in (layout.RECORDS, layout.ATTEMPTS):
             for file in (self._reader.run / folder).glob("attempt-*"):
                 with suppress(OSError):  # merged since the listing
-                    times.append(file.stat().st_mtime)
+                    times.append(
+                        file.modified() if isinstance(file, RemotePath) else file.stat().st_mtime
+                    )
         return round(max(time.time() - max(times), 0), 1) if times else None
 
     def optimizers(self) -> list[str]:

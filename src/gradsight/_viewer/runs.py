@@ -9,6 +9,7 @@ from pathlib import Path
 from gradsight._core.errors import GradsightError
 from gradsight._store.layout import MARKER
 from gradsight._store.reader import Reader
+from gradsight._store.remote import is_remote, located
 from .answers import Answers
 
 
@@ -16,10 +17,10 @@ class Runs:
     """A folder that is no run stands for those in it. Each is named by what tells it apart."""
 
     def __init__(self, dirs: Sequence[Path]) -> None:
-        self._dirs, self._lock = dirs, threading.Lock()
+        self._dirs, self._lock = list(map(located, dirs)), threading.Lock()
         self._known: dict[Path, Answers] = {}  # in the order in which they were found
         self._refused: set[Path] = set()
-        self._shared = os.path.commonpath([_holder(dir) for dir in dirs])
+        self._shared = os.path.commonpath([Path(_holder(x)).absolute() for x in self._dirs])
         for run in self._listed():
             self._open(run)
 
@@ -40,7 +41,8 @@ class Runs:
         return [run for dir in self._dirs for run in _runs_in(dir)]
 
     def _open(self, run: Path) -> None:
-        name = (run.parent.resolve() / run.name) if run.is_symlink() else run.resolve()
+        is_link = not is_remote(run) and run.is_symlink()
+        name = (run.parent.resolve() / run.name) if is_link else run.resolve()
         label = Path(os.path.relpath(name, self._shared)).as_posix()
         self._known.setdefault(
             run.resolve(), Answers(Reader(run), name.name if label == "." else label)

@@ -13,7 +13,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 import gradsight as gs
-from gradsight._api.watch import watch_program
 
 X = torch.randn(5, 4, 3, generator=torch.Generator().manual_seed(0))
 WEIGHTS = ["body.0.bias", "body.0.weight", "head.bias", "head.weight"]
@@ -218,7 +217,7 @@ def test_compiled_training_is_recorded_and_unchanged(way, first, tmp_path):
 @pytest.mark.parametrize("way", [wrapper, whole_step])
 def test_so_is_a_compiled_backward_pass_with_no_model_named(way, tmp_path):
     def start(_):
-        return watch_program(dir=tmp_path, every=1, tensors="*")
+        return gs.watch(dir=tmp_path, every=1, tensors="*")
 
     check(way, "aot_eager", start, 0, tmp_path)
 

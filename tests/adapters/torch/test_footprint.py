@@ -14,7 +14,6 @@ from torch.utils import checkpoint
 
 import gradsight as gs
 from gradsight._adapters.torch.tensors import device
-from gradsight._api.watch import watch_program
 
 X = torch.randn(8, 6)
 
@@ -106,7 +105,7 @@ def test_nothing_is_read_while_a_cuda_graph_is_captured(watch, monkeypatch):
 
 def test_a_sweeps_finished_models_are_freed(tmp_path):
     storages, models = [], []
-    with watch_program(dir=tmp_path):
+    with gs.watch(dir=tmp_path):
         for _ in range(3):
             model = nn.Sequential(nn.Linear(6, 300), nn.Linear(300, 300))
             step(model)

@@ -14,7 +14,6 @@ from torch.nn.functional import cross_entropy
 
 import gradsight as gs
 from gradsight._adapters.torch.tensors import values
-from gradsight._api.watch import watch_program
 
 X = torch.randn(16, 6, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(16) % 3
@@ -233,7 +232,7 @@ def frozen_job():
 
 
 def test_an_optimizer_first_met_at_its_step_counts_its_weights_once(frozen_job, watch, tmp_path):
-    with watch_program(dir=tmp_path, every=1):
+    with gs.watch(dir=tmp_path, every=1):
         train(*frozen_job)
         model, optimizer = pickle.loads(pickle.dumps(job()))
         train(model, optimizer)
@@ -250,7 +249,7 @@ def test_check_restores_an_optimizer_that_gc_freeze_hides(frozen_job):
 
 def test_a_name_bound_to_a_new_tensor_is_a_step_by_hand(tmp_path):
     w, losses = torch.zeros(6, 1), []
-    with watch_program(dir=tmp_path, every=1):
+    with gs.watch(dir=tmp_path, every=1):
         for _ in range(3):
             loss = (X @ w.requires_grad_() - 1).square().mean()
             loss.backward()
@@ -360,6 +359,6 @@ class TestResuming:
 
 def test_a_closures_first_step_has_its_weights_with_no_target(tmp_path):
     model, optimizer = job()
-    with watch_program(dir=tmp_path, tensors="*"):
+    with gs.watch(dir=tmp_path, tensors="*"):
         optimizer.step(lambda: cross_entropy(model(X), Y).backward())
     assert_step(gs.load(tmp_path), *plain_step())

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import gradsight as gs
-from gradsight._api.watch import watch_program
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 
@@ -162,7 +161,7 @@ def test_a_gan_with_a_penalty_is_found_with_no_target(tmp_path):
         [slope] = torch.autograd.grad(score, real, create_graph=True)
         return critic(generator(X).detach()).sum() - score + slope.square().sum()
 
-    with watch_program(dir=tmp_path, every=1):
+    with gs.watch(dir=tmp_path, every=1):
         one, two = sgd(critic), torch.optim.Adam(generator.parameters())
         for _ in range(2):
             losses.append(step(critic, one, critic_loss))
@@ -179,7 +178,7 @@ def test_a_gan_with_a_penalty_is_found_with_no_target(tmp_path):
 
 def test_bare_tensors_trained_by_hand_are_named_by_their_variables(tmp_path):
     slope = torch.tensor([3.0], requires_grad=True)
-    with watch_program(dir=tmp_path, elements="slope"):
+    with gs.watch(dir=tmp_path, elements="slope"):
         for _ in range(3):
             gs.tap(2 * slope, "twice").square().sum().backward()
             with torch.no_grad():

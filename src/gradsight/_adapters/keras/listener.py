@@ -20,6 +20,7 @@ class KerasListener(Listener):
     def __init__(self, names: Names, optimizers: Sequence[Any], framework: Framework) -> None:
         super().__init__(names.observer, framework)
         self.names = names
+        names.go_on_to_model = self.steps.go_on_to_model
         self.only = list(map(inner_optimizer, optimizers))
 
     def follows(self, optimizer: Any, weights: Sequence[Any]) -> bool:

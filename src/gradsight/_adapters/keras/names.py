@@ -22,6 +22,7 @@ class Names(NameTree):
         super().__init__(discovering=not targets)
         self.observer = observer
         self._sighted: IdentityMap[None] = IdentityMap()
+        self._finished: IdentityMap[None] = IdentityMap()  # the earlier models of a sweep
         self._adopt(targets)
 
     def members(self, layer: Any) -> Iterator[Member]:
@@ -68,16 +69,37 @@ class Names(NameTree):
         if self.discovering and not self.roots:
             self._sighted[model] = None
 
-    def discover(self, models: Sequence[Any], weights: Sequence[Any] = ()) -> None:
+    def discover(
+        self, models: Sequence[Any], weights: Sequence[Any] = (), is_fit: bool = False
+    ) -> None:
         """Adopt these models, and the weights that none of them holds."""
         if not self.discovering:
             return
+        if (is_fit or weights) and self._are_strangers(models, weights):
+            self._go_on(models, is_fit)
         new = list({id(model): model for model in models if self.of(model) is None}.values())
         if new and weights and not self.roots:
             new += [model for model in self._sighted if not any(model is other for other in new)]
         inside = {id(part) for model in new for part in self.descendants(model)}
         self._adopt([model for model in new if id(model) not in inside])
         self._adopt([weight for weight in weights if self.of(weight) is None])
+
+    def _are_strangers(self, models: Sequence[Any], weights: Sequence[Any]) -> bool:
+        """Whether they share nothing with the models so far."""
+        if not models or any(self.of(each) is not None for each in (*models, *weights)):
+            return False
+        return all(self.of(part) is None for model in models for part in self.descendants(model))
+
+    def _go_on(self, models: Sequence[Any], is_fit: bool) -> None:
+        """With `fit` a new model always follows the last, whose optimizer lives on in it."""
+        if any(model in self._finished for model in models):
+            if is_fit:  # compiled models that take turns each keep their own names
+                self.taken.clear()
+                self.add_root(models[0], "")
+        elif self.go_on_to_model(is_fit):
+            self._finished.update((root, None) for root in self.roots)
+            self._sighted.clear()
+            self.start_over()
 
     def descendants(self, module: Any) -> list[Any]:
         found, waiting = {id(module): module}, [module]

@@ -20,9 +20,11 @@ from gradsight._core.launch import Launch
 from gradsight._store import attempts, latest_neurons, layout, merging, rows
 from gradsight._store.description import Description
 from gradsight._store.layout import Chunk, Source
+from gradsight._store.remote import is_remote, located
 from gradsight._store.rows import Entry
 from .neuron_budget import NeuronBudget
 from .sink import Sink
+from .upload import local_copy_for
 
 _NEURON_INTERVAL = 30  # seconds between writes of the latest neurons, which may take megabytes
 
@@ -35,8 +37,10 @@ class ParquetSink(Sink):
     def __init__(
         self, run: Path, description: Description, launch: Launch, thins: bool = False
     ) -> None:
-        """`thins` keeps to the budget for neurons."""
-        self.run, self.merge_problem = run, ""
+        """`thins` keeps to the budget for neurons. For a URL, `run` is the local copy."""
+        self.url = run if is_remote(run) else None
+        self.run = run = local_copy_for(run) if self.url else run
+        self.merge_problem = ""
         self._budget = NeuronBudget() if thins else None
         self._latest_due = 0.0  # the time at which the latest neurons may be written again
         self._description, self._changed = description, False
@@ -65,9 +69,10 @@ class ParquetSink(Sink):
         part = self._description
         part.world_size, part.job, part.restart = launch.world_size, launch.job, launch.restart
         try:
-            if (run / layout.MARKER).exists():
-                layout.require_run(run)
-            source = attempts.source_for(run, launch, own)
+            shared = located(self.url) if self.url else run
+            if (shared / layout.MARKER).exists():
+                layout.require_run(shared)
+            source = attempts.source_for(shared, launch, None if self.url else own)
             _write_description(run, source, part)
             for chunk in layout.chunks(run)[1]:  # left by a crash in the middle of a merge
                 if chunk.source.attempt < source.attempt:

@@ -16,6 +16,7 @@ class Sink(ABC):
     """Takes entries at once, and never raises. Ctrl-C cannot land in a write on its thread."""
 
     loses_rows = False  # whether its problems leave gaps in the run itself
+    patience: float | None = None  # the seconds for which the program waits for it
 
     def __init__(self) -> None:
         self.problems: dict[object, str] = {}  # a warning for each distinct failure
@@ -53,15 +54,18 @@ class Sink(ABC):
         with self._lock:
             begun = self._rounds_begun
             self._wake.set()
-            self._progress.wait_for(lambda: self._rounds_done > begun)
+            self._progress.wait_for(lambda: self._rounds_done > begun, self.patience)
 
     def close(self) -> None:
         self._closing.set()
         self._wake.set()
         try:
-            self._ended.wait()
-        finally:
-            self._ended.wait()  # one Ctrl-C does not cost the last rows, but a second gets out
+            has_ended = self._ended.wait(self.patience)
+        except BaseException:  # one Ctrl-C does not cost the last rows, but a second gets out
+            self._ended.wait(self.patience)
+            raise
+        if not has_ended:
+            self.problems.setdefault("slow", self.note_loss([], "it is too slow"))
 
     def _round(self) -> None:
         """Write what is queued. A disk may hang, so it is never touched under the lock."""

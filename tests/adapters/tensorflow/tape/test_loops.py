@@ -11,7 +11,6 @@ import tensorflow as tf
 from keras import layers
 
 import gradsight as gs
-from gradsight._api.watch import watch_program
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype("float32")
 Y = X[:, :1] * X[:, 1:2]
@@ -151,7 +150,7 @@ def test_a_pass_from_given_gradients_has_the_product_for_its_loss(watch):
 
 def test_rebinding_a_tensor_is_named_as_the_cause(tmp_path):
     w = tf.zeros([4, 1])
-    with pytest.warns(gs.GradsightWarning, match="tf.Variable"), watch_program(dir=tmp_path):
+    with pytest.warns(gs.GradsightWarning, match="tf.Variable"), gs.watch(dir=tmp_path):
         with tf.GradientTape() as tape:
             tape.watch(w)
             loss = tf.reduce_sum(X @ w)
@@ -238,7 +237,7 @@ def test_a_job_that_loads_only_its_weights_resumes_where_they_were(watch):
 
 def test_a_sweeps_finished_models_are_freed(tmp_path):
     kernels = []
-    with watch_program(dir=tmp_path):
+    with gs.watch(dir=tmp_path):
         for train in (step, lambda model: model.fit(X, Y, verbose=0)) * 2:
             stack = [layers.Dense(300), layers.Dense(300), layers.Dense(1)]
             model = keras.Sequential([keras.Input((4,)), *stack])

@@ -62,7 +62,7 @@ def _dispatch(model: Any) -> None:
     concerned = []
     for listener in _HOOKS.listeners:
         with listener.observer.guard("naming a model's layers"):
-            listener.names.discover([model])
+            listener.names.discover([model], is_fit=True)
             if not listener.names.concern(model.weights):
                 continue
             if listener.observer.wants_ops():

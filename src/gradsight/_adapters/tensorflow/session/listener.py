@@ -196,6 +196,7 @@ class SessionListener(Listener):
         sized = (v for v in (*listed, *trained) if v.shape.is_fully_defined())
         known = {v.name.removesuffix(":0"): full_shape(v) for v in sized}
         if known and graph not in self._announced:
+            self.steps.go_on_to_model(is_certain=True)  # each graph has names of its own
             self._announced.add(graph)
             self.observer.announce(known)
 

@@ -71,7 +71,7 @@ def _call_xla_directly(model: Any) -> None:
 def _prepare(model: Any) -> bool:
     """Whether Keras must trace its step again for us to see inside it."""
     for listener in HOOKS.listeners:
-        listener.names.discover([model])
+        listener.names.discover([model], is_fit=True)
     listeners = _listeners(model)
     traces = _traces(model.train_function)
     unseen = not all(functions.Trace.of(trace.graph).watched for trace in traces)

@@ -56,6 +56,7 @@ class TorchListener(Listener):
     ) -> None:
         super().__init__(observer, TORCH)
         self.names = names or Names(targets)
+        self.names.go_on_to_model = self.steps.go_on_to_model
         self.examiner: Examiner = Examiner(
             self.steps, FORWARD_LOG, replay and partial(replay, self.names)
         )

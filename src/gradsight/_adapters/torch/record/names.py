@@ -31,6 +31,7 @@ class Names(NameTree):
     def __init__(self, targets: Sequence[Any]) -> None:
         super().__init__(discovering=not targets)
         self._tried: IdentityMap[None] = IdentityMap()
+        self._finished: IdentityMap[None] = IdentityMap()  # the earlier models of a sweep
         self._stand_ins: IdentityMap[Any] = IdentityMap()
         self._in_library: IdentityMap[bool] = IdentityMap()  # modules
         self._sharded: IdentityMap[None] = IdentityMap()  # modules
@@ -144,6 +145,10 @@ class Names(NameTree):
         self.roots.clear()
         self._holders.clear()
 
+    def start_over(self) -> None:
+        super().start_over()
+        self._tried.clear()
+
     def is_root(self, module: Any) -> bool:
         return compat.unwrapped(module) in self.roots
 
@@ -168,7 +173,12 @@ class Names(NameTree):
         held = {model: set(map(id, model.parameters())) for model in candidates}
         if holders := [model for model, ids in held.items() if own <= ids]:
             model = max(holders, key=lambda each: len(held[each]))
-            others = any(ids & trained and not ids & held[model] for ids in held.values())
+            is_new = held[model] & trained and held[model].isdisjoint(self.weights.ids)
+            if is_new and model not in self._finished and self.go_on_to_model(False):
+                self._finished.update((root, None) for root in self.roots)
+                self.start_over()
+            rivals = (ids for each, ids in held.items() if each not in self._finished)
+            others = any(ids & trained and not ids & held[model] for ids in rivals)
             self._adopt(compat.unwrapped(model), is_alone=not (others or self.roots))
         elif isinstance(thing, torch.Tensor):
             self._adopt_tensor(thing, fallback="parameter" if id(thing) in trained else None)

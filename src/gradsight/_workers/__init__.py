@@ -1,0 +1,98 @@
+"""Follows the processes that a script starts, and watches those that train.
+
+A data loader's worker runs this too. So until a process shows that it trains, nothing is imported
+but this file, and nothing is hooked but a few functions that only training calls.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from functools import partial, reduce, wraps
+from importlib import import_module
+from typing import Any
+
+import wrapt
+
+VARIABLE = "GRADSIGHT_RUN"  # the options of the `gradsight run` above this process
+# By module: the functions whose first call shows that the process is about to train.
+_SIGNS = {
+    "torch": [
+        "optim.Optimizer.__init__",
+        "optim.Optimizer.__setstate__",
+        "distributed.init_process_group",
+        "autograd.backward",
+    ],
+    "keras": ["optimizers.Optimizer.__init__"],
+    "tf_keras": ["optimizers.Optimizer.__init__"],
+    "tensorflow": ["compat.v1.train.Optimizer.__init__"],
+    "optax": ["apply_updates"],
+}
+_undo: list[Callable[[], None]] = []
+_is_waiting = False
+
+
+def follow(options: dict[str, Any], roll: str) -> None:
+    """In the script's process. A new interpreter finds us through `site/sitecustomize.py`."""
+    stop_waiting()  # this command may itself have been started by one
+    os.environ[VARIABLE] = json.dumps({"options": options, "roll": roll})
+    site = os.path.join(os.path.dirname(__file__), "site")  # noqa: PTH118, PTH120
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(after_in_child=wait_for_training)
+
+
+def wait_for_training() -> None:
+    global _is_waiting
+    if not _is_waiting:
+        _is_waiting = True
+        for name, signs in _SIGNS.items():
+            wrapt.register_post_import_hook(partial(_hook, signs), name)
+
+
+def stop_waiting() -> None:
+    global _is_waiting
+    _is_waiting = False
+    while _undo:
+        _undo.pop()()
+
+
+def _hook(signs: list[str], module: Any) -> None:
+    for *path, name in (sign.split(".") for sign in signs):
+        owner = reduce(lambda found, part: getattr(found, part, None), path, module)
+        if _is_waiting and hasattr(owner, name):
+            _wrap(owner, name)
+
+
+def _wrap(owner: Any, name: str) -> None:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not _is_waiting or _is_only_starting():
+            return original(*args, **kwargs)
+        stop_waiting()
+        _begin()
+        return getattr(owner, name)(*args, **kwargs)  # which the watch may now have hooked
+
+    def undo() -> None:
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+    setattr(owner, name, wrapper)
+    _undo.append(undo)
+
+
+def _is_only_starting() -> bool:
+    """A spawned process first runs the script's top level again, which may make an optimizer."""
+    process = sys.modules.get("multiprocessing.process")
+    return bool(process and getattr(process.current_process(), "_inheriting", False))
+
+
+def _begin() -> None:
+    given = json.loads(os.environ.get(VARIABLE, "null"))
+    try:
+        if given:
+            import_module("gradsight._cli.program").watch_worker(given["options"], given["roll"])
+    except Exception as error:  # noqa: BLE001  # the worker must train all the same
+        print(f"gradsight: process {os.getpid()} is not watched ({error}).", file=sys.stderr)
