@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 Mark = Callable[[], object]
 
 
@@ -241,8 +243,68 @@ class TorchLoop:
         }
 
 
+def flax_mlp(nn: Any) -> tuple[Any, Any, Any]:
+    random, hidden = (
+        np.random.default_rng(0),
+        (x for _ in range(3) for x in (nn.Dense(512), nn.relu)),
+    )
+    x = random.standard_normal((256, 784), np.float32)
+    return nn.Sequential([*hidden, nn.Dense(10)]), x, random.integers(0, 10, 256)
+
+
+def flax_transformer(nn: Any) -> tuple[Any, Any, Any]:
+    class Transformer(nn.Module):
+        @nn.compact
+        def __call__(self, tokens: Any) -> Any:
+            x = nn.Embed(1000, 256)(tokens)
+            for _ in range(4):
+                x = nn.LayerNorm()(x + nn.MultiHeadAttention(4)(x))
+                wide = nn.relu(nn.Dense(1024)(x))
+                x = nn.LayerNorm()(x + nn.Dense(256)(wide))
+            return nn.Dense(1000)(x)
+
+    tokens, targets = np.random.default_rng(0).integers(0, 1000, (2, 8, 128))
+    return Transformer(), tokens, targets
+
+
+class FlaxLoop:
+    model = None  # whatever trains
+
+    def __init__(self, body: Callable[[Any], tuple[Any, Any, Any]]) -> None:
+        import jax
+        import optax
+        from flax import linen
+
+        network, *batch = body(linen)
+        self._batch, optimizer = jax.device_put(batch), optax.adam(1e-6)
+        params = network.init(jax.random.key(0), batch[0])
+        self._state, self._wait = (params, optimizer.init(params)), jax.block_until_ready
+
+        def loss(params: Any, x: Any, y: Any) -> Any:
+            logits = network.apply(params, x)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+        def step(state: Any, x: Any, y: Any) -> Any:
+            updates, moments = optimizer.update(jax.grad(loss)(state[0], x, y), state[1])
+            return optax.apply_updates(state[0], updates), moments
+
+        self._step = jax.jit(step, donate_argnums=0)
+
+    def run(self, steps: int, on_start: Mark, on_end: Mark) -> None:
+        on_start()
+        for _ in range(steps):
+            self._state = self._step(self._state, *self._batch)
+        self._wait(self._state)
+        on_end()
+
+    def peers(self, folder: Path) -> dict[str, Any]:
+        return {}
+
+
 MODELS: dict[str, Callable[[], Training]] = {
     **{body.__name__: partial(TapeLoop, body) for body in (mlp, conv, lstm)},
     **{f"{body.__name__}-fit": partial(Fit, body) for body in (mlp, conv, lstm)},
     **{body.__name__: partial(TorchLoop, body) for body in (transformer, narrow, repeated)},
+    "flax-mlp": partial(FlaxLoop, flax_mlp),
+    "flax-transformer": partial(FlaxLoop, flax_transformer),
 }

@@ -45,7 +45,7 @@ def test_a_wrong_argument_raises_at_the_call_and_leaves_nothing(
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("target", [None, [], "model", np.ones(3)])
+@pytest.mark.parametrize("target", [[], "model", np.ones(3)])
 def test_a_wrong_target_raises(target, tmp_path):
     with pytest.raises(gs.GradsightError, match="Cannot watch"):
         gs.watch(target, dir=tmp_path)

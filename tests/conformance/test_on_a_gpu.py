@@ -16,7 +16,7 @@ from tests.stats import twin
 BACKEND = keras.backend.backend()
 SWITCHES = {
     "tensorflow": ("tensorflow.device", "DEVICES", {"CPU"}),
-    "jax": ("keras.backends.jax_device", "PLATFORMS", {"cpu"}),
+    "jax": ("jax.device", "PLATFORMS", {"cpu"}),
     "torch": ("torch.tensors.device", "CPU_IS_HOST", False),
 }
 

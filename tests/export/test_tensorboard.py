@@ -123,4 +123,4 @@ def test_tensorflow_is_not_imported(folder, tmp_path):
 def test_a_missing_extra_is_named(folder, tmp_path):
     done = export_in_a_process(folder, tmp_path, first="sys.modules['tensorboard'] = None")
     assert done.returncode == 2
-    assert "pip install 'gradsight[tensorboard]'" in done.stderr
+    assert "pip install tensorboard google-crc32c" in done.stderr

@@ -6,6 +6,20 @@ import os
 
 from gradsight._core.launch import Launch
 
+# By module: the functions whose first call shows that a process is about to train.
+SIGNS_OF_TRAINING = {
+    "torch": [
+        "optim.Optimizer.__init__",
+        "optim.Optimizer.__setstate__",
+        "distributed.init_process_group",
+        "autograd.backward",
+    ],
+    "keras": ["optimizers.Optimizer.__init__"],
+    "tf_keras": ["optimizers.Optimizer.__init__"],
+    "tensorflow": ["compat.v1.train.Optimizer.__init__"],
+    "jax": ["grad", "value_and_grad"],
+}
+
 
 def launch(known: tuple[int, int] | None) -> Launch:
     """`known` is a rank and world size from a framework, which overrule the environment."""

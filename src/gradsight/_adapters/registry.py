@@ -27,6 +27,7 @@ ENTRIES = [
     Entry("gradsight._adapters.tensorflow.session.adapter", "tensorflow", "2.18 to 2.22"),
     Entry("gradsight._adapters.tensorflow.tape.adapter", "tensorflow", "2.18 to 2.22"),
     Entry("gradsight._adapters.torch.adapter", "torch", "2.6 to 2.13"),
+    Entry("gradsight._adapters.jax.adapter", "jax", "0.10"),
 ]
 failures: dict[str, str] = {}  # why a framework cannot be watched, by its module
 
@@ -74,7 +75,7 @@ def for_target(target: object) -> Adapter | None:
     if adapter is None and not failures:
         raise GradsightError(
             f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, an "
-            "nn.Module, variables, a list of these, or a tf.compat.v1 session."
+            "nn.Module, variables, a list of these, or a tf.compat.v1 session. Or pass nothing."
         )
     return adapter
 
@@ -90,12 +91,14 @@ def launch() -> Launch:
     return launchers.launch(next(filter(None, asked), None))
 
 
-def tap(value: Any, name: str) -> None:
+def tap(value: Any, name: str) -> Any:
     if sys.modules.get("torch") and sys.modules["torch"].compiler.is_compiling():
         _note_compiled_tap(name)
-        return
+        return value
     for adapter in offering(Taps):
-        adapter.tap(value, name)
+        if (marked := adapter.tap(value, name)) is not None:
+            value = marked
+    return value
 
 
 def _note_compiled_tap(name: str) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 from gradsight._core.facts import Facts
 from gradsight._core.framework import Framework
 from . import vocabulary
+from .jax.framework import JAX
 from .keras.framework import KERAS
 from .tensorflow.framework import SESSION, TAPE
 from .torch.framework import TORCH
 
-_FRAMEWORKS = {framework.name: framework for framework in (KERAS, SESSION, TAPE, TORCH)}
+_FRAMEWORKS = {framework.name: framework for framework in (JAX, KERAS, SESSION, TAPE, TORCH)}
 
 
 def read_facts(stored: Mapping[str, Mapping[str, Any]]) -> Facts:

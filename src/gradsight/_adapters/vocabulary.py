@@ -20,8 +20,8 @@ _FAMILIES: dict[LayerRole, str] = {
     "dropout": r".*Dropout.*",
 }
 _ROLES: dict[LayerRole, str] = _FAMILIES | {
-    "product": r"Dense|(Lazy)?Linear|(Batch)?MatMul(V\d)?",
-    "convolution": r"(Lazy)?Conv(Transpose)?\d[dD](Transpose)?",
+    "product": r"(Dense|Linear)(General)?|LazyLinear|(Batch)?MatMul(V\d)?",
+    "convolution": r"(Lazy)?Conv(Transpose)?(\d[dD])?(Transpose)?",
     "activation": r"Activation|(Log)?Soft(max|plus)|Sigmoid|Tanh|.*(ReLU|Relu|ELU|SiLU)6?",
     "copy": r"Flatten|Unflatten|Reshape|Squeeze|ExpandDims|Identity",
     "mean": r".*(Avg|Average)Pool.*",

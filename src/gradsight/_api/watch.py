@@ -150,6 +150,8 @@ def watch(
 def tap(x: T, name: str) -> T:
     """Return `x`, and record it and its gradient under `name` if something is watching.
 
+    On JAX the gradient is that of the result, so go on with the result.
+
     >>> def step_with_tap(x, y):
     ...     optimizer.zero_grad()
     ...     gs.tap(model(x) - y, "error").sum().backward()
@@ -159,8 +161,7 @@ def tap(x: T, name: str) -> T:
     """
     if not isinstance(name, str) or not name:
         raise GradsightError(f"tap() takes a tensor and then a name, not {name!r} second.")
-    registry.tap(x, name)
-    return x
+    return registry.tap(x, name)
 
 
 setattr(tap, "autograph_info__", None)  # noqa: B010  # tracers need not rewrite our code

@@ -38,8 +38,8 @@ class Adapter(Protocol):
 class Taps(Protocol):
     """For `tap`."""
 
-    def tap(self, value: object, name: str) -> None:
-        """Note a tensor to be recorded. Does nothing with another framework's value."""
+    def tap(self, value: object, name: str) -> Any:
+        """Note a tensor of this framework. Returns None, or an equal one to go on with."""
 
 
 class DryRuns(Protocol):

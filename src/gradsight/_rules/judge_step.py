@@ -8,6 +8,9 @@ from gradsight._core.findings import Finding, Report
 from .evidence.step.case import Case, is_kept
 from .registry import RULES, Form, in_order
 
+# The rules for which the weights, the loss, the gradients and the updates are enough.
+_WITHOUT_OPS = "non-finite", "wrong-gradient", "not-updated", "wrong-direction", "no-gradient"
+
 
 def judge_all(cases: Iterable[Case], ignore: Set[str]) -> Report:
     findings: dict[object, Finding] = {}
@@ -35,7 +38,11 @@ def _judge(case: Case, ignore: Set[str]) -> list[Finding]:
     for form in in_order(lambda rule: rule.for_step, ignore):
         code, lacking = form.rule.code, form.rule.without_loss
         is_poisoned = any(f.code == "non-finite" and f.step == case.first.step for f in findings)
-        if is_poisoned and not form.despite_non_finite:
+        if not case.ops.traits.captures_ops and code not in _WITHOUT_OPS:
+            case.skip(
+                code, f"it needs the step's ops, which are not captured in {case.ops.framework}"
+            )
+        elif is_poisoned and not form.despite_non_finite:
             case.skip(code, "the step holds NaN or Inf; fix that first")
         elif case.first.scalars.get("skipped") and not form.despite_non_finite:
             case.skip(code, "loss scaling skipped the step, as its gradients overflowed")

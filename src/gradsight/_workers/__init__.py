@@ -1,7 +1,7 @@
 """Follows the processes that a script starts, and watches those that train.
 
-A data loader's worker runs this too. So until a process shows that it trains, nothing is imported
-but this file, and nothing is hooked but a few functions that only training calls.
+A data loader's worker runs this too. So until a process shows that it trains, it imports no
+heavy module, and nothing is hooked but a few functions that only training calls.
 """
 
 import json
@@ -14,20 +14,9 @@ from typing import Any
 
 import wrapt
 
+from gradsight._adapters.launchers import SIGNS_OF_TRAINING
+
 VARIABLE = "GRADSIGHT_RUN"  # the options of the `gradsight run` above this process
-# By module: the functions whose first call shows that the process is about to train.
-_SIGNS = {
-    "torch": [
-        "optim.Optimizer.__init__",
-        "optim.Optimizer.__setstate__",
-        "distributed.init_process_group",
-        "autograd.backward",
-    ],
-    "keras": ["optimizers.Optimizer.__init__"],
-    "tf_keras": ["optimizers.Optimizer.__init__"],
-    "tensorflow": ["compat.v1.train.Optimizer.__init__"],
-    "optax": ["apply_updates"],
-}
 _undo: list[Callable[[], None]] = []
 _is_waiting = False
 
@@ -46,7 +35,7 @@ def wait_for_training() -> None:
     global _is_waiting
     if not _is_waiting:
         _is_waiting = True
-        for name, signs in _SIGNS.items():
+        for name, signs in SIGNS_OF_TRAINING.items():
             wrapt.register_post_import_hook(partial(_hook, signs), name)
 
 

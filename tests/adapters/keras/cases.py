@@ -123,11 +123,8 @@ def test_a_masked_lstm_has_gates_and_one_warning_for_its_states(tmp_path):
 
 def test_a_tap_is_recorded(tmp_path):
     model = compiled(layers.Dense(3, name="h"), layers.Lambda(lambda h: gs.tap(h * 2, "twice") + 1))
-    with (
-        pytest.warns(gs.GradsightWarning, match="without its gradient") if ON_JAX else nullcontext()
-    ):
-        run = record(model, tmp_path)
-    for kind, factor in [("activation", 2), ("activation_grad", 0.5)][: 1 if ON_JAX else 2]:
+    run = record(model, tmp_path)
+    for kind, factor in [("activation", 2), ("activation_grad", 0.5)]:
         np.testing.assert_allclose(run.tensor("twice", kind, 0), run.tensor("h", kind, 0) * factor)
 
 

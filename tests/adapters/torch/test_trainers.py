@@ -1,5 +1,6 @@
 """Real Lightning and Hugging Face jobs, against the same training written out by hand."""
 
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -156,5 +157,10 @@ def test_hugging_face_by_run(lora, tmp_path):
     table, trained = run_command(lora_program, LORA_LAYER, tmp_path)
     assert_same(trained, weights)
     check_lora(tmp_path / "run", steps)
+    assert "gradient" in table
+    show = [sys.executable, "-m", "gradsight", "show", "--all", tmp_path / "run"]
+    table = subprocess.run(
+        show, capture_output=True, text=True, check=True, env=os.environ | {"COLUMNS": "200"}
+    ).stdout
     rows = [line for line in table.splitlines() if ".lora_B.default " in line]
     assert len(rows) == 6 and all("%" in row for row in rows)  # each beside its numbers

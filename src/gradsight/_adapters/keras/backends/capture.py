@@ -23,10 +23,11 @@ class _Thread(threading.local):
 _this_thread = _Thread()
 
 
-def tap(value: object, name: str) -> None:
+def tap(value: object, name: str) -> Any:
     if (capture := _this_thread.capture) and capture.forward:
         with capture.listeners.guard(f"tapping {name!r}"):
-            capture.forward.tap(value, name)
+            return capture.forward.tap(value, name)
+    return None
 
 
 class Capture(ABC):

@@ -50,11 +50,10 @@ class Forward:
             output.logits = None
         return wired
 
-    def tap(self, value: Any, name: str) -> None:
+    def tap(self, value: Any, name: str) -> Any:
         self._open[-1].calls.append(call := Call(name))
         call.end()
-        if self._is_followed(name):
-            self._follow_outputs(call, value)
+        return self._follow_outputs(call, value) if self._is_followed(name) else None
 
     def _is_followed(self, subject: Any) -> bool:
         return self._backend.is_differentiating() and self._listeners.wants(subject)

@@ -33,7 +33,7 @@ class Box:
         """A large tensor on a GPU stays there."""
         module = "gradsight._adapters.torch.tensors.device"
         if compat.backend() == "jax":
-            module = f"{__package__}.jax_device"
+            module = "gradsight._adapters.jax.device"
         return import_module(module).on_device(self.tensor) or self.array()
 
 
@@ -179,12 +179,6 @@ class FitListener(KerasListener):
                 f"the states of recurrent layers such as {name!r} are not recorded through time "
                 f"on {compat.backend()}. Their outputs and gates are. For time profiles, run "
                 "with KERAS_BACKEND=tensorflow.",
-            )
-        elif is_tap and compat.backend() == "jax":
-            self.observer.warn(
-                "taps",
-                f"on JAX a tap such as {name!r} is recorded without its gradient. For that, pass "
-                "the tensor through a keras.layers.Identity.",
             )
 
 

@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import numpy as jnp
 
 from gradsight._adapters import immutable_arrays
 from gradsight._adapters.immutable_arrays import Immutable, Library
+from gradsight._core.tensors import Change, Values, dense
 from gradsight._stats import tallies
 
 PLATFORMS = {"gpu"}  # which have float64. The tests add the CPU
@@ -19,6 +21,18 @@ def on_device(array: Any) -> Immutable | None:
         return None
     is_float = array.dtype in (jnp.float32, jnp.float16, jnp.bfloat16)
     return Immutable(_LIBRARY, array) if is_float and array.size > tallies.SMALL else None
+
+
+def values_of(array: Any) -> Values:
+    """On the CPU, a view of the array's memory."""
+    return on_device(array) or np.asarray(array)
+
+
+def change_of(before: Any, after: Any) -> Values:
+    start, end = values_of(before), values_of(after)
+    if isinstance(start, Immutable) and isinstance(end, Immutable):
+        return end.since(start)
+    return Change(dense(start), dense(end))
 
 
 @partial(jax.jit, static_argnums=(2, 3))

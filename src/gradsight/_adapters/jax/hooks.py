@@ -1,0 +1,132 @@
+"""Puts the hooks in place, and sends each jaxpr that has marks, and each eager mark, on its way."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import wrapt
+
+from gradsight._capture.hook_set import HookSet
+from gradsight._capture.patches import Original, Patches, temporarily
+from gradsight._core.errors import listing
+from gradsight._core.guard import is_own_code
+from . import compat, marks, optimizers, passes
+from .harvest import Harvest, marks_in
+from .journal import Journal
+from .listener import JaxListener
+from .marks import OF_THE_STEP, What
+from .programs import Program, Report, packed
+
+HOOKS: HookSet[JaxListener] = HookSet()
+_programs: dict[Any, Program] = {}  # by jaxpr and options
+
+
+class _Thread(threading.local):
+    is_ours = False  # we are running a program, or reading a report
+    eager_pass: bool | None = None  # while one is under way: whether it is recorded
+    donates = True
+
+    def __init__(self) -> None:
+        self.journal = Journal()
+
+
+this_thread = _Thread()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(*compat.VJP, partial(passes.differentiate, HOOKS))
+    patches.wrap(*compat.RUN_JAXPR, _run)
+    patches.replace(marks, "on_eager_mark", [_note_eagerly])
+    patches.callback(_programs.clear)
+    patches.callback(this_thread.__init__)  # type: ignore[misc]
+    is_open = [True]
+    patches.callback(is_open.clear)
+
+    def hook_optax(optax: Any) -> None:
+        if is_open:
+            optimizers.hook(HOOKS, patches, optax)
+            passes.hook_losses(patches, optax)
+
+    def hook_equinox(equinox: Any) -> None:
+        if is_open:
+            patches.wrap(equinox, "apply_updates", partial(optimizers.apply, HOOKS))
+
+    wrapt.register_post_import_hook(hook_optax, "optax")
+    wrapt.register_post_import_hook(hook_equinox, "equinox")
+    if compat.has_started():
+        jax.clear_caches()  # what was traced before has no marks, or is called past our hook
+
+
+def _run(original: Original, *args: Any, **options: Any) -> Any:
+    found = marks_in(options["jaxpr"].jaxpr)
+    is_wanted = found & OF_THE_STEP or (found and this_thread.eager_pass is not None)
+    if not (is_wanted and HOOKS.listeners) or this_thread.is_ours or is_own_code():
+        result = original(*args, **options)
+        return (
+            compat.as_result(result[0])
+            if found and not this_thread.is_ours and not is_own_code()
+            else result
+        )
+    with temporarily(this_thread, is_ours=True):
+        key = (
+            options["jaxpr"],
+            options["donated_invars"],
+            options["in_shardings"],
+            options["out_shardings"],
+        )
+        if (program := _programs.get(key)) is None:
+            program = _programs[key] = Program(options)
+        is_recorded, call = _wants_recording(program.updates), None
+        if any(x.observer.wants_incidents or x.observer.wants_ops() for x in HOOKS.listeners):
+            with HOOKS.guard("keeping a step's arguments"):
+                call = this_thread.journal.before(program, args)
+        try:
+            outputs, report = program.run(args, is_recorded, this_thread.donates)
+        except Exception as error:
+            if any(isinstance(each, jax.Array) and each.is_deleted() for each in args):
+                raise
+            result = original(*args, **options)  # an error of the user's comes again
+            with HOOKS.guard(f"running {program.name!r} with its tensors as results"):
+                raise error
+            return result
+        this_thread.journal.after(call, outputs)
+        report.origin = call
+        if program.hidden:
+            HOOKS.warn(
+                f"hidden: {program.name}",
+                f"{program.name!r} takes a gradient or an update inside {listing(program.hidden)}, "
+                "which is not recorded. Use jit with shardings for several devices, and scan or a "
+                "Python loop for several steps.",
+            )
+        HOOKS.broadcast("reading a training step", lambda listener: listener.receive(report))
+    return compat.as_result(outputs)
+
+
+def _wants_recording(updates: int) -> bool:
+    if this_thread.eager_pass is not None:
+        return this_thread.eager_pass
+    wanted: list[bool] = []
+    HOOKS.broadcast("reading a training step", lambda x: wanted.append(x.wants_recording(updates)))
+    return any(wanted)
+
+
+def _note_eagerly(note: Any, what: What, values: Sequence[Any]) -> None:
+    if this_thread.is_ours or (what not in OF_THE_STEP and not this_thread.eager_pass):
+        return
+    with temporarily(this_thread, is_ours=True), HOOKS.guard("reading a training step"):
+        this_thread.eager_pass = (
+            None if what in ("begin", "optimizer", "apply") else this_thread.eager_pass
+        )
+        is_recorded = _wants_recording(1)
+        if what in ("begin", "end"):
+            this_thread.eager_pass = is_recorded if what == "begin" else None
+        harvest = Harvest(is_recorded, set())
+        harvest.note(note, what, values)
+        plan, numbers, tensors = packed(harvest.events([]))
+        copies = (
+            jax.device_put(tensors, may_alias=False) if what == "end" else tensors
+        )  # they may be donated
+        report = Report(plan, numbers, copies, is_recorded)
+        HOOKS.broadcast("reading a training step", lambda listener: listener.receive(report))

@@ -1,0 +1,283 @@
+"""Makes steps of the programs' reports. A report waits until the device has made it."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile, zip_longest
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradsight._capture import provenance
+from gradsight._capture.events import NamedWeight, Update, WeightUpdate, scalars_of_factor
+from gradsight._capture.hook_set import Listener
+from gradsight._core.facts import WeightFacts
+from gradsight._core.observer import MANUAL, PATIENCE, MicroBatch, Observer
+from gradsight._core.tensors import INPUT, TARGET, Array
+from . import float64
+from .backward import Differentiation, read_numbers
+from .device import change_of, values_of
+from .framework import JAX
+from .harvest import Event
+from .journal import Call
+from .marks import TreeNote
+from .optimizers import NUMBERS
+from .programs import Report
+
+_MOST_WAITING = 8  # reports, each of which may hold the weights of its step
+_MOST_PASSES = 256  # that wait for an update
+_LEAST_LOSS_SCALE = 16
+_NO_UPDATE = (
+    "Gradients were taken, but no update was seen. Apply it with optax.apply_updates, by that "
+    "name, or by hand in the same jitted function as the gradient."
+)
+
+
+@dataclass(eq=False)
+class _Optimizer:
+    """A transformation is only functions, so this stands for its work on one tree of weights."""
+
+    transformation: Any
+    steps: int = 0
+    count: float = math.nan  # its state's own, at its last step
+
+
+class JaxListener(Listener):
+    def __init__(self, observer: Observer, only: Sequence[Any] = ()) -> None:
+        super().__init__(observer, JAX)
+        self._only = [each[1] if isinstance(each, tuple) else each for each in only]
+        self._waiting: deque[tuple[Report, float]] = deque()
+        self._open: Differentiation | None = None
+        self._passes: deque[Differentiation] = deque(maxlen=_MOST_PASSES)
+        self._handed: Event | None = None  # by the optimizer whose updates are yet to be applied
+        self._optimizers: dict[object, _Optimizer] = {}  # by their weights, the latest last
+
+    def wants_recording(self, updates: int) -> bool:
+        """Whether one of the next updates is to be recorded. It waits only if that may be so."""
+
+        def wants(count: int) -> bool:
+            recent = list(self._optimizers.values())[-4:]
+            return not recent or any(
+                self.steps.wants_step(x, i) for x in recent for i in range(count)
+            )
+
+        if wants(updates + sum(report.plan.updates for report, _ in self._waiting)):
+            self.flush()
+            return wants(updates)
+        return False
+
+    def receive(self, report: Report) -> None:
+        self._waiting.append((report, time.monotonic() + PATIENCE))
+        while self._waiting:
+            first, due = self._waiting[0]
+            is_due = (
+                report.is_recorded or len(self._waiting) > _MOST_WAITING or time.monotonic() > due
+            )
+            if not (is_due or first.is_ready()):
+                return
+            self._read(self._waiting.popleft()[0])
+
+    def flush(self) -> None:
+        while self._waiting:
+            self._read(self._waiting.popleft()[0])
+
+    def _read(self, report: Report) -> None:
+        for event in report.events():
+            self._read_event(event, report)
+
+    def _read_event(self, event: Event, report: Report) -> None:
+        if event.what == "begin":
+            self._open = Differentiation(event, report.is_recorded, report.origin)
+            if not self._optimizers:
+                self.steps.suspect(_NO_UPDATE)
+        elif event.what == "optimizer":
+            self._handed = event
+        elif event.what == "apply":
+            self._apply(event, report.is_recorded)
+        elif self._open and event.what == "end":
+            self._open.end(event, self.steps)
+            self._passes.append(self._open)
+            self._open = None
+        elif self._open:
+            self._open.events.append(event)
+
+    def _apply(self, event: Event, is_recorded: bool) -> None:
+        note: TreeNote = event.note
+        handed, self._handed = self._handed, None
+        handed = handed if handed and handed.note.shapes == note.shapes else None
+        passes = self._take_passes(note)
+        if not (handed or passes):
+            return  # as for an average of the weights
+        if self._only and not (handed and handed.note.transformation in self._only):
+            return
+        numbers = dict(zip(NUMBERS, handed.numbers.tolist(), strict=False)) if handed else {}
+        optimizer = self._optimizer(note, handed, numbers.get("count", math.nan))
+        passes = self._applied(passes, handed, optimizer)
+        is_own = (
+            len(passes) == 1 and passes[0].note.shapes == note.shapes and not passes[0].is_mapped
+        )
+        scalars, scale = _scalars(passes[0] if is_own else None, handed, numbers)
+        backwards = [each.scaled(scale) for each in passes]
+        update = Update(
+            optimizer, [self.steps.combine(backwards)] if passes[1:] else backwards, None, scalars
+        )
+        if numbers.get("micro_batches", 0) > 1:
+            update.micro_batches, update.micro_batch = (
+                int(numbers[x]) for x in ("micro_batches", "micro_batch")
+            )
+        update.facts = handed.note.facts if handed else None
+        update.to_replay = lambda: [_micro_batch(each) for each in passes]
+        if (
+            is_recorded
+            and all(each.is_recorded for each in passes)
+            and self.steps.wants_step(optimizer)
+        ):
+            gradients = passes[0].gradients if is_own else handed.tensors if handed else ()
+            update.weights = self._weight_updates(event, passes, gradients, scale if is_own else 1)
+            weights = update.weights
+            update.ops = lambda: float64.op_graph(weights, passes[0] if is_own else None)
+        optimizer.steps += self.steps.update(update)
+
+    def _take_passes(self, note: TreeNote) -> list[Differentiation]:
+        """Those for this tree, or else for a larger one. Another model's go on waiting."""
+        own = [x for x in self._passes if x.note.shapes == note.shapes]
+        if own:
+            self._passes = deque((x for x in self._passes if x not in own), _MOST_PASSES)
+            return own
+        return [x for x in self._passes if not Counter(note.shapes) - Counter(x.note.shapes)][-1:]
+
+    def _applied(
+        self, passes: list[Differentiation], handed: Event | None, optimizer: _Optimizer
+    ) -> list[Differentiation]:
+        """Without those that were only measured, or were thrown away."""
+        if len(passes) < 2 or handed is None:
+            return passes[-1:]
+        samples = read_numbers(handed.note, handed.numbers[len(NUMBERS) :])[2]
+        try:
+            found = provenance.match(
+                [x.samples for x in passes], samples, provenance.rounding_of(4)
+            )
+        except provenance.Mismatch:
+            self.steps.warn_of_unknown_passes(optimizer)
+            return []
+        return passes if found is None else [passes[place] for place in found.passes]
+
+    def _optimizer(self, note: TreeNote, handed: Event | None, count: float) -> _Optimizer:
+        """A new one is told by a count that starts over, or else by a new transformation."""
+        transformation = handed and handed.note.transformation
+        key = tuple(note.paths), note.shapes, handed and handed.note.label
+        known = self._optimizers.pop(key, None)
+        if known and known.steps:
+            is_other = known.transformation is not transformation and known.steps > 1
+            if count < known.count if math.isfinite(count) else is_other:
+                known = None
+        if known is None:
+            known = _Optimizer(transformation)
+        self.steps.count_steps(
+            known, handed.note.label if handed else MANUAL, int(count) if count > 0 else None
+        )
+        if handed and not known.steps:
+            self.steps.describe_settings(known, handed.note.settings)
+        known.transformation, known.count, self._optimizers[key] = transformation, count, known
+        return known
+
+    def _weight_updates(
+        self, event: Event, passes: list[Differentiation], gradients: Sequence[Any], scale: float
+    ) -> list[WeightUpdate]:
+        note, count = event.note, len(event.note.shapes)
+        named = (
+            passes[0].named(note) if passes else [NamedWeight(x, WeightFacts()) for x in note.paths]
+        )
+        self.observer.announce({x.name: shape for x, shape in zip(named, note.shapes, strict=True)})
+        rows = zip_longest(named, event.tensors[:count], event.tensors[count:], gradients)
+        return [
+            WeightUpdate(
+                x,
+                values_of(old),
+                change_of(old, new),
+                None if slope is None else values_of(slope),
+                scale,
+            )
+            for x, old, new, slope in rows
+            if self.steps.wants_weight(x)
+        ]
+
+    def replay(self, report: Report, note: TreeNote, loss: float) -> None:
+        """Report the pass that gave this loss as a step of its own, with no update."""
+        for event in report.events():
+            if event.what not in ("optimizer", "apply"):
+                self._read_event(event, report)
+        own = [each for each in self._passes if each.note is note]
+        chosen = min(
+            own, key=lambda x: abs(x.loss - loss) if math.isfinite(loss) else math.isfinite(x.loss)
+        )
+        self.steps.count_steps(MANUAL, MANUAL)
+        event = Event(note, "apply", None, [*chosen.weights, *chosen.weights])
+        weights = self._weight_updates(event, [chosen], chosen.gradients, 1)
+        self.steps.update(Update(MANUAL, [chosen.scaled(1)], weights))
+
+
+def _scalars(
+    own: Differentiation | None, handed: Event | None, numbers: dict[str, float]
+) -> tuple[dict[str, float], float]:
+    """With the loss scale. `own` is the pass that gave the whole gradient, if one did."""
+    given = float(handed.numbers[len(NUMBERS)]) if handed else own.norm if own else math.nan
+    norm, scale = own.norm if own else given, 1.0
+    if (
+        given > 0
+        and _LEAST_LOSS_SCALE <= norm / given < math.inf
+        and math.isclose(power := math.log2(norm / given), round(power), abs_tol=1e-5)
+    ):
+        norm, scale = given, 2.0 ** round(power)
+    if numbers.get("micro_batches", 0) > 1:
+        norm = given = numbers["accumulated"]
+    applied = min(given, numbers.get("clip_norm", math.nan))
+    scalars = {"grad_norm": norm} if handed or own else {}
+    scalars |= scalars_of_factor(applied / norm if 0 < norm < math.inf else 1, 1)
+    scalars |= {"loss_scale": scale} if scale > 1 else {}
+    rate = numbers.get("learning_rate", math.nan)
+    return scalars | ({} if math.isnan(rate) else {"learning_rate": rate}), scale
+
+
+def _micro_batch(each: Differentiation) -> MicroBatch:
+    if not isinstance(call := each.origin, Call):
+        return MicroBatch(
+            each.loss, obstacle="it ran outside jit, or its donated state is too large to copy"
+        )
+    report = cache(lambda: call.program.run(call.arguments(), True)[1])
+
+    def replay(observer: Observer) -> None:
+        JaxListener(observer).replay(report(), each.note, each.loss)
+
+    return MicroBatch(each.loss, lambda: _batch_of(report(), call), [replay])
+
+
+def _batch_of(report: Report, call: Call) -> dict[str, Array]:
+    """What the model and the loss were given. Else the last arguments that are equally long."""
+    events = [x for x in report.events() if x.what == "given"]
+    batch = {x.note.call.path + x.note.part: np.array(x.tensors[0]) for x in events}
+    if (TARGET in batch and len(batch) > 1) or sum(
+        x.what == "end" for x, _ in report.plan.events
+    ) > 1:
+        return batch
+    arrays = [
+        x
+        for x in call.given()
+        if np.ndim(x) and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+    ]
+    last = list(takewhile(lambda x: len(x) == len(arrays[-1]), reversed(arrays)))[:2][::-1]
+    if batch:
+        first = next(iter(batch.values()))
+        last = [
+            first,
+            *(
+                x
+                for x in last
+                if len(x) == len(first) and not np.array_equal(x, first, equal_nan=True)
+            ),
+        ]
+    return dict(zip((INPUT, TARGET), map(np.array, last), strict=False)) | batch
