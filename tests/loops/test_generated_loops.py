@@ -14,13 +14,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 
 import gradsight as gs
-from tests.loops import in_torch, on_a_tape, programs
+from tests.loops import in_jax, in_torch, on_a_tape, programs
 
 MODES = {
     "torch": (in_torch.Job, 60),
     "tape": (on_a_tape.EagerJob, 25),
     "traced steps": (on_a_tape.TracedSteps, 6),
     "traced gradients": (on_a_tape.TracedGradients, 6),
+    "jitted steps": (in_jax.JittedSteps, 4),
+    "jitted gradients": (in_jax.JittedGradients, 3),
 }
 
 
@@ -68,6 +70,7 @@ def recorded(folder):
 
 
 def assert_right_or_warned(job, loop, folder):
+    loop = job.adapted(loop) if hasattr(job, "adapted") else loop
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", gs.GradsightWarning)
         history = train(job, loop, lambda model: gs.watch(model, dir=folder, every=loop.every))
@@ -84,6 +87,8 @@ def assert_right_or_warned(job, loop, folder):
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
 
     wanted, found = expected(job, loop, history), recorded(folder)
+    if hasattr(job, "optimizer_names"):
+        found = {(job.optimizer_names(loop)[key[0]], *key[1:]): row for key, row in found.items()}
     assert found.keys() <= wanted.keys()
     absent = wanted.keys() - found.keys()
     assert not absent or told, absent

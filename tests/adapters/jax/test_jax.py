@@ -329,3 +329,16 @@ def test_sharded_arrays_give_the_numbers_of_one_device(tmp_path):
         assert f"devices: {devices}" in done.stdout
     assert gs.compare(tmp_path / "one", tmp_path / "four", rtol=1e-4).ok
     assert "layers/0" in gs.load(tmp_path / "four").names("activation_grad")
+
+
+def test_optimizers_that_take_turns_are_told_apart_and_a_frozen_weight_is_no_fault(tmp_path):
+    mask = {name: name == "first" for name in ("first", "layers", "head")}
+    transformations = optax.adam(0.01), optax.chain(optax.adam(0.01), optax.transforms.freeze(mask))
+    states, losses = [new_state(each) for each in transformations], [[], []]
+    with gs.watch(dir=tmp_path):
+        for place in [0, 1] * 25:
+            states[place], loss = donating(states[place], X, Y)
+            losses[place].append(float(loss))
+    for name, own in zip(("adam", "adam_1"), losses, strict=True):
+        assert gs.load(tmp_path, optimizer=name).scalars("loss")["value"].tolist() == own
+    assert gs.diagnose(tmp_path).ok

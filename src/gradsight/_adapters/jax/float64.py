@@ -49,6 +49,8 @@ def op_graph(weights: Sequence[WeightUpdate], own: Differentiation | None) -> Op
     values[LOSS] = np.array(own.loss if own else 0.0)
     specs = {name: Spec(each.shape, "float32") for name, each in values.items()}
     held = {name: Weight(None, is_held=True, applied=terms.get(name, ())) for name in names}
+    for each in weights:
+        held[each.weight.name].is_restricted = bool(each.weight.facts.restricted)
     return OpGraph(
         ops, specs, [LOSS], held, lambda *_: True, partial(_in_float64, own), values, terms
     )

@@ -93,6 +93,12 @@ def _run(original: Original, *args: Any, **options: Any) -> Any:
             return result
         this_thread.journal.after(call, outputs)
         report.origin = call
+        if program.is_too_long:
+            HOOKS.warn(
+                f"too long: {program.name}",
+                f"{program.name!r} takes {program.updates} steps in one call, whose tensors exceed "
+                "1 GiB, so only their scalars are recorded. Take fewer steps in a call.",
+            )
         if program.hidden:
             HOOKS.warn(
                 f"hidden: {program.name}",

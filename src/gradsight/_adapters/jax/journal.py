@@ -6,12 +6,14 @@ are copied now and then, and otherwise made again by running the calls since.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .programs import Program
+from gradsight._core.tensors import INPUT, TARGET, Array
+from .programs import Program, Report
 
 _LONGEST_CHAIN = 64  # calls between two copies
 _MOST_BYTES = 2**30  # of donated arguments that are copied, and of batches that are held
@@ -83,3 +85,30 @@ def _with_copies(args: list[Any], places: Sequence[int]) -> list[Any]:
         zip(chosen, jax.device_put([args[i] for i in chosen], may_alias=False), strict=True)
     )
     return [copies.get(place, each) for place, each in enumerate(args)]
+
+
+def batch_of(report: Report, call: Call) -> dict[str, Array]:
+    """What the model and the loss were given. Else the last arguments that are equally long."""
+    events = [x for x in report.events() if x.what == "given"]
+    batch = {x.note.call.path + x.note.part: np.array(x.tensors[0]) for x in events}
+    if (TARGET in batch and len(batch) > 1) or sum(
+        x.what == "end" for x, _ in report.plan.events
+    ) > 1:
+        return batch
+    arrays = [
+        x
+        for x in call.given()
+        if np.ndim(x) and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+    ]
+    last = list(takewhile(lambda x: len(x) == len(arrays[-1]), reversed(arrays)))[:2][::-1]
+    if batch:
+        first = next(iter(batch.values()))
+        last = [
+            first,
+            *(
+                x
+                for x in last
+                if len(x) == len(first) and not np.array_equal(x, first, equal_nan=True)
+            ),
+        ]
+    return dict(zip((INPUT, TARGET), map(np.array, last), strict=False)) | batch

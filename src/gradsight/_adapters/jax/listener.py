@@ -4,26 +4,24 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
-from itertools import takewhile, zip_longest
+from itertools import zip_longest
 from typing import Any
-
-import jax
-import numpy as np
 
 from gradsight._capture import provenance
 from gradsight._capture.events import NamedWeight, Update, WeightUpdate, scalars_of_factor
 from gradsight._capture.hook_set import Listener
 from gradsight._core.facts import WeightFacts
 from gradsight._core.observer import MANUAL, PATIENCE, MicroBatch, Observer
-from gradsight._core.tensors import INPUT, TARGET, Array
+from gradsight._core.tensors import dense
 from . import float64
 from .backward import Differentiation, read_numbers
 from .device import change_of, values_of
 from .framework import JAX
 from .harvest import Event
-from .journal import Call
+from .identities import Optimizer, Optimizers
+from .journal import Call, batch_of
 from .marks import TreeNote
 from .optimizers import NUMBERS
 from .programs import Report
@@ -37,15 +35,6 @@ _NO_UPDATE = (
 )
 
 
-@dataclass(eq=False)
-class _Optimizer:
-    """A transformation is only functions, so this stands for its work on one tree of weights."""
-
-    transformation: Any
-    steps: int = 0
-    count: float = math.nan  # its state's own, at its last step
-
-
 class JaxListener(Listener):
     def __init__(self, observer: Observer, only: Sequence[Any] = ()) -> None:
         super().__init__(observer, JAX)
@@ -54,13 +43,13 @@ class JaxListener(Listener):
         self._open: Differentiation | None = None
         self._passes: deque[Differentiation] = deque(maxlen=_MOST_PASSES)
         self._handed: Event | None = None  # by the optimizer whose updates are yet to be applied
-        self._optimizers: dict[object, _Optimizer] = {}  # by their weights, the latest last
+        self._optimizers = Optimizers()
 
     def wants_recording(self, updates: int) -> bool:
         """Whether one of the next updates is to be recorded. It waits only if that may be so."""
 
         def wants(count: int) -> bool:
-            recent = list(self._optimizers.values())[-4:]
+            recent = self._optimizers.active()
             return not recent or any(
                 self.steps.wants_step(x, i) for x in recent for i in range(count)
             )
@@ -92,7 +81,7 @@ class JaxListener(Listener):
     def _read_event(self, event: Event, report: Report) -> None:
         if event.what == "begin":
             self._open = Differentiation(event, report.is_recorded, report.origin)
-            if not self._optimizers:
+            if not self._optimizers.active():
                 self.steps.suspect(_NO_UPDATE)
         elif event.what == "optimizer":
             self._handed = event
@@ -112,15 +101,17 @@ class JaxListener(Listener):
         passes = self._take_passes(note)
         if not (handed or passes):
             return  # as for an average of the weights
-        if self._only and not (handed and handed.note.transformation in self._only):
+        if self._only and not (handed and handed.note.transformation() in self._only):
             return
         numbers = dict(zip(NUMBERS, handed.numbers.tolist(), strict=False)) if handed else {}
         optimizer = self._optimizer(note, handed, numbers.get("count", math.nan))
-        passes = self._applied(passes, handed, optimizer)
+        passes, is_plain = self._applied(passes, handed, optimizer)
         is_own = (
             len(passes) == 1 and passes[0].note.shapes == note.shapes and not passes[0].is_mapped
         )
         scalars, scale = _scalars(passes[0] if is_own else None, handed, numbers)
+        if not (is_own or is_plain):
+            scalars = {name: x for name, x in scalars.items() if name == "learning_rate"}
         backwards = [each.scaled(scale) for each in passes]
         update = Update(
             optimizer, [self.steps.combine(backwards)] if passes[1:] else backwards, None, scalars
@@ -136,11 +127,16 @@ class JaxListener(Listener):
             and all(each.is_recorded for each in passes)
             and self.steps.wants_step(optimizer)
         ):
-            gradients = passes[0].gradients if is_own else handed.tensors if handed else ()
+            gradients = (
+                passes[0].gradients if is_own else handed.tensors if handed and is_plain else ()
+            )
             update.weights = self._weight_updates(event, passes, gradients, scale if is_own else 1)
+            if handed and handed.note.freezes:
+                update.weights = list(map(_excused_if_still, update.weights))
             weights = update.weights
             update.ops = lambda: float64.op_graph(weights, passes[0] if is_own else None)
-        optimizer.steps += self.steps.update(update)
+        optimizer.is_accumulating = not self.steps.update(update)
+        optimizer.steps += not optimizer.is_accumulating
 
     def _take_passes(self, note: TreeNote) -> list[Differentiation]:
         """Those for this tree, or else for a larger one. Another model's go on waiting."""
@@ -151,11 +147,11 @@ class JaxListener(Listener):
         return [x for x in self._passes if not Counter(note.shapes) - Counter(x.note.shapes)][-1:]
 
     def _applied(
-        self, passes: list[Differentiation], handed: Event | None, optimizer: _Optimizer
-    ) -> list[Differentiation]:
-        """Without those that were only measured, or were thrown away."""
+        self, passes: list[Differentiation], handed: Event | None, optimizer: Optimizer
+    ) -> tuple[list[Differentiation], bool]:
+        """Without those that were only measured, and whether their sum was handed on as it is."""
         if len(passes) < 2 or handed is None:
-            return passes[-1:]
+            return passes[-1:], True
         samples = read_numbers(handed.note, handed.numbers[len(NUMBERS) :])[2]
         try:
             found = provenance.match(
@@ -163,27 +159,24 @@ class JaxListener(Listener):
             )
         except provenance.Mismatch:
             self.steps.warn_of_unknown_passes(optimizer)
-            return []
-        return passes if found is None else [passes[place] for place in found.passes]
+            return [], False
+        if found is None:
+            return passes, True
+        if not found.is_plain and found.passes[1:]:
+            self.steps.warn_of_changed_gradients(optimizer)
+        return [passes[place] for place in found.passes], found.is_plain
 
-    def _optimizer(self, note: TreeNote, handed: Event | None, count: float) -> _Optimizer:
-        """A new one is told by a count that starts over, or else by a new transformation."""
-        transformation = handed and handed.note.transformation
-        key = tuple(note.paths), note.shapes, handed and handed.note.label
-        known = self._optimizers.pop(key, None)
-        if known and known.steps:
-            is_other = known.transformation is not transformation and known.steps > 1
-            if count < known.count if math.isfinite(count) else is_other:
-                known = None
-        if known is None:
-            known = _Optimizer(transformation)
+    def _optimizer(self, note: TreeNote, handed: Event | None, count: float) -> Optimizer:
+        own: TreeNote | None = handed.note if handed else None
+        optimizer = self._optimizers.taking_step(note, own, count)
+        if not self.steps.is_counting(optimizer):
+            self.steps.go_on_to_model(is_certain=True)
         self.steps.count_steps(
-            known, handed.note.label if handed else MANUAL, int(count) if count > 0 else None
+            optimizer, own.label if own else MANUAL, int(count) if count > 0 else None
         )
-        if handed and not known.steps:
-            self.steps.describe_settings(known, handed.note.settings)
-        known.transformation, known.count, self._optimizers[key] = transformation, count, known
-        return known
+        if own and not optimizer.steps:
+            self.steps.describe_settings(optimizer, own.settings)
+        return optimizer
 
     def _weight_updates(
         self, event: Event, passes: list[Differentiation], gradients: Sequence[Any], scale: float
@@ -208,17 +201,28 @@ class JaxListener(Listener):
 
     def replay(self, report: Report, note: TreeNote, loss: float) -> None:
         """Report the pass that gave this loss as a step of its own, with no update."""
+
+        def distance(each: Differentiation) -> float:
+            return abs(each.loss - loss) if math.isfinite(loss) else math.isfinite(each.loss)
+
         for event in report.events():
             if event.what not in ("optimizer", "apply"):
                 self._read_event(event, report)
-        own = [each for each in self._passes if each.note is note]
-        chosen = min(
-            own, key=lambda x: abs(x.loss - loss) if math.isfinite(loss) else math.isfinite(x.loss)
-        )
+                own = (each for each in self._passes if each.note is note)
+                self._passes = deque(sorted(own, key=distance)[:1])
+        [chosen] = self._passes
         self.steps.count_steps(MANUAL, MANUAL)
         event = Event(note, "apply", None, [*chosen.weights, *chosen.weights])
         weights = self._weight_updates(event, [chosen], chosen.gradients, 1)
         self.steps.update(Update(MANUAL, [chosen.scaled(1)], weights))
+
+
+def _excused_if_still(update: WeightUpdate) -> WeightUpdate:
+    """optax freezes a weight by zeroing its updates, so it still has a gradient."""
+    if dense(update.change).any():
+        return update
+    facts = replace(update.weight.facts, restricted=True)
+    return update._replace(weight=update.weight._replace(facts=facts))
 
 
 def _scalars(
@@ -253,31 +257,4 @@ def _micro_batch(each: Differentiation) -> MicroBatch:
     def replay(observer: Observer) -> None:
         JaxListener(observer).replay(report(), each.note, each.loss)
 
-    return MicroBatch(each.loss, lambda: _batch_of(report(), call), [replay])
-
-
-def _batch_of(report: Report, call: Call) -> dict[str, Array]:
-    """What the model and the loss were given. Else the last arguments that are equally long."""
-    events = [x for x in report.events() if x.what == "given"]
-    batch = {x.note.call.path + x.note.part: np.array(x.tensors[0]) for x in events}
-    if (TARGET in batch and len(batch) > 1) or sum(
-        x.what == "end" for x, _ in report.plan.events
-    ) > 1:
-        return batch
-    arrays = [
-        x
-        for x in call.given()
-        if np.ndim(x) and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
-    ]
-    last = list(takewhile(lambda x: len(x) == len(arrays[-1]), reversed(arrays)))[:2][::-1]
-    if batch:
-        first = next(iter(batch.values()))
-        last = [
-            first,
-            *(
-                x
-                for x in last
-                if len(x) == len(first) and not np.array_equal(x, first, equal_nan=True)
-            ),
-        ]
-    return dict(zip((INPUT, TARGET), map(np.array, last), strict=False)) | batch
+    return MicroBatch(each.loss, lambda: batch_of(report(), call), [replay])

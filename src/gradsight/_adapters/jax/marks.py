@@ -55,7 +55,8 @@ class TreeNote:
     paths: list[str]
     shapes: tuple[Shape, ...]
     label: str = ""  # the function that is differentiated, or the optimizer
-    transformation: Any = None
+    transformation: Any = None  # a weak reference
+    freezes: bool = False  # it zeroes some weights' updates
     facts: OptimizerFacts | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ import math
 import operator
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
 from types import FunctionType, MethodType
@@ -33,6 +34,7 @@ class _Thread(threading.local):
 
 
 _this_thread = _Thread()
+_references: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def is_nested() -> bool:
@@ -98,7 +100,9 @@ def _mark_update(update: Any, gradients: Any, state: Any) -> None:
     decay = stages.get("add_decayed_weights", {}).get("weight_decay", 0.0)
     facts = OptimizerFacts(label != "sgd", decay if isinstance(decay, float) else None)
     note, leaves = TreeNote.of(gradients, label=label, facts=facts, settings=settings_of(settings))
-    note.transformation = getattr(update, "__self__", update)
+    itself = getattr(update, "__self__", update)
+    note.transformation = _references.setdefault(itself, weakref.ref(itself))
+    note.freezes = "set_to_zero" in stages
     fields = _fields(state)
     numbers = {
         "count": fields.get("gradient_step", fields.get("count")),
@@ -138,11 +142,19 @@ def _made_of(part: Any) -> Iterator[Any]:
 
 
 def _states(state: Any) -> Iterator[Any]:
+    """Not inside other wrappers, such as SAM's, whose inner optimizer skips some steps."""
+    inner = (
+        state.values()
+        if isinstance(state, dict)
+        else state
+        if isinstance(state, tuple | list)
+        else ()
+    )
     if hasattr(state, "_fields"):
         yield state
-    if isinstance(state, tuple | list | dict):
-        for each in state.values() if isinstance(state, dict) else state:
-            yield from _states(each)
+        inner = [getattr(state, name) for name in state._fields if name.startswith("inner_")]
+    for each in inner:
+        yield from _states(each)
 
 
 def _fields(state: Any) -> dict[str, Any]:
@@ -151,15 +163,18 @@ def _fields(state: Any) -> dict[str, Any]:
 
 
 def _rate(parts: list[Any], fields: dict[str, Any]) -> Any | None:
-    """The last stage scales by minus the rate. With several such stages there is no one rate."""
+    """A stage scales by minus the rate. With several such stages there is no one rate."""
     if (injected := fields.get("hyperparams", {}).get("learning_rate")) is not None:
         return injected
     closures = [compat.closure(x) for x in parts if isinstance(x, FunctionType)]
-    count = fields.get("count", 0)
-    factors = [x["step_size_fn"](count) for x in closures if "step_size_fn" in x]
-    factors += [x["step_size"] for x in closures if "step_size" in x]
-    is_partitioned = "inner_states" in fields and len(factors) > 1
-    return -math.prod(factors) if factors and not is_partitioned else None
+    schedules = [x["step_size_fn"] for x in closures if "step_size_fn" in x]
+    factors = [x["step_size"] for x in closures if "step_size" in x]
+    rates = [x for x in factors if not (isinstance(x, int | float) and abs(x) == 1)]
+    if len(schedules) + len(rates) > 1 or not (schedules or factors):
+        return None
+    if schedules and "count" not in fields:
+        return None
+    return -math.prod([*factors, *(each(fields["count"]) for each in schedules)])
 
 
 def apply(hooks: HookSet[Any], original: Original, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,12 @@ from gradsight._core.tensors import Array
 from . import compat, device
 from .harvest import Event, Harvest, Loop, marks_in
 
+MOST_STACKED = 2**30  # bytes of tensors, from all the steps of one call
+
+
+class _TooLong(Exception):
+    """Ends a trace."""
+
 
 class _Slot(NamedTuple):
     """Where a vector lies among all the numbers of a run."""
@@ -94,6 +100,7 @@ class Program:
             i for i, is_donated in enumerate(options["donated_invars"]) if is_donated
         )
         self.hidden: set[str] = set()  # the primitives inside which it takes a step
+        self.is_too_long = False  # it takes so many steps that their tensors would not fit
         self.updates = 1  # in one run, once that is known
         self._options = options
         self._forms: dict[tuple[bool, bool], Any] = {}
@@ -101,9 +108,14 @@ class Program:
     def run(
         self, args: Sequence[Any], is_recorded: bool, donates: bool = True
     ) -> tuple[list[Any], Report]:
+        is_recorded &= not self.is_too_long
         if (key := (is_recorded, donates and bool(self.donated))) not in self._forms:
             self._forms[key] = self._jitted(*key)
-        outputs, *harvested = self._forms[key](*args)
+        try:
+            outputs, *harvested = self._forms[key](*args)
+        except _TooLong:
+            self.is_too_long = True
+            return self.run(args, False, donates)
         self.updates = max(harvested[0].updates, 1)
         return outputs, Report(harvested[0], harvested[1], harvested[2], is_recorded)
 
@@ -111,7 +123,10 @@ class Program:
         def step(*args: Any) -> Any:
             harvest = Harvest(is_recorded, self.hidden)
             outputs = harvest.evaluate(self.jaxpr.jaxpr, self.jaxpr.consts, args)
-            return outputs, *packed(harvest.events(outputs))
+            plan, numbers, tensors = packed(harvest.events(outputs))
+            if plan.updates > 1 and sum(4 * jnp.size(each) for each in tensors) > MOST_STACKED:
+                raise _TooLong
+            return outputs, plan, numbers, tensors
 
         step.__name__ = step.__qualname__ = self.name
         options: dict[str, Any] = {"compiler_options": dict(self._options["compiler_options_kvs"])}
