@@ -17,7 +17,7 @@ PIECE = 1 << 23  # elements at a time, which bounds the scratch memory
 
 
 def tally(numpy: Any, piece: Any) -> Any:
-    """Of (outer, neurons, inner), in float64. An adapter traces it."""
+    """The float64 tallies of each neuron of a piece (outer, neurons, inner). Adapters trace it."""
     over, is_good = (0, 2), numpy.isfinite(piece)
     masks = is_good, numpy.equal(piece, 0), numpy.isnan(piece)
     counts = [numpy.sum(numpy.asarray(mask, np.float32), over) for mask in masks]
@@ -33,9 +33,9 @@ def tally(numpy: Any, piece: Any) -> Any:
 
 @dataclass(eq=False)
 class Library:
-    """A framework's means. Each function starts its work, and only `fetch` waits."""
+    """The functions that a framework provides. Each starts its work, and only `fetch` waits."""
 
-    # Of a tensor less an earlier one or None, seen in a shape: the tallies of a range of its rows.
+    # tally(after, before, shape, start, end): of those rows of `after - before`, or of `after`.
     tally: Callable[[Any, Any, tuple[int, int, int], int, int], Any]
     take: Callable[[Any, Array], Any]  # the elements at these places of the flattened tensor
     split: Callable[[Any, int, int], Sequence[Any]]
@@ -44,7 +44,7 @@ class Library:
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def later(self, tensor: Any) -> Callable[[], Array]:
-        """To call the first of these is to fetch them all."""
+        """A function that reads the tensor. Calling one fetches all the tensors that wait."""
         with self._lock:
             self._unsent.add(result := _Result(tensor))
 
@@ -94,7 +94,7 @@ class Immutable(OnDevice):
         return lambda: _less(*(x if x is None else widened(np.asarray(x)) for x in tensors))
 
     def rows(self, mask: Array) -> "Immutable":
-        """For a run of examples."""
+        """The mask must choose consecutive examples."""
         chosen = np.flatnonzero(mask).tolist()
         return Immutable(self._library, self._tensor[chosen[0] : chosen[-1] + 1])
 
@@ -102,13 +102,14 @@ class Immutable(OnDevice):
         return Immutable(self._library, self._tensor, before._tensor)
 
     def split(self, count: int, axis: int) -> list["Immutable"]:
-        whole = [self._tensor] if self._before is None else [self._tensor, self._before]
-        parts = (self._library.split(each, count, axis) for each in whole)
+        parts = (self._library.split(each, count, axis) for each in self._operands())
         return [Immutable(self._library, *pair) for pair in zip(*parts, strict=True)]
 
+    def _operands(self) -> list[Any]:
+        return [self._tensor] if self._before is None else [self._tensor, self._before]
+
     def _at(self, places: Array, convert: Callable[[Array], Array]) -> Callable[[], Array]:
-        whole = [self._tensor] if self._before is None else [self._tensor, self._before]
-        reads = [self._library.later(self._library.take(each, places)) for each in whole]
+        reads = [self._library.later(self._library.take(x, places)) for x in self._operands()]
         return lambda: _less(*(convert(read()) for read in reads))
 
 

@@ -50,6 +50,7 @@ def _from_tf_config() -> tuple[int, int] | None:
 
 
 def _job() -> str:
+    """An id that all the ranks of one job share."""
     marks = [os.environ.get("TORCHELASTIC_RUN_ID", "none")]
     if marks == ["none"]:  # torchrun's own default. An id is better: the port may change on restart
         marks = [os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")]

@@ -70,7 +70,7 @@ def _follow_keras(_: object) -> None:
 
 
 def for_target(target: object) -> Adapter | None:
-    """None if it may belong to an adapter that did not load."""
+    """The adapter that claims the target. None if that may be one that did not load."""
     adapter = next((adapter for adapter in offering(Adapter) if adapter.claims(target)), None)
     if adapter is None and not failures:
         raise GradsightError(
@@ -81,7 +81,7 @@ def for_target(target: object) -> Adapter | None:
 
 
 def refusal(message: str) -> GradsightError:
-    """For what no adapter has taken, which may be because the right one did not load."""
+    """The error for a call that no adapter took, with the reasons why any did not load."""
     return GradsightError(" ".join([message, *(f"gradsight {why}" for why in failures.values())]))
 
 

@@ -33,7 +33,7 @@ _PLAIN = (bool, int, float, str)
 
 
 def settings_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON values. A size that is the same on every axis is one number."""
+    """The settings among the attributes, as JSON values. A size equal on all axes is one number."""
     found = {}
     for word in attributes.keys() & _SETTINGS.keys():
         value = attributes[word]

@@ -8,7 +8,7 @@ from gradsight._core.facts import LayerFacts, Loss, LossFacts, OptimizerFacts
 from gradsight._core.roles import LayerRole
 
 # In each table the first pattern that fits counts.
-# A subclass with a forward method of its own is still of its family, but may compute anything.
+# The roles that a subclass keeps even with a forward method of its own. It loses any other.
 _FAMILIES: dict[LayerRole, str] = {
     "batch_norm": r".*BatchNorm.*",
     "rescaling": r"Rescaling|Normalization",

@@ -23,8 +23,8 @@ _FrameAction = getattr(eval_frame, "_FrameAction", None)  # from 2.7
 STEP_WITH_HOOKS = torch.optim.Optimizer.profile_hook_step(lambda: None)
 torch.nn.Module._compiled_call_impl  # noqa: B018  # without it, no module would be seen
 
-# What a module calls in place of its usual way, if not None. Unlike a hook it is neither saved with
-# the module nor seen by the compiler, and it leaves the fast paths open.
+# The attribute that a module calls in place of `_call_impl`, if it is not None. Unlike a hook it is
+# neither saved with the module nor seen by the compiler, and it leaves the fast paths open.
 DETOUR = "_compiled_call_impl"
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -34,7 +34,7 @@ def call_module(module: Any, args: Any, kwargs: Any) -> Any:
 
 
 def is_calling(frame: Any) -> bool:
-    """Whether it is the frame in which a module chooses its way."""
+    """Whether this is the frame of `Module.__call__`, which reads `DETOUR`."""
     return frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
 
 
@@ -65,7 +65,7 @@ def uncompiled(function: F) -> F:
 
 
 def skip_frame(function: F) -> F:
-    """The same for this function alone: what it calls is compiled as it would be without us."""
+    """Keep the compiler out of this function alone. What it calls is compiled as without us."""
     if _FrameAction:
         strategy = eval_frame._FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
         eval_frame.set_code_exec_strategy(function.__code__, strategy)
@@ -75,7 +75,7 @@ def skip_frame(function: F) -> F:
 
 
 def run_by_compiler(function: F) -> F:
-    """The compiler calls it there and then, and keeps nothing of it."""
+    """Have the compiler call this function while it traces, and leave it out of the graph."""
     vars(function)["_dynamo_marked_constant"] = True  # the public way imports the whole compiler
     return function
 
@@ -99,7 +99,7 @@ is_in_transform = torch._C._are_functorch_transforms_active
 
 
 def without_modes() -> AbstractContextManager[object]:
-    """Selective checkpointing counts the ops that it sees, and must not see ours."""
+    """Turn dispatch modes off. Selective checkpointing counts ops, and must not see ours."""
     if torch._C._len_torch_dispatch_stack():
         return _python_dispatch._disable_current_modes()
     return _NOTHING
@@ -110,7 +110,7 @@ without_autocast = torch._C._DisableAutocast
 
 
 def allow_swapping(patches: Patches) -> None:
-    """`swap_tensors` refuses a tensor with a weak reference. Ours stay right through a swap."""
+    """Hide our weak references from `swap_tensors`, which refuses any. Ours survive a swap."""
 
     def of_the_program(thing: Any) -> list[Any]:
         return [each for each in weakref.getweakrefs(thing) if type(each) is not OwnReference]
@@ -154,7 +154,7 @@ def running_pipeline() -> Any | None:
 
 
 def pipeline_divisor(schedule: Any) -> int:
-    """What it divides the gradients by, after its last micro-batch. That began in 2.7."""
+    """What a schedule divides the gradients by, after its last micro-batch. That began in 2.7."""
     return schedule._n_microbatches if getattr(schedule, "scale_grads", False) else 1
 
 
@@ -163,7 +163,7 @@ def pipeline_stage(schedule: Any) -> int:
 
 
 def own_weight(module: Any) -> Any | None:
-    """As a call finds it. Reading it by name would run any parametrization again."""
+    """The module's `weight` parameter. Reading it by name would run a parametrization again."""
     has_weight = "weight" in module._parameters  # which in TorchScript is no dict
     return module._parameters["weight"] if has_weight and not is_fully_sharded(module) else None
 
@@ -192,14 +192,14 @@ def _shard_groups(module: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
-def stand_ins(module: Any) -> list[tuple[Any, Any]]:
+def unsharded_copies(module: Any) -> list[tuple[Any, Any]]:
     """The whole copies that `fully_shard` swaps in for a pass, each with its parameter."""
     held = (each for group in _shard_groups(module) for each in group.fsdp_params)
     return [(x._unsharded_param, x.sharded_param) for x in held if hasattr(x, "_unsharded_param")]
 
 
 def is_flattened(parameter: Any) -> bool:
-    """By `FullyShardedDataParallel`, whose shards are plain tensors."""
+    """Whether `FullyShardedDataParallel` has flattened it. Those shards are plain tensors."""
     marks = vars(parameter)
     return bool(marks.get("_is_flat_param") or marks.get("_fsdp_flattened"))
 
@@ -232,12 +232,15 @@ def is_recomputing() -> bool:
 
 
 def is_in_custom_function() -> bool:
-    """As is the first pass of reentrant checkpointing. A plain `no_grad` leaves this mode on."""
+    """Whether an `autograd.Function`'s forward is running, as in reentrant checkpointing.
+
+    That turns forward-mode gradients off, which a plain `no_grad` does not.
+    """
     return not torch._C._is_fwd_grad_enabled()
 
 
 def weights_used(recurrent: Any) -> list[Any]:
-    """Those of the latest call. Reading them by name would run any parametrization again."""
+    """The weights of the latest call. Reading them by name would run a parametrization again."""
     return recurrent._flat_weights
 
 
@@ -290,20 +293,23 @@ class OnEachFunction(torch.overrides.TorchFunctionMode):
 
 
 def enter_function_mode(mode: Any) -> None:
-    """Not above one of the user's, whose exit would take ours off. A default device's does not."""
+    """Push the mode, unless one of the user's is on, whose exit would pop ours instead.
+
+    The mode of a default device does not do that.
+    """
     others = torch.overrides._get_current_function_mode_stack()
     if all(type(each).__name__ == "DeviceContext" for each in others):
         torch.overrides._push_mode(mode)
 
 
 def leave_function_mode(mode: Any) -> bool:
-    """Also from under modes that the user has entered since. Returns whether it was on."""
+    """Remove the mode, even from under the user's later ones. Returns whether it was on."""
     if not torch._C._len_torch_function_stack():
         return False
     if mode not in (stack := torch.overrides._get_current_function_mode_stack()):
         return False
-    _, *above = taken = stack[stack.index(mode) :]
-    for _ in taken:
+    above = stack[stack.index(mode) + 1 :]
+    for _ in range(len(above) + 1):
         torch.overrides._pop_mode()
     for other in above:
         torch.overrides._push_mode(other)
@@ -311,7 +317,7 @@ def leave_function_mode(mode: Any) -> bool:
 
 
 def devices_in_use() -> dict[str, Any]:
-    """Each kind, with the module that has its generator. To ask an idle one would start it."""
+    """Each kind of device in use, with its generator's module. To ask an idle one starts it."""
     found: dict[str, Any] = {"cpu": torch}
     for kind, module in (("cuda", torch.cuda), ("xpu", torch.xpu)):
         if module.is_initialized():
@@ -323,7 +329,7 @@ _HAS_MPS = torch.backends.mps.is_available()
 
 
 def hooks_around(modules: Iterable[Any]) -> list[dict[int, Any]]:
-    """Those of these modules, and those that all modules share."""
+    """The dicts of forward and backward hooks: these modules' own, and the global ones."""
     kinds = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
     own = [getattr(module, f"_{kind}") for module in modules for kind in kinds]
     shared = [getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds]
@@ -346,7 +352,7 @@ def without_hooks_on(weights: Iterable[Any]) -> Iterator[None]:
 
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction  # `Function.apply` calls its own
 map_leaves, leaves_of = _pytree.tree_map, _pytree.tree_leaves
-unheard_by_modes = torch._C._DisableTorchDispatch
+without_dispatch = torch._C._DisableTorchDispatch
 running_node = torch._C._current_autograd_node
 ENGINE = "_engine_run_backward"  # in `torch.autograd`. Both `backward` and `grad` end there
 
@@ -366,8 +372,8 @@ class OnEachOp(_python_dispatch.TorchDispatchMode):
         return self._dispatch(op, args, kwargs or {})
 
 
-def leave_mode(mode: Any) -> None:
-    """Also from under modes that the user has entered since."""
+def leave_dispatch_mode(mode: Any) -> None:
+    """Exit a dispatch mode, even from under modes that the user has entered since."""
     stack = _python_dispatch._get_current_dispatch_mode_stack()
     above = stack[stack.index(mode) + 1 :]
     for _ in above:
@@ -392,7 +398,8 @@ def native_apply(function: type) -> Any:
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
-def version_of(tensor: Any) -> int | None:
+def version_or_none(tensor: Any) -> int | None:
+    """An inference tensor has no version."""
     return None if tensor.is_inference() else int(tensor._version)
 
 
@@ -408,7 +415,7 @@ def buffers_of(module: Any) -> dict[str, Any]:
 
 
 def without_onednn(wanted: bool) -> bool:
-    """Returns the setting as it was. oneDNN's LSTM is one op, which has no float64 kernel."""
+    """Turn oneDNN off or on, and return whether it was off. Its LSTM has no float64 kernel."""
     was = not torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(not wanted)
     return was

@@ -61,13 +61,13 @@ def written(op: Any, arguments: Mapping[str, Any]) -> list[Any]:
 
 
 def results(op: Any, arguments: Mapping[str, Any], returned: Any) -> list[Any]:
-    """What it returned, then what else it changed."""
+    """The tensors that the op returned, then the others that it changed."""
     found = [*tensors_in(returned), *written(op, arguments)]
     return list({id(tensor): tensor for tensor in found}.values())
 
 
 def node_for(op: Any, arguments: Mapping[str, Any], read: Callable[[Any], Value]) -> Node:
-    """To be called before the op runs, as it may overwrite its inputs."""
+    """The op's node, without outputs. Call it before the op, which may overwrite its inputs."""
     kind = type_of(op)
     role, inputs, template = roles.role_of(kind, arguments), list[Value](), dict(arguments)
 

@@ -10,6 +10,7 @@ from typing import Any
 from gradsight._capture.op_log import Node, Value
 from gradsight._core.walk import reachable
 from .. import compat
+from ..record.autograd_graph import sources_of
 
 
 @dataclass(eq=False)
@@ -48,7 +49,7 @@ class Edges:
                 on_gradient(subject, gradients[place])
 
         with ExitStack() as undo:
-            for function in reachable(filter(None, (root.grad_fn for root in roots)), _earlier):
+            for function in reachable(filter(None, (root.grad_fn for root in roots)), sources_of):
                 is_leaf = type(function).__name__ == "AccumulateGrad"
                 if subjects := {0: function.variable} if is_leaf else function.metadata.get(self):
                     undo.callback(function.register_prehook(partial(arrive, subjects)).remove)
@@ -61,9 +62,5 @@ def is_made_from(tensor: Any, source: Any) -> bool:
     """Whether autograd has a path between the two."""
     if tensor is source or tensor.grad_fn is None:
         return False
-    functions = reachable([tensor.grad_fn], _earlier)
+    functions = reachable([tensor.grad_fn], sources_of)
     return any(f is source.grad_fn or getattr(f, "variable", None) is source for f in functions)
-
-
-def _earlier(function: Any) -> Iterator[Any]:
-    return (each for each, _ in function.next_functions if each is not None)

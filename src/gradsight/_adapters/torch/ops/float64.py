@@ -33,20 +33,24 @@ class Replay:
         producers, kept = self._ops.producers, {*wanted, *given}
 
         def is_recorded(tensor: str) -> bool:
-            """Those are read anew for each op, so that no copy of all the weights is held."""
-            if tensor in given or (op := producers[tensor]) not in self._runs:
-                return tensor not in given
-            return (
-                op.type == "t"
-                and op.inputs[0] not in given
-                and producers[op.inputs[0]] not in self._runs
-            )
+            """Whether the tensor is read from the record: a leaf, or the transpose of one.
+
+            Such a tensor is read anew for each op, so that no copy of all the weights is held.
+            """
+            if tensor in given:
+                return False
+            op = producers[tensor]
+            if op not in self._runs:
+                return True
+            if op.type != "t" or op.inputs[0] in given:
+                return False
+            return producers[op.inputs[0]] not in self._runs
 
         def sources(tensor: str) -> Sequence[str]:
             return () if tensor in given or is_recorded(tensor) else producers[tensor].inputs
 
         with (
-            compat.unheard_by_modes(),
+            compat.without_dispatch(),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             torch.random.fork_rng(),

@@ -35,7 +35,7 @@ def without_collectives(op: Any, args: Any, kwargs: Any) -> Any:
 
 @contextmanager
 def _attributes_kept(modules: Sequence[Any]) -> Iterator[None]:
-    """Such as a count of calls, or a list of outputs."""
+    """Restore the modules' attributes afterwards, such as a count of calls or a list."""
     kept = [(vars(each), dict(vars(each))) for each in modules]
     lists = [(x, list(x)) for _, saved in kept for x in saved.values() if type(x) is list]
     try:

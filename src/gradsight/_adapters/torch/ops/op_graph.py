@@ -34,7 +34,7 @@ class TorchGraphBuilder(OpGraphBuilder):
 
     def build(self, losses: Sequence[Value] = ()) -> OpGraph:
         graph, log = self.graph, self._log
-        with compat.unheard_by_modes():
+        with compat.without_dispatch():
             applied = [
                 log.applied[x] if x in log.applied else log.gradient_of(x) for x in self._held
             ]
@@ -94,7 +94,7 @@ class TorchGraphBuilder(OpGraphBuilder):
             op.type, op.role, op.inputs = "index", "lookup", [self._weights[whole]]
 
     def _own_passes(self, applied: list[Value | None]) -> list[EnginePass]:
-        """Those whose gradients the optimizer was given, else the latest."""
+        """The passes whose gradients the optimizer was given, else the latest."""
 
         def sources(node: Node) -> Iterable[Node]:
             return () if node.is_tracked and not node.in_pass else node.sources()
@@ -107,7 +107,7 @@ class TorchGraphBuilder(OpGraphBuilder):
         return plain or passes[-1:] or self._log.passes[-1:]
 
     def _add_weights(self, nodes: list[Node], losses: Sequence[Value]) -> None:
-        """Those of the models that ran, the optimizer's, and any other parameter that was read."""
+        """Add the weights of the models that ran and of the optimizer, and any others read."""
         read: IdentityMap[Value] = IdentityMap()  # as the loss saw it, if it did
         for node in (*reachable(producers(losses), Node.sources), *nodes):
             for value in node.inputs:

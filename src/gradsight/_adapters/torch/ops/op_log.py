@@ -23,6 +23,8 @@ from .versions import Values
 
 
 class OpLog:
+    """The nodes and the backward passes of one step, as a dispatch mode sees them."""
+
     def __init__(self, hooks: HookSet[Any], is_dry_run: bool = False) -> None:
         self.nodes: list[Node] = []  # from the first op that autograd tracks
         self.passes: list[EnginePass] = []
@@ -31,14 +33,15 @@ class OpLog:
         self.traced: Any = None  # a tensor to follow also through what autograd recorded earlier
         self.values = Values(hooks.offer, self._add)
         self.passes_left_out = 0
-        self._is_full = self._was_full = False  # no more ops are wanted of this step; of some step
+        self._is_full = False  # no more ops are wanted of this step
+        self._was_full = False  # that has been so in some step
         self._has_gradients = False  # a whole pass has reached a weight
         self._is_dry_run = self._in_step = is_dry_run
         self._hooks = hooks
         self._finished = 0  # how many of the nodes belong to steps that have ended
         self._edges = Edges()
         self._pass: EnginePass | None = None
-        self._escapes = 0
+        self._escapes = 0  # how often a tensor was read out to NumPy or Python
         self._in_checkpoint = False  # in the forward pass of a reentrant one
 
     def install(self, patches: Patches) -> None:
@@ -48,12 +51,12 @@ class OpLog:
             patches.replace(torch.Tensor, method, self._escaping(getattr(torch.Tensor, method)))
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         patches.callback(compat.without_onednn, compat.without_onednn(True))
-        patches.callback(compat.leave_mode, compat.OnEachOp(self._dispatch).__enter__())
+        patches.callback(compat.leave_dispatch_mode, compat.OnEachOp(self._dispatch).__enter__())
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For our own work, which is no part of the step and must never stop it."""
-        with compat.unheard_by_modes(), self._hooks.guard("noting an op"):
+        with compat.without_dispatch(), self._hooks.guard("noting an op"):
             yield
 
     def end_step(self) -> None:
@@ -81,7 +84,7 @@ class OpLog:
         self.applied.clear()
         self.values.forget_inputs()
 
-    def _is_heard(self) -> bool:
+    def _is_logging(self) -> bool:
         return bool(self._hooks.listeners) and not (self._is_full or is_own_code())
 
     def _see_if_full(self) -> None:
@@ -102,9 +105,9 @@ class OpLog:
         if self._is_full and not compat.written_arguments(op):
             return op(*args, **kwargs)
         arguments, node = compat.named_arguments(op, args, kwargs), None
-        is_heard = self._is_heard() and op.namespace != "profiler"
+        is_logging = self._is_logging() and op.namespace != "profiler"
         with self.aside():
-            node = self._before(op, arguments) if is_heard else None
+            node = self._before(op, arguments) if is_logging else None
         returned = op(*args, **kwargs)
         with self.aside():
             if node and not self._is_full:
@@ -184,14 +187,13 @@ class OpLog:
         node.locate(this_thread.modules, self._pass, differentiated)
         node.site = hash((node.site, *(x.spec for x in node.outputs)))  # weights share a site
         node.is_taped = self._is_taped() or (node.role == "stop" and not self._pass)
-        if (
-            self._in_step and node.role != "stop" and not self._is_full
-        ):  # most of those are autograd's own
+        # Most `detach` ops are autograd's own, so none is listed.
+        if self._in_step and node.role != "stop" and not self._is_full:
             self.nodes.append(node)
 
     def _escaping(self, original: Original) -> Callable[..., Any]:
         def read_out(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_heard():
+            if self._is_logging():
                 with self.aside():
                     self._escape(tensor)
             return original(tensor, *args, **kwargs)
@@ -208,14 +210,13 @@ class OpLog:
             value.note_escape()
 
     def _differentiate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_heard():
-            self.passes_left_out += self._is_full and not compat.is_in_backward()
+        if not self._is_logging():
+            if self._is_full and not compat.is_in_backward():
+                self.passes_left_out += 1
             return original(*args, **kwargs)
         roots, seeds, is_kept, is_differentiable, sources = args[:5]
-        outer, taken = (
-            self._pass,
-            self._pass or EnginePass([], 1.0, is_differentiable, is_kept),
-        )
+        outer = self._pass
+        taken = outer or EnginePass([], 1.0, is_differentiable, is_kept)
         accumulates = kwargs["accumulate_grad"]
 
         def on_gradient(subject: Any, gradient: Any) -> None:
@@ -235,21 +236,26 @@ class OpLog:
             undo.callback(setattr, self, "_pass", outer)
             self._pass, self._in_step = taken, True
             found = original(*args, **kwargs)
-        for source, gradient in zip(sources, () if accumulates else found, strict=False):
-            if isinstance(source, torch.Tensor) and source.is_leaf:
-                on_gradient(source, gradient)
-        if self._is_full:
-            self.passes_left_out += not outer
-        elif not outer:
-            self.passes.append(taken)
-            owners = (value.owner for value in taken.gradients)
-            is_training = any(isinstance(each, torch.nn.Parameter) for each in owners)
-            self._has_gradients |= is_training and not is_differentiable
-            self._see_if_full()
+        if not accumulates:
+            for source, gradient in zip(sources, found, strict=False):
+                if isinstance(source, torch.Tensor) and source.is_leaf:
+                    on_gradient(source, gradient)
+        if not outer:
+            self._end_pass(taken)
         return found
 
+    def _end_pass(self, taken: EnginePass) -> None:
+        if self._is_full:
+            self.passes_left_out += 1
+            return
+        self.passes.append(taken)
+        owners = (value.owner for value in taken.gradients)
+        is_training = any(isinstance(each, torch.nn.Parameter) for each in owners)
+        self._has_gradients |= is_training and not taken.is_differentiable
+        self._see_if_full()
+
     def _loss(self, root: Any, seed: Any) -> Value:
-        """A pass that starts from a given gradient differentiates the product with it."""
+        """The value that a pass differentiates: its root, times any seed but ones."""
         value = self.read(root, is_tracked=True)
         if seed is None or bool((seed == 1).all()):
             return value
@@ -260,7 +266,7 @@ class OpLog:
 
     def _call_custom(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         apply = partial(compat.native_apply(function), **kwargs)
-        if not (self._is_heard() and self._is_taped()):
+        if not (self._is_logging() and self._is_taped()):
             return apply(*args)
         if function is CheckpointFunction:  # it is as if autograd had been on inside
             with temporarily(self, _in_checkpoint=True):

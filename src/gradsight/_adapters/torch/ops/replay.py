@@ -10,7 +10,7 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.observer import Observer
 from gradsight._core.source import as_if_at
 from .. import compat
-from ..record import scaling, targets
+from ..record import autograd_graph, scaling
 from ..record.listener import HOOKS, TorchListener
 from ..record.names import Names
 from .dry_run import recorded_by
@@ -33,7 +33,7 @@ def replay(names: Names, roots: Any, scale: Any, runs_hooks: bool, observer: Obs
             torch.enable_grad(),
         ):
             losses, seeds = rerun.run_again(roots, _value_of)
-            weights = [each for each in targets.leaves(losses) if names.of(each) is not None]
+            weights = [each for each in autograd_graph.leaves(losses) if names.of(each) is not None]
             if not weights:
                 raise GradsightError("the way from its weights to its loss could not be followed")
             scaling.mark(losses, scale)
@@ -43,15 +43,18 @@ def replay(names: Names, roots: Any, scale: Any, runs_hooks: bool, observer: Obs
 
 
 def _value_of(held: rerun.Held) -> Any:
-    with compat.unheard_by_modes():
+    with compat.without_dispatch():
         return held.tensor.clone().requires_grad_(held.is_cut)
 
 
 def _differentiate(losses: list[Any], seeds: list[Any], weights: list[Any]) -> None:
-    """DistributedDataParallel hears of `backward`, but others' checkpointing allows no other."""
+    """Fill each `.grad` by `autograd.grad`, which DistributedDataParallel does not notice.
+
+    Reentrant checkpointing allows only `backward`.
+    """
     for weight in weights:
         weight.grad = None
-    if any(map(targets.is_reentrant, targets.nodes_of(losses))):
+    if any(map(autograd_graph.is_reentrant, autograd_graph.nodes_of(losses))):
         torch.autograd.backward(losses, seeds)
         return
     gradients = torch.autograd.grad(losses, weights, seeds, allow_unused=True)

@@ -26,7 +26,7 @@ class UndoWrites(ExitStack):
         self._new: IdentityMap[None] = IdentityMap()  # storages that the steps made
 
     def __exit__(self, *error: Any) -> Any:
-        with compat.unheard_by_modes(), torch.no_grad():
+        with compat.without_dispatch(), torch.no_grad():
             return super().__exit__(*error)
 
     @contextmanager
@@ -36,7 +36,7 @@ class UndoWrites(ExitStack):
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         arguments = compat.named_arguments(op, args, kwargs)
-        with compat.unheard_by_modes(), torch.no_grad():
+        with compat.without_dispatch(), torch.no_grad():
             if (generator := arguments.get("generator")) is not None:
                 self.callback(generator.set_state, generator.get_state())
             for tensor in aten.written(op, arguments):
@@ -61,7 +61,7 @@ class UndoWrites(ExitStack):
 
 
 class Undo(UndoWrites):
-    """A step may reach any object, so all are noted at first."""
+    """Also saves every module, optimizer and leaf tensor on entry, as a step may reach any."""
 
     def __init__(self, step: Any) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class Undo(UndoWrites):
         is_of_interest: Callable[[Any], bool] = cache(
             lambda kind: issubclass(kind, (torch.Tensor, torch.nn.Module, *_STATEFUL))
         )
-        with compat.unheard_by_modes():
+        with compat.without_dispatch():
             for found in [each for each in all_objects(self._step) if is_of_interest(type(each))]:
                 self._note(found)
         return self
@@ -87,11 +87,11 @@ class Undo(UndoWrites):
         elif torch.nn.parameter.is_lazy(found):
             self.callback(setattr, found, "grad", None)
         elif _may_be_trained(found):
-            state = found.data, found.grad, found.requires_grad, compat.version_of(found)
+            state = found.data, found.grad, found.requires_grad, compat.version_or_none(found)
             self.callback(_restore_leaf, found, *state)
 
     def _keep_contents(self, container: Any) -> None:
-        """Of nested dictionaries and lists. They stay the same objects, as others refer to them."""
+        """Restore nested dicts and lists on exit. In place, as other objects refer to them."""
         if isinstance(container, dict):
             self.callback(container.update, dict(container.items()))
             self.callback(container.clear)

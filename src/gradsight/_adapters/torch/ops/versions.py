@@ -53,7 +53,7 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False)
 class _Binding:
-    value: Value | None  # None once it was changed unheard
+    value: Value | None  # None once an op that was not logged has changed the tensor
     layout: Layout | None = None
     memory: "_Memory | None" = None
     writes: list[tuple[Layout, Value]] = field(default_factory=list)  # since, through other views
@@ -79,7 +79,7 @@ class Values:
         return binding.value if binding and binding.memory is self._memory(tensor) else None
 
     def first(self, tensor: Any) -> Value | None:
-        """What it held when the step first read it, before any op changed it."""
+        """What the tensor held when the step first read it, before any op changed it."""
         return self._firsts.get(tensor)
 
     def of(self, tensor: Any) -> Value:
@@ -103,7 +103,7 @@ class Values:
         return self._value(tensor, np.zeros_like(array) if is_blank else array.copy())
 
     def view(self, node: Node, tensor: Any) -> Value | None:
-        """Of a view op's large result, in the memory of the input's value."""
+        """A value for a view op's large result that shares the input value's memory, or None."""
         whole = node.inputs[0].array if len(node.inputs) == 1 else None
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
         if whole is None or whole.nbytes < _WORTH_SHARING or not (node.run and is_plain):
@@ -153,11 +153,11 @@ class Values:
             self.bind(tensor, value)
 
     def forget_inputs(self) -> None:
-        """NumPy may fill a batch's memory again, and no op would show it."""
+        """Have inputs read afresh. NumPy may fill a batch's memory again, and no op shows that."""
         self._firsts.clear()
         for tensor in self._bindings:
             value = self._bindings[tensor].value
-            if value is None or (value.node, value.owner is None, value.is_literal) == _AN_INPUT:
+            if value is None or _is_input(value):
                 del self._bindings[tensor]
 
     def _memory(self, tensor: Any) -> _Memory | None:
@@ -168,11 +168,12 @@ class Values:
         return self._memories[storage]
 
 
-_AN_INPUT = None, True, False
+def _is_input(value: Value) -> bool:
+    return value.node is None and value.owner is None and not value.is_literal
 
 
 def as_array(tensor: Any) -> Array:
-    """It may share the tensor's memory."""
+    """The tensor as a dense array on the host, which may share its memory."""
     plain = tensor.detach()
     plain = plain if plain.layout == torch.strided else plain.to_dense()
     if plain.is_floating_point() and plain.dtype not in _NUMPY_FLOATS:

@@ -14,7 +14,7 @@ from .. import compat
 from ..tensors import sharding
 from ..tensors.norms import Norms
 from .attribution import Attribution
-from .passes import Differentiation
+from .passes import Differentiation, in_order
 
 Mark = tuple[int, ...] | None  # tells one state of a parameter's `.grad` from another
 
@@ -36,9 +36,10 @@ class GradHistory:
 
 @dataclass
 class Habits:
-    """What lets us read a step's gradients once, and not after each micro-batch.
+    """How earlier steps accumulated, so that gradients can be read after the last pass only.
 
-    If a step then comes early, `.grad` must do, which is good if it has at most been scaled.
+    If a step comes sooner than expected, `.grad` is read instead. That is right as long as the loop
+    only scales `.grad` before the update.
     """
 
     passes: dict[int | None, int] = field(default_factory=dict)  # in each optimizer's last step
@@ -51,6 +52,8 @@ class Habits:
 
 @dataclass
 class Applied:
+    """The gradients that one update applied, and the passes that they came from."""
+
     attribution: Attribution
     histories: dict[int, GradHistory]  # by the parameters' ids
     is_summed: set[int]  # those whose micro-batches we added up by ourselves
@@ -75,7 +78,10 @@ class Applied:
         return next((each for each in found if each is not None), None)
 
     def gradient(self, parameter: Any) -> Draft | float | None:
-        """As its passes gave it. Else the factor that `.grad` holds, if that can stand for it."""
+        """The parameter's gradient as its passes gave it, already reduced.
+
+        A float means to read `.grad`, and to divide by that. None means that it is not known.
+        """
         source, fitted = self._source(id(parameter)), self.attribution.fitted
         if isinstance(source, bool):
             return 1.0 if source else None
@@ -94,9 +100,13 @@ class Applied:
 
     @cached_property
     def _factor(self) -> float | None:
-        """By which every `.grad` has changed since its last pass. To ask is to wait."""
+        """The factor by which every `.grad` has changed since its last pass, if they share one.
+
+        Reading it waits for the device, and updates `habits.only_scales`.
+        """
         ratios = []
-        for key, handed in self.norms.squares.items() if self.norms else ():
+        squares = self.norms.squares if self.norms else {}
+        for key, handed in squares.items():
             source = self._source(key)
             if isinstance(source, Differentiation) and (own := source.norms.squares.get(key)):
                 ratios.append(math.sqrt(handed / own))
@@ -112,7 +122,7 @@ class Applied:
         handed = self.norms.squares if self.norms else {}
         total = before = after = 0.0
         if len(self.attribution.stored) > 1:
-            _ = self._factor  # which teaches the habits
+            _ = self._factor  # for its update of the habits
         for key, share in zip(map(id, parameters), sharding.shares(parameters), strict=True):
             source = self._source(key)
             if source is False:
@@ -144,10 +154,6 @@ class Applied:
         else:
             is_right = len(own) == 1 and not own[0].before
         return in_order(own)[-1] if is_right else bool(found.fitted and found.fitted.is_plain)
-
-
-def in_order(passes: Any) -> list[Differentiation]:
-    return sorted(passes, key=lambda each: each.turn)
 
 
 def mark_of(parameter: Any) -> Mark:

@@ -33,7 +33,7 @@ class Attribution:
 
     @cached_property
     def passes(self) -> list[Differentiation] | None:
-        """None if that cannot be told."""
+        """The candidates that the update applied. None if that cannot be told."""
         if len(self.candidates) < 2:
             return self.candidates
         stored, self.is_edited = since_zeroed(self.stored)
@@ -63,7 +63,7 @@ class Attribution:
         return changes, min(self.rounding * (1 + 1e-2 * size / (moved or 1)), 0.1)
 
     def _is_clipped(self, applied: provenance.Sample) -> bool:
-        """Whether it is what `.grad` held, but for a factor, whatever that was made of."""
+        """Whether `applied` is a multiple of `.grad` as the last stored pass left it."""
         try:
             return bool(provenance.match([_read(self.stored[-1].after)], applied, self.rounding))
         except provenance.Mismatch:
@@ -71,7 +71,7 @@ class Attribution:
 
 
 def since_zeroed(stored: Sequence[Differentiation]) -> tuple[list[Differentiation], bool]:
-    """Without those that were zeroed in place, and whether `.grad` was changed between the rest."""
+    """The passes since `.grad` was zeroed in place, and whether it was edited between them."""
     kept, is_edited = list(stored[:1]), False
     for earlier, later in pairwise(stored):
         shared = earlier.after.keys() & later.before.keys()

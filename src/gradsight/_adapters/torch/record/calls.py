@@ -23,7 +23,7 @@ from .. import compat
 from ..rnn import side_pass
 from ..tensors import sharding
 from ..tensors.values import values_of
-from . import layers, running, targets
+from . import autograd_graph, layers, running
 from .causes import Causes
 from .grad_accumulation import GradAccumulation
 from .inside_compiled import InsideCompiled
@@ -36,7 +36,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.forward: Forward | None = None
         self.names: list[str] = []  # of the calls under way
-        self.loose: dict[str, Forward] = {}  # the latest of each that no gradient can reach
+        self.loose: dict[str, Forward] = {}  # by name, the latest that no gradient can reach
 
 
 class Calls:
@@ -53,17 +53,17 @@ class Calls:
         self._steps, self._observer, self._names = steps, steps.observer, names
         self._gradients, self._begin_forward = gradients, begin_forward
         self._causes, self._this_thread = causes, _Thread()
-        self._wrappers: set[object] = set()  # the calls of an nn.DataParallel under way
+        self._data_parallel_calls: set[object] = set()  # the turns of those under way
         self._postponed: IdentityMap[int] = IdentityMap()  # modules that will be recomputed
-        self._ran_unseen: set[object] = set()  # their ids, and the names of such taps
+        self._ran_unseen: set[object] = set()  # ids of such modules, and names of such taps
         self.inside_compiled = InsideCompiled(steps, self._within)
 
     def begin(self, under_way: ModuleCall, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-        """Returns what to call with the module's result."""
+        """Start to record a module's call. Returns what to call with its result, or None."""
         thread, module = self._this_thread, under_way.module
         if running.this_thread.side_pass not in (None, self):
             return None
-        if compat.is_in_custom_function():
+        if compat.is_in_custom_function():  # reentrant checkpointing will call it again
             self._ran_unseen.add(id(module))
             return lambda _: self._postponed.__setitem__(module, next_turn())
         if not thread.forward and self._is_recomputed(id(module)):
@@ -75,23 +75,21 @@ class Calls:
         if not (outer or (torch.is_grad_enabled() and self._begin_forward(original))):
             return None
         name = self._names.of(original)
-        if is_compiled := name is not None and compat.is_compiled(module):
-            self._causes.compiled.add(name or "")
-        looks_inside = is_compiled and self._observer.wants_inside_compiled
-        looks_inside = looks_inside and not running.this_thread.side_pass
-        is_wrapped = outer is not None and thread.names[-1:] == [name]
         if name is None:
             return None
-        if outer and is_wrapped:  # a wrapper has spoken for it
-            return (
-                self.inside_compiled.begin(outer, name, module, args, kwargs)
-                if looks_inside
-                else None
-            )
+        looks_inside = False
+        if compat.is_compiled(module):
+            self._causes.compiled.add(name)
+            if not running.this_thread.side_pass:
+                looks_inside = self._observer.wants_inside_compiled
+        if outer and thread.names[-1:] == [name]:  # its wrapper is being recorded, under this name
+            if looks_inside:
+                return self.inside_compiled.begin(outer, name, module, args, kwargs)
+            return None
         forward = outer or Forward(self._observer)
         forward.is_replica |= original is not module
         # nn.DataParallel has the whole batch, of which each replica has a part.
-        is_silent = not outer and forward.is_replica and bool(self._wrappers)
+        is_silent = not outer and forward.is_replica and bool(self._data_parallel_calls)
         given = layers.arguments(args, kwargs)
         stem = name
         if self._names.is_root(original) and not is_silent:
@@ -100,18 +98,18 @@ class Calls:
         inputs = tuple(filter(None, map(forward.makers.get, given.values())))
         is_recurrent = isinstance(module, torch.nn.RNNBase) and self._observer.wants_layer(name)
         loop = side_pass.begin(module, args, kwargs) if is_recurrent else None
-        end_inside = looks_inside and self.inside_compiled.begin(
-            forward, name, module, args, kwargs
-        )
+        end_inside = None
+        if looks_inside:
+            end_inside = self.inside_compiled.begin(forward, name, module, args, kwargs)
         earlier, thread.forward, began = thread.forward, forward, next_turn()
         if isinstance(module, torch.nn.DataParallel):
-            self._wrappers.add(began)
+            self._data_parallel_calls.add(began)
         thread.names.append(name)
 
         def end(result: Any) -> None:
             thread.names.pop()
             thread.forward = earlier
-            self._wrappers.discard(began)
+            self._data_parallel_calls.discard(began)
             if is_silent:
                 return
             if end_inside:
@@ -164,7 +162,7 @@ class Calls:
             yield
 
     def _is_recomputed(self, subject: object) -> bool:
-        """Checkpointing calls it again in the backward pass. The reentrant form hid the first."""
+        """Whether checkpointing is repeating a module or a tap whose first call was seen."""
         return subject not in self._ran_unseen and compat.is_recomputing()
 
     def _close(self, forward: Forward, name: str) -> None:
@@ -204,9 +202,9 @@ class Calls:
         call.add_output(values_of(tensor), part, axes.of_pairs() if tensor.is_complex() else axes)
         if not self._observer.wants_name(call.name + part):
             return  # it has turned out to be past a limit
-        targets.label(tensor, call, part)
+        autograd_graph.label(tensor, call, part)
         if isinstance(call.facts, LayerFacts) and call.facts.role is None:
-            last = targets.activation_of(tensor.grad_fn)
+            last = autograd_graph.activation_of(tensor.grad_fn)
             self._steps.describe(call.name + part, LayerFacts(activation=last))
         if sharding.may_be_used():
             weight = compat.own_weight(module) if module is not None else None
@@ -218,7 +216,7 @@ class Calls:
     def _hook_leaf(
         self, leaf: Any, alive: "weakref.ref[Forward]", call: LayerCall, part: str
     ) -> None:
-        """Any pass may reach a parameter that is handed on, so firing proves nothing here."""
+        """Hook an output that is a leaf. Other forward passes' gradients fire its hook too."""
 
         def receive(gradient: Any) -> None:
             if (forward := alive()) and self._gradients.is_reached(forward):

@@ -20,10 +20,10 @@ from .. import compat
 from ..ops.isolation import in_isolation, without_collectives
 from ..ops.undo import UndoWrites
 from ..tensors import sharding
-from . import running, targets
+from ..tensors.values import at_least_float32
+from . import autograd_graph, running
 from .call_state import CallState
 from .forward_log import tensors_in
-from .passes import exact
 
 _SETTINGS = (int, float, str, bytes, type(None), slice, torch.dtype, torch.device, np.number)
 _SAMPLE = 4096  # elements of each output, by which the two passes are compared
@@ -35,7 +35,7 @@ Edge = tuple[int, int]  # of autograd's graph: a node's number, and one of its o
 
 
 class CompiledCall:
-    """Nothing in it refers to autograd's graph, whose hooks keep it alive."""
+    """Holds no node of autograd's graph, since that graph's hooks hold this object."""
 
     def __init__(self, name: str, module: Any, args: Any, kwargs: Any, turn: int) -> None:
         self.name, self.module, self.turn = name, compat.unwrapped(module), turn
@@ -83,7 +83,7 @@ class CompiledCall:
         for node in self._own_nodes(outputs):
             for place, edge in _edges_from(node):
                 if edge in self._edges:
-                    node.register_hook(partial(self._take_off, guard, edge, place))
+                    node.register_hook(partial(self._subtract, guard, edge, place))
 
     def _own_nodes(self, outputs: Sequence[Any]) -> list[Any]:
         def own(nodes: Any) -> list[Any]:
@@ -97,20 +97,20 @@ class CompiledCall:
             with guard, compat.without_modes():
                 self._gradients[edge] = self._gradients.get(edge, 0) + sign * gradient.detach()
 
-    def _take_off(
+    def _subtract(
         self, guard: Guard, edge: Edge, place: int, gradients: Sequence[Any], _: Any
     ) -> None:
         self._add(guard, edge, -1, gradients[place])
 
-    def has_other_exits(self, arrows: Sequence[tuple[int, Edge]]) -> bool:
+    def has_other_exits(self, edges: Sequence[tuple[int, Edge]]) -> bool:
         """Whether the loss uses a tensor that it did not return, as one kept in an attribute."""
         return any(
             edge[0] in self._nodes and reader not in self._nodes and edge not in self._edges
-            for reader, edge in arrows
+            for reader, edge in edges
         )
 
     def run(self, is_differentiated: bool, on_graph: Callable[[list[Any]], None]) -> float:
-        """Returns how far its outputs are from the real ones, or 0 if rounding explains that."""
+        """Take the side pass. Returns its outputs' distance from the real ones, 0 if rounding."""
         with self._as_it_was(), torch.set_grad_enabled(self._has_grad):
             args, kwargs = self._arguments
             with as_users_code():
@@ -120,7 +120,7 @@ class CompiledCall:
             ends = {x: self._gradients[edge] for x, edge in pairs if edge in self._gradients}
             if ends and is_differentiated:
                 on_graph(roots := list(ends))
-                leaves = targets.leaves(roots)
+                leaves = autograd_graph.leaves(roots)
                 with compat.without_hooks_on(leaves):
                     torch.autograd.grad(roots, leaves, list(ends.values()), allow_unused=True)
         return difference
@@ -160,10 +160,10 @@ class CompiledCall:
             yield
 
 
-def arrows_behind(roots: list[Any]) -> list[tuple[int, Edge]]:
+def edges_behind(roots: list[Any]) -> list[tuple[int, Edge]]:
     """Each edge of a backward pass, with the number of the node that reads it, or -1."""
     first = [(-1, (compat.number_of(x.grad_fn), x.output_nr)) for x in roots if x.grad_fn]
-    nodes = targets.nodes_of(roots)
+    nodes = autograd_graph.nodes_of(roots)
     return first + [(compat.number_of(x), edge) for x in nodes for _, edge in _edges_from(x)]
 
 
@@ -177,4 +177,4 @@ def _sample(output: Any) -> Any:
     if not output.is_floating_point() or output.layout != torch.strided:
         return torch.zeros(0)
     flat = output.detach().reshape(-1)
-    return exact(flat[:: len(flat) // _SAMPLE | 1]).nan_to_num(0, 0, 0)
+    return at_least_float32(flat[:: len(flat) // _SAMPLE | 1]).nan_to_num(0, 0, 0)

@@ -15,25 +15,29 @@ from gradsight._core.observer import Examination, MicroBatch, Observer
 from gradsight._core.tensors import Array
 from .. import compat
 from ..tensors import sharding
-from ..tensors.values import array_of, as_number
+from ..tensors.values import array_of, as_number, size_in_bytes
 from .forward_log import ForwardLog, Loss
-from .passes import Differentiation, size_in_bytes
+from .passes import Differentiation
 
 MOST_HELD = 256 * 2**20  # bytes of batches, between two steps
 _MOST_WAITING = 256  # passes and unused losses
 
 # Given the roots and their seeds, the loss scale, whether to run the user's hooks, and an observer.
 Replay = Callable[[Any, Any, bool, Observer], None]
+_Dropped = tuple[int, Examination]  # with its batch's turn
 
 
 class Examiner:
+    """Gives the observer an `Examination` of each step, and of each batch that was dropped."""
+
     def __init__(self, steps: StepAssembler, log: ForwardLog, replay: Replay | None) -> None:
         self._steps, self._log, self._replay = steps, log, replay
         self._holding: deque[tuple[Differentiation, int]] = deque()  # with their batches' bytes
         self._unused: deque[tuple[Any, SupportsFloat]] = deque(maxlen=_MOST_WAITING)
-        self.obstacle = ""  # to any replay
+        self.obstacle = ""  # why no step can be replayed, if none can
 
     def hold(self, new: Differentiation, roots: Any) -> None:
+        """Keep the works behind a pass's roots. Over the limits, the oldest are let go."""
         new.roots, new.works = roots, rerun.works_behind(roots)
         for work in new.works:
             work.is_differentiated = True
@@ -52,19 +56,29 @@ class Examiner:
         return bool(self._unused) or not all(map(math.isfinite, numbers))
 
     def examine_dropped(self, optimizer: object, passes: Sequence[Differentiation]) -> None:
-        """Of these passes, which were not applied, and of the losses that had none."""
+        """Examine what is not finite among these unapplied passes and the unused losses."""
+        found = [*self._non_finite_passes(passes), *self._non_finite_losses()]
+        for _, seen in sorted(found, key=lambda pair: pair[0]):
+            seen.is_dropped = True
+            self._steps.examine(optimizer, seen)
+
+    def _non_finite_passes(self, passes: Sequence[Differentiation]) -> list[_Dropped]:
         found = []
         for earlier, each in zip([None, *passes], passes, strict=False):
             is_inherited = earlier and each.before and not math.isfinite(earlier.gradient_norm())
-            is_bad = not math.isfinite(each.unscaled_loss() or 0)
-            if not (each.is_returned or each.is_examined):
-                each.is_examined = is_bad or not (
-                    is_inherited or math.isfinite(each.gradient_norm())
-                )
-                if each.is_examined:
-                    scalars = {"loss": each.unscaled_loss() or 0, "grad_norm": each.gradient_norm()}
-                    seen = self._examination(scalars, [each])
-                    found.append((each.turn, seen))
+            loss = each.unscaled_loss() or 0
+            if each.is_returned or each.is_examined:
+                continue
+            if math.isfinite(loss) and (is_inherited or math.isfinite(each.gradient_norm())):
+                continue
+            each.is_examined = True
+            scalars = {"loss": loss, "grad_norm": each.gradient_norm()}
+            found.append((each.turn, self._examination(scalars, [each])))
+        return found
+
+    def _non_finite_losses(self) -> list[_Dropped]:
+        """Of the losses that had no backward pass, which are forgotten afterwards."""
+        found = []
         while self._unused:
             result, loss = self._unused.popleft()
             if math.isfinite(float(loss)):
@@ -73,9 +87,7 @@ class Examiner:
             if not any(work.is_differentiated for work in works):
                 again = partial(self._micro_batches, [(float(loss), roots, works, 1.0)])
                 found.append((result.work.turn, Examination({"loss": float(loss)}, again)))
-        for _, seen in sorted(found, key=lambda pair: pair[0]):
-            seen.is_dropped = True
-            self._steps.examine(optimizer, seen)
+        return found
 
     def examine(
         self,
@@ -92,7 +104,7 @@ class Examiner:
         self._steps.examine(optimizer, self._examination(scalars, passes, obstacle))
 
     def end_step(self, passes: Sequence[Differentiation]) -> None:
-        """A running total of the losses leads to every step's works, so they must let go."""
+        """Let go of the passes' batches, which a running total of the losses would keep alive."""
         for each in passes:
             if not all(map(_is_unchanged, rerun.held_by(each.works))):
                 self._log.copies_batches = True
@@ -112,6 +124,7 @@ class Examiner:
         return Examination(scalars, micro_batches, is_scaled)
 
     def _micro_batches(self, parts: Sequence[Any], obstacle: str = "") -> list[MicroBatch]:
+        """Each of `parts` is a pass's loss, roots, works and loss scale."""
         found, seen = [], set[Work]()
         for loss, roots, works, scale in parts:
             new = MicroBatch(loss, obstacle=_obstacle(works))
@@ -144,7 +157,7 @@ def _obstacle_in_models(works: Sequence[Work]) -> str:
 
 
 def _is_unchanged(held: Held) -> bool:
-    return compat.version_of(held.tensor) == held.mark
+    return compat.version_or_none(held.tensor) == held.mark
 
 
 def _let_go(backward: Differentiation) -> None:

@@ -30,7 +30,10 @@ def note_compiled_tap(name: str) -> None:
 
 
 class _Detour:
-    """Gives what the module itself holds, None as a rule, unless a step may be recorded."""
+    """Replaces `Module._compiled_call_impl`, so that a module calls `_call` when we want it to.
+
+    At other times it gives what the module itself holds, which is None as a rule.
+    """
 
     def __get__(self, module: Any, _: type) -> Any:
         if module is None:
@@ -42,7 +45,7 @@ class _Detour:
         return partial(_call, module)
 
     def __set__(self, module: Any, compiled: Any) -> None:
-        """With this, we also come before what `module.compile()` has stored."""
+        """Makes this a data descriptor, which comes before what `module.compile()` stores."""
         module.__dict__[compat.DETOUR] = compiled
 
 
@@ -66,13 +69,14 @@ def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_model(module: Any) -> bool:
-    """One without weights, such as a loss, is noted op by op."""
+    """Whether the module has weights. One without, such as a loss, is noted op by op."""
     if module not in _has_weights:
         _has_weights[module] = next(module.parameters(), None) is not None
     return _has_weights[module]
 
 
 def _observe(module: Any, args: Any, kwargs: Any) -> Any:
+    """Call the module, and have each listener that is awake record the call."""
     task, ends, call = f"capturing a {type(module).__name__}", [], ModuleCall(module)
     was_followed = FUNCTIONS.leave()
     for listener in (each for each in HOOKS.listeners if each.is_awake):

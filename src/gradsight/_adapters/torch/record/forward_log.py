@@ -33,8 +33,8 @@ class Loss(NamedTuple):
 
 class _Thread(threading.local):
     calls_left = 0
-    is_handling = False  # torch has taken the mode off for that long
-    first_model = 0  # the id of the first that was called since the last backward pass
+    is_handling = False  # inside `_handle`, where torch has taken the mode off
+    first_model = 0  # the id of the first model called since the last backward pass
     is_training = True
     latest: Loss | None = None
 
@@ -75,13 +75,13 @@ class ForwardLog:
             compat.enter_function_mode(self._mode)
 
     def enter_without_model(self) -> None:
-        """After a backward pass or a step, which a compiled function may have called."""
+        """Turn the mode on after a pass or a step, unless compiled code may have called that."""
         has_run = self.has_run_compiled
         if not (compat.has_compiled() if has_run is None else has_run):
             self.enter()
 
     def follow_compiler(self) -> None:
-        """As soon as the program has imported it."""
+        """Hook the entry into compiled code, once the program has imported the compiler."""
         patches, compiler = self._patches, sys.modules.get(compat.COMPILER)
         if patches and compiler and not patches.has(compiler, compat.ENTERING_COMPILED):
             compat.skip_frame(patches.wrap(compiler, compat.ENTERING_COMPILED, self._compiling))
@@ -124,13 +124,13 @@ class ForwardLog:
         return result
 
     def abandon(self) -> None:
-        """The latest loss has had its chance of a backward pass."""
+        """Report the latest loss as unused, since no backward pass has started from it."""
         latest, self._thread.latest = self._thread.latest, None
         if latest and self._thread.is_training:
             self._on_abandoned(latest)
 
     def take(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Any:
-        """What stands for them, as a backward pass begins."""
+        """The log's stand-ins for the roots and seeds of a backward pass that is beginning."""
         thread = self._thread
         self.has_no_model = not thread.first_model and roots[0] not in self._results
         self.has_no_model |= not thread.first_model and thread.calls_left > 0
@@ -176,10 +176,10 @@ class ForwardLog:
         if leaf.requires_grad and (result := self._results.get(leaf)):
             return result
         held = leaf.detach().clone() if copies or self.copies_batches else leaf.detach()
-        return Held(held, leaf.requires_grad, compat.version_of(held))
+        return Held(held, leaf.requires_grad, compat.version_or_none(held))
 
     def _bind(self, work: Work, tensors: Sequence[Any]) -> bool:
-        """Returns whether a gradient can reach any."""
+        """Note the tensors as this work's results. Returns whether a gradient can reach any."""
         tracked = [(place, x) for place, x in enumerate(tensors) if x.grad_fn is not None]
         for place, tensor in reversed(tracked):
             self._results[tensor] = result = Result(work, place)
@@ -206,7 +206,7 @@ def _kind_of(name: str) -> tuple[bool, bool]:
 
 
 def tensors_in(given: Any, depth: int = 4) -> list[Any]:
-    """Also those inside an object, such as a distribution."""
+    """The tensors in a nest, and in the attributes of an object such as a distribution."""
     return [given] if isinstance(given, torch.Tensor) else list(_inside(given, depth))
 
 

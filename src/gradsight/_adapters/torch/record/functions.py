@@ -19,13 +19,17 @@ from gradsight._core.measures import Measures
 from .. import compat
 from ..tensors import attention
 from ..tensors.values import copy_of
+from .autograd_graph import kind_of
 from .running import ModuleCall, this_thread
 
 _TRIES = 2  # calls of a module, after which it is taken to have neither
+# The nodes that may lie between the product of queries and keys, and the softmax.
 _BETWEEN = ("Add", "Mul", "Div", "MaskedFill", "Where", "View", "UnsafeView", "ToCopy", "Tanh")
 
 
 class Functions:
+    """The torch function mode, and which modules are worth turning it on for."""
+
     def __init__(self, guard: Callable[[str], Guard]) -> None:
         self._guard, self._mode = guard, compat.OnEachFunction(self._handle)
         self._idle: IdentityMap[float] = IdentityMap()  # each module's calls that showed nothing
@@ -48,14 +52,20 @@ class Functions:
 
     def _handle(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        see = _SEEN.get(getattr(function, "__name__", ""))
-        is_plain = see and args and type(args[0]) is torch.Tensor and not args[0].is_nested
-        if see and is_plain and args[0].numel() and this_thread.calls and torch.is_grad_enabled():
+        measure = _MEASURERS.get(getattr(function, "__name__", ""))
+        if measure and _has_plain_input(args) and this_thread.calls and torch.is_grad_enabled():
             with self._guard("measuring attention or routing"):
                 if not compat.is_in_transform():
                     with compat.without_modes(), torch.no_grad(), compat.without_autocast():
-                        see(result, *args, **kwargs)
+                        measure(result, *args, **kwargs)
         return result
+
+
+def _has_plain_input(args: Any) -> bool:
+    """Whether the first argument is an ordinary tensor that is not empty."""
+    if not args or type(args[0]) is not torch.Tensor or args[0].is_nested:
+        return False
+    return args[0].numel() > 0
 
 
 def _fused(_: Any, *args: Any, **kwargs: Any) -> None:
@@ -67,11 +77,11 @@ def _multi_head(_: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _softmax(_: Any, scores: Any, dim: Any = None, *args: Any, **kwargs: Any) -> None:
-    """It is attention's if its scores are a product of two activations."""
+    """Measure a softmax as attention, if its scores are a product of two activations."""
     node = scores.grad_fn
     if dim not in (-1, scores.ndim - 1) or scores.ndim < 3 or (node is None and scores.ndim != 4):
         return
-    while node is not None and node.name().partition("Backward")[0] in _BETWEEN:
+    while node is not None and kind_of(node) in _BETWEEN:
         node = next((source for source, _ in node.next_functions if source), None)
     if node is None or node.name().startswith(("Bmm", "Baddbmm")):
         _note(attention.of_scores(scores))
@@ -79,12 +89,14 @@ def _softmax(_: Any, scores: Any, dim: Any = None, *args: Any, **kwargs: Any) ->
 
 def _note(read: Callable[[], Measures] | None) -> None:
     *outer, call = this_thread.calls
+    if outer and isinstance(call.module, nn.Softmax):
+        call = outer[-1]  # the attention module that called it
     if read:
-        (outer[-1] if outer and isinstance(call.module, nn.Softmax) else call).measures.append(read)
+        call.measures.append(read)
 
 
 def _choice(result: Any, scores: Any, *_: Any, **__: Any) -> None:
-    """It is a router's if it picks among as many things as the module or its parent has experts."""
+    """Measure a `topk` or a maximum as routing, if it picks among a nearby module's experts."""
     chosen, experts = result[1] if isinstance(result, tuple) else result, scores.shape[-1:]
     if scores.ndim < 2 or chosen.dtype is not torch.int64 or not scores.is_floating_point():
         return
@@ -102,7 +114,7 @@ def _load(read: Callable[[], Any], tokens: int) -> Measures:
 
 
 def _awaits_experts(call: ModuleCall, count: int) -> bool:
-    """Whether it holds that many modules that have yet to run, or that many stacked matrices."""
+    """Whether the module holds `count` modules that have yet to run, or stacked matrices."""
     for holder in (call.module, *call.module.children()):
         if isinstance(holder, nn.ModuleList | nn.ModuleDict):
             experts = list(holder.children())
@@ -114,7 +126,7 @@ def _awaits_experts(call: ModuleCall, count: int) -> bool:
     return False
 
 
-_SEEN: dict[str, Callable[..., None]] = {
+_MEASURERS: dict[str, Callable[..., None]] = {
     "scaled_dot_product_attention": _fused,
     "multi_head_attention_forward": _multi_head,
     "softmax": _softmax,

@@ -15,11 +15,11 @@ from gradsight._core.identity import IdentityMap
 from .. import compat
 from ..tensors import fused, sharding
 from ..tensors.norms import Norms
-from ..tensors.values import sample_of, values_of
-from . import running, targets
-from .applied import Applied, GradHistory, Habits, Mark, in_order, mark_of
+from ..tensors.values import at_least_float32, sample_of, size_in_bytes, values_of
+from . import autograd_graph, running
+from .applied import Applied, GradHistory, Habits, Mark, mark_of
 from .attribution import Attribution, since_zeroed
-from .passes import Differentiation, Forward, exact, size_in_bytes
+from .passes import Differentiation, Forward, in_order
 
 _EARLY = 12  # recorded passes, after which a loop has shown its habits
 _MOST_WAITING = 256  # passes that are in no `.grad`, and that a step may yet turn out to apply
@@ -29,17 +29,19 @@ _LEAST_ROOM = 2**20  # bytes for gradients that may have to be added up
 
 @dataclass
 class _Running:
+    """The bookkeeping of a backward pass that is under way."""
+
     backward: Differentiation
     marks: dict[int, tuple[Any, Mark]]  # each parameter and its `.grad`, by its id
     own: set[int]  # the ids of its leaves, where there are several threads
     leftovers: dict[int, Any] = field(default_factory=dict)
     reached: list[Any] = field(default_factory=list)
     early_norms: list[Norms] = field(default_factory=list)  # of gradients applied inside the pass
-    room: int = 0
+    room: int = 0  # bytes left for outputs' gradients that are kept to be added up
 
 
 class GradAccumulation:
-    """`owners` has the id of the optimizer of each parameter."""
+    """Keeps a `GradHistory` for each parameter. `owners` has the id of each one's optimizer."""
 
     def __init__(
         self,
@@ -53,7 +55,7 @@ class GradAccumulation:
         self._is_edited = False  # the loop changes `.grad` between micro-batches
         self._habits = Habits()
         self._threads: set[int] = set()
-        self._trainers: dict[int, int] = {}  # where there are several: by each parameter's id
+        self._thread_of: dict[int, int] = {}  # the thread that trains each parameter, by its id
         self.histories: IdentityMap[GradHistory] = IdentityMap()
         self.probes: IdentityMap[None] = IdentityMap()  # parameters whose gradients are sampled
         self.applied: IdentityMap[Mark] = IdentityMap()  # each `.grad` as its last step left it
@@ -76,16 +78,20 @@ class GradAccumulation:
         self._recorded, self._passes = self._recorded + new.is_recorded, self._passes + 1
         # The first pass says whose its weights are too, since a second thread may begin during it.
         is_claiming = self.has_threads or self._passes == 1
-        own = set(map(id, targets.leaves(backward.roots) if is_claiming else ()))
-        self._trainers |= dict.fromkeys(own, threading.get_ident())
+        own = set(map(id, autograd_graph.leaves(backward.roots) if is_claiming else ()))
+        self._thread_of |= dict.fromkeys(own, threading.get_ident())
         marks = {id(x): (x, mark_of(x)) for x in parameters if self._is_ours(id(x), own)}
         current = self._running[backward] = _Running(new, marks, own)
         if new.is_recorded:
             weights = sum(size_in_bytes(x) for x, _ in marks.values() if x.requires_grad)
             current.room = max(weights // 10, _LEAST_ROOM)
-        if new.is_returned:
-            return
-        for key, (parameter, mark) in marks.items():
+        if not new.is_returned:
+            self._note_existing_gradients(current)
+
+    def _note_existing_gradients(self, current: _Running) -> None:
+        """Read what each `.grad` holds before the pass adds to it."""
+        new = current.backward
+        for key, (parameter, mark) in current.marks.items():
             if mark is not None:
                 if parameter in self.probes:
                     new.before[key] = sample_of(parameter.grad)
@@ -97,8 +103,11 @@ class GradAccumulation:
                     history.total.sub_(held).nan_to_num_(0, 0, 0).mul_(held.any())
 
     def _is_ours(self, key: int, own: set[int]) -> bool:
-        """To read a `.grad` while another thread sets it to None can crash the process."""
-        return key in own or self._trainers.get(key) in (None, threading.get_ident())
+        """Whether this thread may read the parameter's `.grad`.
+
+        To read it while another thread sets it to None can crash the process.
+        """
+        return key in own or self._thread_of.get(key) in (None, threading.get_ident())
 
     def pass_of(self, backward: running.Backward) -> Differentiation | None:
         current = self._running.get(backward)
@@ -125,7 +134,7 @@ class GradAccumulation:
             if may_add_up:
                 current.room -= size_in_bytes(gradient)
             if is_loop or (may_add_up and current.room >= 0):
-                new.kept[call, part] = exact(gradient.detach()) / new.scale_as_given
+                new.kept[call, part] = at_least_float32(gradient.detach()) / new.scale_as_given
             else:
                 new.add_gradient(call, values_of(gradient), part)
 
@@ -139,33 +148,21 @@ class GradAccumulation:
                     current.early_norms.append(Norms({id(parameter): parameter.grad}))
 
     def end(self, backward: running.Backward, results: Any, withheld: Sequence[Any]) -> list[Any]:
-        """Returns the parameters that it reached. The `withheld` get their gradients later."""
+        """Returns the parameters that the pass reached. The `withheld` get a `.grad` later."""
         if (current := self._running.pop(backward, None)) is None:
             return []
-        new, gradients = current.backward, {}
+        new = current.backward
         if new.is_returned:
-            for source, gradient in zip(backward.inputs or (), results, strict=True):
-                if gradient is not None and id(source) in current.marks:
-                    history = self.histories.setdefault(source, GradHistory())
-                    history.others = [*history.others[1 - _MOST_WAITING :], new]
-                    current.reached.append(source)
-                    gradients[id(source)] = gradient
+            gradients = self._collect_returned(current, backward.inputs or (), results)
         else:
-            waiting = set(map(id, withheld))
-            for key, (parameter, before) in current.marks.items():
-                if not self._is_ours(key, current.own):
-                    continue
-                if key in waiting or mark_of(parameter) not in (None, before):
-                    self._store(current, parameter, before)
-                    gradients[key] = parameter.grad
-                elif (history := self.histories.get(parameter)) and history.total is not None:
-                    history.total = _with_gradient(history.total, parameter) if before else None
+            gradients = self._collect_stored(current, withheld)
         reached = [each for each in current.reached if gradients.get(id(each)) is not None]
         with self._observer.guard("sampling the gradients"):
             self._sample(new, reached, gradients)
-        for parameter in () if new.is_returned else reached:
-            with self._observer.guard("adding up the gradients"):
-                gradients[id(parameter)] = self._summed(new, parameter)
+        if not new.is_returned:
+            for parameter in reached:
+                with self._observer.guard("adding up the gradients"):
+                    gradients[id(parameter)] = self._summed(new, parameter)
         if new.is_recorded:
             with self._observer.guard("reading the gradients"), fused.gathering():
                 self._reduce_all(new, reached, gradients)
@@ -174,7 +171,34 @@ class GradAccumulation:
         self._end_forwards(new)
         return current.reached
 
+    def _collect_returned(
+        self, current: _Running, inputs: Sequence[Any], results: Any
+    ) -> dict[int, Any]:
+        """The gradients that `autograd.grad` returned, by their parameters' ids."""
+        gradients = {}
+        for source, gradient in zip(inputs, results, strict=True):
+            if gradient is not None and id(source) in current.marks:
+                history = self.histories.setdefault(source, GradHistory())
+                history.others = [*history.others[1 - _MOST_WAITING :], current.backward]
+                current.reached.append(source)
+                gradients[id(source)] = gradient
+        return gradients
+
+    def _collect_stored(self, current: _Running, withheld: Sequence[Any]) -> dict[int, Any]:
+        """Each `.grad` that `backward` added to, by its parameter's id."""
+        gradients, waiting = {}, set(map(id, withheld))
+        for key, (parameter, before) in current.marks.items():
+            if not self._is_ours(key, current.own):
+                continue
+            if key in waiting or mark_of(parameter) not in (None, before):
+                self._store(current, parameter, before)
+                gradients[key] = parameter.grad
+            elif (history := self.histories.get(parameter)) and history.total is not None:
+                history.total = _with_gradient(history.total, parameter) if before else None
+        return gradients
+
     def _store(self, current: _Running, parameter: Any, before: Mark) -> None:
+        """Add the pass to the parameter's history. `before` is its `.grad` as the pass found it."""
         if (history := self.histories.get(parameter)) is None:
             history = self.histories[parameter] = GradHistory()
         if history.stored and before is None and history.mark is not None:
@@ -194,7 +218,7 @@ class GradAccumulation:
         current.reached.append(parameter)
 
     def _sample(self, new: Differentiation, reached: list[Any], gradients: dict[int, Any]) -> None:
-        """A few parameters of each optimizer speak for all of its others."""
+        """Sample the gradients of the probes: a few parameters that stand for their optimizer's."""
         by_owner = defaultdict(list)
         for parameter in reached:
             by_owner[self._owners.get(parameter)].append(parameter)
@@ -218,10 +242,8 @@ class GradAccumulation:
         if total is not None:
             history.total = _with_gradient(total, parameter)
             return history.total
-        if (
-            parameter.numel() > _COSTLY_COPY
-            and self._habits.passes.get(self._owners.get(parameter)) == 1
-        ):
+        is_large = parameter.numel() > _COSTLY_COPY
+        if is_large and self._habits.passes.get(self._owners.get(parameter)) == 1:
             return gradient
         may_be_edited = self._is_edited or self._passes <= _EARLY
         if len(history.stored) == 1 and (may_be_edited or (new.is_recorded and self.is_early)):
@@ -237,8 +259,9 @@ class GradAccumulation:
         for parameter in reached:
             self._reduce(new, parameter, gradients[id(parameter)])
         if self._habits.accumulates and not new.is_returned:
+            # Also the weights that only earlier micro-batches reached, such as an expert's.
             for parameter in [each for each in self.histories if id(each) not in gradients]:
-                history = self.histories[parameter]  # as of an expert that the last one left out
+                history = self.histories[parameter]
                 is_owed = history.stored and history.stored[-1].is_postponed
                 if is_owed and not self.has_threads and history.mark == mark_of(parameter):
                     self._reduce(history.stored[-1], parameter, parameter.grad)
@@ -262,6 +285,7 @@ class GradAccumulation:
                 new.reduced[id(parameter)] = self._steps.reduce_gradient(weight, values, new.scale)
 
     def _end_forwards(self, new: Differentiation) -> None:
+        """Carry the kept gradients back through time, in each recurrent layer that got one."""
         for forward in [each for each in new.forwards if isinstance(each, Forward)]:
             forward.was_differentiated = True
             for call, (loop, parts) in forward.loops.items():
@@ -273,7 +297,10 @@ class GradAccumulation:
         new.kept = {(call, part): x for (call, part), x in new.kept.items() if part in call.axes}
 
     def attribute(self, parameters: Sequence[Any], is_by_hand: bool = False) -> Applied:
-        """Call as a step is about to apply these parameters' gradients, or has done by hand."""
+        """Take these parameters' histories, and find the passes behind their gradients.
+
+        Call it just before an optimizer's update, or after one by hand.
+        """
         histories = {id(x): self.histories.pop(x) for x in parameters if x in self.histories}
         stored = {each for history in histories.values() for each in history.stored}
         others = {each for history in histories.values() for each in history.others} - stored
@@ -284,7 +311,8 @@ class GradAccumulation:
         marks = [(histories[id(each)], mark_of(each)) for each in probes]
         is_as_left = all(x.stored and x.is_whole and x.mark == mark for x, mark in marks)
         is_returned = any(each.is_returned for each in others)
-        if others and not (stored and is_as_left and not (is_by_hand and is_returned)):
+        applies_stored = stored and is_as_left and not (is_by_hand and is_returned)
+        if others and not applies_stored:
             with self._observer.guard("sampling the gradients"):
                 taken = {id(x): x if is_by_hand else x.grad for x in probes}
                 found.applied = {key: sample_of(x) for key, x in taken.items() if x is not None}

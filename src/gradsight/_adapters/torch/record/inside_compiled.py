@@ -9,8 +9,8 @@ from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import LayerCall, next_turn
 from gradsight._core.errors import GradsightError
 from gradsight._core.facts import TensorFacts
-from . import targets
-from .compiled import CompiledCall, arrows_behind
+from . import autograd_graph
+from .compiled import CompiledCall, edges_behind
 from .forward_log import tensors_in
 from .passes import Differentiation, Forward
 from .running import Backward
@@ -27,7 +27,7 @@ class InsideCompiled:
     def begin(
         self, forward: Forward, name: str, module: Any, args: Any, kwargs: Any
     ) -> Callable[[Any], None] | None:
-        """Returns what to call with the module's result."""
+        """Hold a compiled module's call. Returns what to call with its result, or None."""
         with self._warning_of_refusal(name):
             if forward.is_replica:
                 raise GradsightError("nn.DataParallel runs it")
@@ -46,13 +46,13 @@ class InsideCompiled:
 
     def look(self, new: Differentiation, backward: Backward) -> None:
         """Call as a backward pass ends, while it still takes the gradients of layers."""
-        arrows = cache(lambda: arrows_behind(backward.roots))
+        edges = cache(lambda: edges_behind(backward.roots))
         for forward in [each for each in new.forwards if isinstance(each, Forward)]:
             while forward.compiled:
                 call, obstacle = forward.compiled.pop(0), ""
                 if backward.keeps_graph:
                     obstacle = "its graph is kept for a further backward pass. Add the losses"
-                elif call.has_other_exits(arrows()):
+                elif call.has_other_exits(edges()):
                     obstacle = "the loss uses a tensor that it does not return. Return them all"
                 with self._warning_of_refusal(call.name):
                     self._run(forward, call, new, obstacle)
@@ -64,7 +64,8 @@ class InsideCompiled:
         forward.makers.update(call.makers)
         try:
             with self._within(forward, call.name):
-                difference, is_done = call.run(not obstacle, self._describe_graph), True
+                difference = call.run(not obstacle, self._describe_graph)
+                is_done = True
         finally:
             forward.makers.clear()
             if not is_done:
@@ -96,7 +97,7 @@ class InsideCompiled:
                     self._steps.describe(name, TensorFacts(side_pass=True))
 
     def _describe_graph(self, roots: list[Any]) -> None:
-        for name, facts in targets.wiring_of(targets.nodes_of(roots)):
+        for name, facts in autograd_graph.wiring_of(autograd_graph.nodes_of(roots)):
             self._steps.describe(name, facts)
 
     @contextmanager

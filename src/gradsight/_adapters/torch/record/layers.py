@@ -79,7 +79,7 @@ def unit_axis(module: Any) -> int | None:
 
 
 def inference_mode(module: Any) -> list[Callable[[], Measures]]:
-    """Its measure, if it would have done otherwise in training mode and was not frozen."""
+    """A measure that flags dropout, or a batch norm that is not frozen, in eval mode."""
     if getattr(module, "training", True):
         return []
     if facts(module).role == "dropout" and getattr(module, "p", 0) > 0:

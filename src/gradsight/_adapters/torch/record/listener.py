@@ -22,8 +22,7 @@ from ..ops.op_log import OpLog
 from ..tensors import sharding
 from ..tensors.norms import Norms
 from ..tensors.values import as_number, copies_of, is_awaited
-from . import causes, resuming, running, targets
-from .applied import in_order
+from . import autograd_graph, causes, resuming, running, targets
 from .calls import Calls
 from .examining import Examiner
 from .forward_log import ForwardLog
@@ -32,9 +31,9 @@ from .grad_accumulation import GradAccumulation
 from .manual_updates import ManualUpdate
 from .names import Names, is_keras_weight, living
 from .optimizers import facts_of, parameters_of, rates_of, settings, wraps_another
-from .passes import Differentiation, loss_of
+from .passes import Differentiation, in_order, loss_of, with_heads
 from .running import Backward, this_thread
-from .step import Step, with_heads
+from .step import Step
 from .validation import Validation
 
 
@@ -62,7 +61,7 @@ class TorchListener(Listener):
         )
         self.causes = causes.Causes(self.names, FORWARD_LOG)
         # Lightning and Accelerate hand out wrappers, which do not step by themselves.
-        self.only = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
+        self._chosen = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
         self._owners: IdentityMap[int] = IdentityMap()  # the id of each parameter's optimizer
         self._gradients = GradAccumulation(self.steps, self._wanted, self._owners)
         self.calls = Calls(
@@ -70,11 +69,13 @@ class TorchListener(Listener):
         )
         self._manual: ManualUpdate | None = None
         self._begun: IdentityMap[Step] = IdentityMap()  # by optimizer
-        self._within: IdentityMap[dict[str, Step]] = IdentityMap()  # by backward pass
+        self._inside_backward: IdentityMap[dict[str, Step]] = IdentityMap()  # by backward pass
         self._schedulers: IdentityMap[tuple[Callable[[], int], int]] = IdentityMap()
         self._this_thread = _Thread()
         self._validation = Validation(observer)
-        self._splits_passes = self._is_blind = self._clips_unmarked = False
+        self._splits_passes = False  # the loop has carried a pass on from a detached tensor
+        self._clips_unmarked = False  # it has clipped, perhaps through `.data`
+        self._is_under_deepspeed = False
         self._unheld_stay = False  # the weights that no optimizer holds were not moved by hand
         self._expected: IdentityMap[None] = IdentityMap()
         for optimizer in living(torch.optim.Optimizer):
@@ -83,22 +84,22 @@ class TorchListener(Listener):
     @property
     def is_awake(self) -> bool:
         """Whether calls of modules matter: one may be recorded, or may follow a step by hand."""
-        return (self.steps.is_due or self._manual is not None) and not self._is_blind
+        return (self.steps.is_due or self._manual is not None) and not self._is_under_deepspeed
 
     def new_op_log(self) -> OpLog:
         return OpLog(HOOKS)
 
     def conclude(self) -> None:
-        """The last batches may have been dropped, or may have ended the program."""
+        """Examine the batches after the last step, which were dropped or ended the program."""
         self._validation.log()
         for optimizer in list(self._expected):
             passes = self._gradients.attribute(parameters_of(optimizer)).attribution.candidates
             if self.observer.wants_incidents and self.examiner.may_have_dropped(passes):
-                self._count(optimizer)
+                self._number_steps(optimizer)
                 self.examiner.examine_dropped(optimizer, passes)
 
     def release(self) -> None:
-        """`swap_tensors` refuses a parameter that has a weak reference."""
+        """Drop even our weak references to parameters, since `swap_tensors` refuses those."""
         self.names.forget()
         self._manual = None
         self._owners.clear()
@@ -111,8 +112,8 @@ class TorchListener(Listener):
                 self._expected[optimizer] = None
                 self.steps.expect_optimizer(optimizer)
 
-    def lose(self, optimizer: Any) -> None:
-        """Its hooks will not fire, so its steps are noticed as steps by hand are."""
+    def note_compiled_step(self, optimizer: Any) -> None:
+        """Treat this optimizer's steps as steps by hand, since its hooks will not fire."""
         if self._follows(optimizer):
             self.steps.forget_optimizer(optimizer)
             for parameter in parameters_of(optimizer):
@@ -133,10 +134,10 @@ class TorchListener(Listener):
 
     def begin_backward(self, backward: Backward) -> None:
         self._end_manual_step()
-        if self._gradients.is_early and not self._is_blind and causes.uses_deepspeed():
-            self._is_blind = True
+        if self._gradients.is_early and not self._is_under_deepspeed and causes.uses_deepspeed():
+            self._is_under_deepspeed = True
             self.observer.warn("deepspeed", causes.DEEPSPEED)
-        if self._is_blind or self._is_reevaluating():
+        if self._is_under_deepspeed or self._is_reevaluating():
             return
         new = Differentiation(self.observer, backward, self.steps.is_due)
         with self.observer.guard("reading the loss"):
@@ -144,7 +145,7 @@ class TorchListener(Listener):
         if new.is_recorded or self._manual:
             with self.observer.guard("naming the weights"):
                 if self.names.discovering:  # bare tensors and compiled code call no module in sight
-                    self.names.discover(targets.leaves(backward.roots), self._owners.ids)
+                    self.names.discover(autograd_graph.leaves(backward.roots), self._owners.ids)
                 self.names.refresh()
         self._this_thread.passes.append(new)
         self._this_thread.has_evaluated = True
@@ -162,15 +163,17 @@ class TorchListener(Listener):
         if not losses.calls and self.observer.wants_name(TARGET):
             targets.of_difference(new.works, losses)
         if self._gradients.is_early:
-            nodes, new.has_penalty = targets.nodes_of(roots), targets.has_penalty(roots)
-            self.causes.has_compiled_nodes |= any(map(targets.is_compiled, nodes))
-            for name, facts in targets.wiring_of(nodes):
+            nodes, new.has_penalty = autograd_graph.nodes_of(roots), targets.has_penalty(roots)
+            self.causes.has_compiled_nodes |= any(map(autograd_graph.is_compiled, nodes))
+            for name, facts in autograd_graph.wiring_of(nodes):
                 self.steps.describe(name, facts)
 
     def _find_loss(self, new: Differentiation, backward: Backward) -> None:
-        """A pass may be split at a detached tensor. Then the first part has the loss and scale."""
+        """Set the pass's loss, or its `head` if it carries on a pass from a detached tensor."""
         if backward.inputs is not None or self._splits_passes or self._gradients.is_early:
-            ends = targets.leaves(backward.roots) if backward.inputs is None else backward.inputs
+            ends = backward.inputs
+            if ends is None:
+                ends = autograd_graph.leaves(backward.roots)
             tensors = (each for each in ends if isinstance(each, torch.Tensor))
             new.cuts = [x.shape for x in tensors if not self.names.is_trained(x, self._owners)]
         if backward.in_pipeline:
@@ -192,11 +195,11 @@ class TorchListener(Listener):
 
     def end_backward(self, backward: Backward, results: Any) -> None:
         reached = self._gradients.end(backward, results, self.names.withheld())
-        for name, step in self._within.pop(backward, {}).items():
+        for name, step in self._inside_backward.pop(backward, {}).items():
             self._apply(name, step, obstacle="its weights were updated inside the backward pass")
             self._report(name, step, step.parameters)
         unheld = [each for each in reached if each not in self._owners]
-        if unheld and not self.only:
+        if unheld and not self._chosen:
             earlier = self._manual.parameters if self._manual else []
             known = list({id(each): each for each in (*earlier, *unheld)}.values())
             self._manual = None  # so that there is one copy at a time
@@ -222,13 +225,13 @@ class TorchListener(Listener):
     def begin_update(self, optimizer: Any, has_closure: bool = False) -> None:
         self._end_manual_step()
         own = [each for each in parameters_of(optimizer) if each.requires_grad]
-        if self._is_blind or not self._follows(optimizer):
+        if self._is_under_deepspeed or not self._follows(optimizer):
             self._gradients.attribute(own)
             return
         if backward := running.backward_pass():
-            self._begin_within(backward, optimizer, own)
+            self._begin_inside_backward(backward, optimizer, own)
             return
-        self._count(optimizer)
+        self._number_steps(optimizer)
         self._validation.log()
         unheld = self._take_unheld()
         step = self._begun[optimizer] = Step([*own, *unheld], None, rates_of(optimizer))
@@ -253,7 +256,7 @@ class TorchListener(Listener):
             self._apply(optimizer, step)
 
     def _apply(self, optimizer: Any, step: Step, obstacle: str = "") -> None:
-        """The gradients are as they will be applied, and the weights as they were."""
+        """Attribute and examine a step, once its gradients are final and before weights move."""
         step.applied = applied = self._gradients.attribute(step.parameters)
         with self.observer.guard("taking the gradient's norm"):
             # Clipping through `.data` leaves no mark, so on some steps the values must tell.
@@ -287,6 +290,7 @@ class TorchListener(Listener):
             self._report(optimizer, step, parameters_of(optimizer), skipped)
 
     def flush(self, may_wait: bool = True) -> None:
+        """Report the pending step by hand, if its weights have moved or been replaced."""
         if manual := self._manual:
             has_moved = manual.has_moved(may_wait)
             successors = {} if has_moved else self.names.successors(manual.parameters)
@@ -304,12 +308,12 @@ class TorchListener(Listener):
             with self.observer.guard("reading a step by hand"):
                 self.flush(may_wait and (self.steps.is_due or not self._unheld_stay))
 
-    def _begin_within(self, backward: Backward, optimizer: Any, own: list[Any]) -> None:
+    def _begin_inside_backward(self, backward: Backward, optimizer: Any, own: list[Any]) -> None:
         """The optimizers of one class that step inside a backward pass take one step together."""
         self.steps.forget_optimizer(optimizer)
-        name, steps = type(optimizer).__name__, self._within.setdefault(backward, {})
+        name, steps = type(optimizer).__name__, self._inside_backward.setdefault(backward, {})
         if name not in steps:
-            self.steps.count_steps(name, name, resuming.own_count(optimizer))
+            self.steps.count_steps(name, name, resuming.optimizer_step_count(optimizer))
             steps[name] = Step([], {} if self.steps.wants_step(name) else None)
             steps[name].scalars = rates_of(optimizer)
         steps[name].parameters += own
@@ -317,7 +321,8 @@ class TorchListener(Listener):
         if (before := steps[name].before) is not None:
             before |= self._copies(own)
 
-    def _count(self, optimizer: Any) -> None:
+    def _number_steps(self, optimizer: Any) -> None:
+        """At an optimizer's first step, find the number that its steps start from."""
         if self.steps.is_counting(optimizer):
             if known := self._schedulers.pop(optimizer, None):
                 self.observer.describe("", scheduler_counts_steps=known[0]() == known[1] + 1)
@@ -326,15 +331,15 @@ class TorchListener(Listener):
         count: int | StepHint | None = None
         with self.observer.guard("finding the step's number"):
             self._validation.follow(trainer := resuming.running_trainer())
-            count = resuming.own_count(optimizer) or resuming.trainers_count(trainer)
-            if count is None and (read := resuming.schedulers_count(optimizer)):
+            count = resuming.optimizer_step_count(optimizer) or resuming.trainer_step_count(trainer)
+            if count is None and (read := resuming.scheduler_step_count(optimizer)):
                 self._schedulers[optimizer] = read, read()
                 if read() > 1:  # some loops step it first
                     count = StepHint(read(), "its scheduler has been stepped that often")
         self.steps.count_steps(optimizer, type(optimizer).__name__, count)
 
     def _take_unheld(self) -> list[Any]:
-        """What the optimizer was not given is recorded too, so that it is seen not to move."""
+        """The weights that got a gradient but are in no optimizer, to show that they stay put."""
         manual = self._manual
         if manual is None or manual.thread != threading.get_ident():
             return []
@@ -350,7 +355,7 @@ class TorchListener(Listener):
         return self.steps.is_due and not self._is_reevaluating()
 
     def _follows(self, optimizer: Any) -> bool:
-        is_chosen = not self.only or any(optimizer is each for each in self.only)
+        is_chosen = not self._chosen or any(optimizer is each for each in self._chosen)
         if not is_chosen or "param_groups" not in vars(optimizer):
             return False
         known = (self.names.of(each) is not None for each in parameters_of(optimizer))
@@ -372,7 +377,7 @@ class TorchListener(Listener):
         return weight if weight and self.steps.wants_weight(weight) else None
 
     def _copies(self, parameters: list[Any]) -> dict[int, Any]:
-        """None at all if memory runs out, which leaves the step its other tensors."""
+        """Copies of the wanted weights, by id. Empty if memory runs out, and the step goes on."""
         with self.observer.guard("copying the weights"):
             wanted = list(filter(self._wanted, parameters))
             return dict(zip(map(id, wanted), copies_of(wanted), strict=True))
@@ -419,5 +424,5 @@ def wants_incidents() -> bool:
 
 
 def is_stepping() -> bool:
-    """A step is known by its frame, since one that raises runs no closing hook."""
+    """Whether an `optimizer.step` is on the stack. One that raises runs no closing hook."""
     return this_thread.step_frame is not None and this_thread.step_frame in live_frames()

@@ -25,11 +25,11 @@ class ManualUpdate:
         self._probes = [(each, _probe(each).clone()) for each in smallest]
 
     def has_moved(self, may_wait: bool) -> bool:
-        """To compare values on an accelerator is to wait for it."""
+        """Whether any has changed. Values on an accelerator are compared only if `may_wait`."""
         if self._versions != list(map(compat.version, self.parameters)):
             return True
         probes = (pair for pair in self._probes if may_wait or not device.is_remote(pair[1]))
-        return any(not _are_same(_probe(each), before) for each, before in probes)
+        return any(_values_differ(_probe(each), before) for each, before in probes)
 
 
 def _probe(parameter: Any) -> Any:
@@ -37,6 +37,7 @@ def _probe(parameter: Any) -> Any:
     return flat[:: max(len(flat) // _PROBE_SIZE, 1)]
 
 
-def _are_same(first: Any, second: Any) -> bool:
+def _values_differ(first: Any, second: Any) -> bool:
+    """False after a change of shape, dtype or device, which is no update."""
     is_alike = len({(each.shape, each.dtype, each.device) for each in (first, second)}) == 1
-    return not is_alike or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+    return is_alike and not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

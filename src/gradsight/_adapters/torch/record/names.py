@@ -30,13 +30,13 @@ class Names(NameTree):
 
     def __init__(self, targets: Sequence[Any]) -> None:
         super().__init__(discovering=not targets)
-        self._tried: IdentityMap[None] = IdentityMap()
+        self._tried: IdentityMap[None] = IdentityMap()  # what `discover` need not look at again
         self._finished: IdentityMap[None] = IdentityMap()  # the earlier models of a sweep
-        self._stand_ins: IdentityMap[Any] = IdentityMap()
+        self._shard_of: IdentityMap[Any] = IdentityMap()  # by `fully_shard`'s whole copy
         self._in_library: IdentityMap[bool] = IdentityMap()  # modules
         self._sharded: IdentityMap[None] = IdentityMap()  # modules
         self._originals: IdentityMap[weakref.ref[Any]] = IdentityMap()  # by what replicas share
-        self._guessed: IdentityMap[None] = IdentityMap()  # tensors that only a variable speaks for
+        self._guessed: IdentityMap[None] = IdentityMap()  # named tensors that may be inputs
         self._holders: IdentityMap[tuple[weakref.ref[Any], str]] = IdentityMap()  # by parameter
         models = [compat.unwrapped(target) for target in targets if is_module(target)]
         for model in models:
@@ -47,15 +47,15 @@ class Names(NameTree):
     def members(self, layer: Any) -> Iterator[Member]:
         if isinstance(shared := compat.shared_with_replicas(layer), OrderedDict):
             self._originals.setdefault(shared, weakref.ref(layer))
-        for stand_in, parameter in compat.stand_ins(layer):
-            self._stand_ins[stand_in] = parameter
-            self._tried[stand_in] = self._sharded[layer] = None
+        for unsharded, parameter in compat.unsharded_copies(layer):
+            self._shard_of[unsharded] = parameter
+            self._tried[unsharded] = self._sharded[layer] = None
         for label, held in layer.named_parameters(recurse=False):
             self._holders.setdefault(held, (weakref.ref(layer), label))
-            yield Member(label, self._stand_ins.get(held, held), is_weight=True)
-        is_published = self._is_published(layer)
+            yield Member(label, self._shard_of.get(held, held), is_weight=True)
+        in_library = self._is_from_library(layer)
         for label, child in layer.named_children():
-            self._in_library[child] = is_published
+            self._in_library[child] = in_library
             yield Member("" if child is compat.wrapped_module(layer) else label, child)
 
     def refresh(self) -> None:
@@ -63,7 +63,7 @@ class Names(NameTree):
             super().refresh()
 
     def _knows_all(self) -> bool:
-        """It is asked at each recorded step, and is far quicker than to name everything."""
+        """Whether every module and parameter has a name. Far quicker than to name them again."""
         waiting, seen, named = list(self.roots), set(), self._names.get
         for module in waiting:
             if module is not None and id(module) not in seen:
@@ -78,10 +78,10 @@ class Names(NameTree):
 
     def describe_weight(self, layer: Any, label: str, name: str, owner: str) -> NamedWeight:
         facts = WeightFacts(owner, weight_purpose(label), layers.unit_axis(layer))
-        facts = replace(facts, in_library=self._is_published(layer) or None)
+        facts = replace(facts, in_library=self._is_from_library(layer) or None)
         return NamedWeight(name, facts, side_pass.gates(layer, label))
 
-    def _is_published(self, layer: Any) -> bool:
+    def _is_from_library(self, layer: Any) -> bool:
         """Whether the nearest class around it that is not torch's own is a library's."""
         if (home := type(layer).__module__).startswith("torch."):
             return bool(self._in_library.get(layer))
@@ -128,11 +128,12 @@ class Names(NameTree):
             holder, label = self._holders.get(weight, (None, ""))
             new = getattr(holder(), label, None) if holder else variables().get(named.name)
             is_alike = isinstance(new, torch.Tensor) and new.shape == weight.shape
-            if is_alike and new not in self.weights and new not in self._stand_ins:
+            if is_alike and new not in self.weights and new not in self._shard_of:
                 found[id(weight)] = new
         return found
 
     def hand_over(self, weights: Sequence[Any], successors: dict[int, Any]) -> None:
+        """Give each weight's name to its successor."""
         for weight in weights:
             if (new := successors.get(id(weight))) is not None:
                 self.weights[new], self._names[new] = self.weights.pop(weight), self.of(weight)
@@ -140,7 +141,7 @@ class Names(NameTree):
                     self._guessed[new] = None
 
     def forget(self) -> None:
-        for known in (self._names, self.weights, self._tried, self._stand_ins, self._guessed):
+        for known in (self._names, self.weights, self._tried, self._shard_of, self._guessed):
             known.clear()
         self.roots.clear()
         self._holders.clear()
@@ -158,11 +159,11 @@ class Names(NameTree):
 
     def discover(self, things: Sequence[Any], trained: Set[int]) -> None:
         """Adopt the models that hold these modules or tensors, though they may never be called."""
-        models, kerases = cache(_outermost_models), cache(_keras_tensors)
+        models, keras_ids = cache(_outermost_models), cache(_keras_tensors)
         for thing in things:
             if self.discovering and self.of(thing) is None and thing not in self._tried:
                 self._tried[thing] = None
-                if id(thing) not in kerases():
+                if id(thing) not in keras_ids():
                     self._discover(thing, trained, models)
 
     def _discover(self, thing: Any, trained: Set[int], models: Callable[[], list[Any]]) -> None:

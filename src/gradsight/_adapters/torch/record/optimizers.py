@@ -27,12 +27,12 @@ def facts_of(optimizer: Any) -> OptimizerFacts:
 
 
 def settings(optimizer: Any) -> dict[str, Any]:
-    """Of its first group."""
+    """The settings of the optimizer's first group."""
     group: dict[str, Any] = next(iter(optimizer.param_groups), {})
     betas = dict(zip(("beta_1", "beta_2"), group.get("betas", ()), strict=False))
     return settings_of({"rho": group.get("alpha")} | group | betas)
 
 
 def wraps_another(optimizer: Any) -> bool:
-    """As a sharpness-aware one does."""
+    """Whether it holds another optimizer, as a sharpness-aware one does."""
     return any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values())

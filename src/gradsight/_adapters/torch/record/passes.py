@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsFloat
 
 import torch
@@ -13,21 +13,22 @@ from gradsight._core.errors import listing
 from gradsight._core.identity import IdentityMap
 from gradsight._core.observer import Draft, Observer
 from gradsight._core.tensors import Array
+from gradsight._core.walk import reachable
 from ..rnn.side_pass import Loop
 from ..tensors import reduction, sharding
 from ..tensors.norms import Norms
-from ..tensors.values import as_number, values_of
+from ..tensors.values import as_number, at_least_float32, values_of
 from .running import Backward
 
 Samples = dict[int, Callable[[], Array]]  # of some gradients, by their parameters' ids
 
 
 class Forward(ForwardPass):
-    """An outermost call of a module, and all that it made."""
+    """An outermost call of a module, and all that it made. `makers` has each tensor's call."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.makers: IdentityMap[tuple[LayerCall, str]] = IdentityMap()  # of its tensors
+        self.makers: IdentityMap[tuple[LayerCall, str]] = IdentityMap()  # with the output's part
         self.feature_axes = {4: 1, 5: 1}  # the latest, by rank
         self.shard_widths: set[int] = set()  # of outputs whose neurons are shared out over ranks
         self.loops: dict[LayerCall, tuple[Loop, list[str]]] = {}  # with their outputs' parts
@@ -37,17 +38,19 @@ class Forward(ForwardPass):
 
 
 class Differentiation(BackwardPass):
+    """One call of `backward` or `autograd.grad`, as one listener keeps it until its step."""
+
     def __init__(self, observer: Observer, backward: Backward, is_recorded: bool) -> None:
         super().__init__(observer, None, as_number(backward.scale), is_recorded)
         self.scale_as_given, self.turn = backward.scale, next_turn()
         self.is_returned = backward.inputs is not None  # its gradients did not go into `.grad`
         self.head: Differentiation | None = None  # the pass that this one carries on
         self.cuts: list[tuple[int, ...]] | None = None  # shapes of its leaves that are no weights
-        # Each `.grad` before and after it, or what it returned. And the weights as they stood.
+        # Samples of each `.grad` before and after the pass (or of its results), and of the weights.
         self.before: Samples = {}
         self.after: Samples = {}
         self.weights: Samples = {}
-        self.norms = Norms({})  # of the same
+        self.norms = Norms({})  # of every weight's gradient after the pass
         self.keeps_graph, self.is_examined = backward.keeps_graph, False
         self.has_penalty: bool | None = None
         self.roots: Any = None  # as the forward log has them, with the works that made them
@@ -64,13 +67,13 @@ class Differentiation(BackwardPass):
         return math.sqrt(sum(self.norms.squares.values())) / float(self.scale)
 
     def ends_at(self, root: Any) -> bool:
-        """A pass may be carried on for a part of its batch at a time."""
+        """Whether one of `cuts` has this root's shape. Their batch sizes may differ."""
         skipped = int(root.ndim > 1)
         return any(shape[skipped:] == root.shape[skipped:] for shape in self.cuts or ())
 
 
 def loss_of(backward: Backward) -> SupportsFloat | None:
-    """A pass that starts from given gradients differentiates the sum of the products with them."""
+    """The scalar that a pass differentiates: the sum of its roots, each times its seed."""
     if any(sharding.is_partial(root) or root.is_complex() for root in backward.roots):
         return None
     roots = [sharding.local(root.detach()) for root in backward.roots]
@@ -79,22 +82,22 @@ def loss_of(backward: Backward) -> SupportsFloat | None:
     terms = []
     for root, seed in zip(roots, backward.seeds, strict=True):
         wide = reduction.widest(root.device)
-        weighted = root if seed is None else exact(root) * sharding.local(seed.detach())
+        weighted = root if seed is None else at_least_float32(root) * sharding.local(seed.detach())
         terms.append(weighted.sum(dtype=wide).to(roots[0].device))
     return as_number(sum(terms[1:], terms[0])) if terms else None
 
 
-def exact(tensor: Any) -> Any:
-    """Half precision cannot hold a loss scale, nor what is left when that is divided out."""
-    return tensor.float() if tensor.element_size() < 4 else tensor
+def in_order(passes: Iterable[Differentiation]) -> list[Differentiation]:
+    return sorted(passes, key=lambda each: each.turn)
 
 
-def size_in_bytes(tensor: Any) -> int:
-    return math.prod(tensor.shape) * tensor.element_size()
+def with_heads(passes: Sequence[Differentiation]) -> list[Differentiation]:
+    """These passes and those that they carry on, in order."""
+    return in_order(reachable(passes, lambda each: [each.head] if each.head else []))
 
 
 def with_sums(passes: Sequence[Differentiation], observer: Observer) -> list[BackwardPass]:
-    """Several losses of one forward pass may each have had a backward pass. Their gradients add."""
+    """The passes, after one that sums their gradients where they share a forward pass."""
     carried_on = {(each.head, call) for each in passes if each.head for call in _reached(each)}
     terms, counts, reduced = defaultdict(list), Counter[LayerCall](), set[LayerCall]()
     for each in passes:

@@ -11,7 +11,7 @@ from gradsight._core.source import live_frames, locals_of
 from .names import living
 
 
-def own_count(optimizer: Any) -> int | None:
+def optimizer_step_count(optimizer: Any) -> int | None:
     counts = [state["step"] for state in optimizer.state.values() if "step" in state]
     return int(max(counts)) if counts else None
 
@@ -28,14 +28,14 @@ def running_trainer() -> Any | None:
     return None
 
 
-def trainers_count(trainer: Any | None) -> StepHint | None:
+def trainer_step_count(trainer: Any | None) -> StepHint | None:
     if trainer is None or len(getattr(trainer, "optimizers", ())) > 1:
         return None
     counter = trainer if hasattr(trainer, "global_step") else trainer.state
     return StepHint(counter.global_step, "the Trainer says so", True)
 
 
-def schedulers_count(optimizer: Any) -> Callable[[], int] | None:
+def scheduler_step_count(optimizer: Any) -> Callable[[], int] | None:
     """Reads how often the optimizer's scheduler has been stepped, if it has one."""
     if "initial_lr" not in optimizer.param_groups[0]:
         return None

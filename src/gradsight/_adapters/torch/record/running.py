@@ -42,7 +42,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[ModuleCall] = []  # the outermost first
         self.step_frame: Any = None  # of the outermost `optimizer.step`
-        self.side_pass: object = None  # the one that it is for, while one runs
+        self.side_pass: object = None  # the `Calls` whose side pass is running
         self.steps_begun = 0
         self.scaler: Any = None  # whose `step` is under way
 
@@ -56,7 +56,7 @@ backward_passes: dict[int, Backward] = {}  # by the thread that began each
 
 
 def backward_pass() -> Backward | None:
-    """Autograd runs an accelerator's part of a pass on a thread of its own."""
+    """The pass under way, also from the thread on which autograd runs an accelerator's part."""
     own = backward_passes.get(threading.get_ident())
     if own is None and compat.is_in_backward():
         return next(reversed(list(backward_passes.values())), None)

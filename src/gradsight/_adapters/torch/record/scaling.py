@@ -9,7 +9,7 @@ from gradsight._capture.patches import Original, Patches
 from gradsight._core.identity import IdentityMap
 from gradsight._core.walk import reachable
 from .. import compat
-from . import running, targets
+from . import autograd_graph, running, targets
 from .listener import HOOKS
 
 _MARK = "gradsight scale"  # on the autograd node that multiplied by it
@@ -56,26 +56,26 @@ def _marked(scale: Original, scaler: Any, scaled: Any) -> Any:
 
 
 def mark(losses: list[Any], scale: Any) -> None:
-    """They hold this scale, though no scaler was seen to make them."""
+    """Mark replayed losses as holding this scale, since no scaler was seen to make them."""
     if isinstance(scale, torch.Tensor):
         losses[0].grad_fn.metadata[_MARK] = scale
 
 
 def find_scale(backward: running.Backward) -> None:
     if _scalers:
-        backward.scale = _scalers_scale(backward)
+        backward.scale = _grad_scaler_factor(backward)
     if (schedule := compat.running_pipeline()) is not None:
         backward.in_pipeline = True
         if (divisor := compat.pipeline_divisor(schedule)) > 1:
             backward.scale = backward.scale * divisor
 
 
-def _scalers_scale(backward: running.Backward) -> Any:
+def _grad_scaler_factor(backward: running.Backward) -> Any:
     """A loss may be scaled long before its pass, and be added to others or divided since."""
     for seed in backward.seeds:
         if seed in _scaled_seeds:
             return _scaled_seeds[seed]
-    for nodes in (targets.terms_of, targets.nodes_of):  # the quick search first
+    for nodes in (targets.terms_of, autograd_graph.nodes_of):  # the quick search first
         for node in reversed(nodes(backward.roots)):
             if _MARK in node.metadata:
                 return node.metadata[_MARK]

@@ -11,7 +11,6 @@ from gradsight._capture.assembler import StepAssembler
 from gradsight._capture.events import NamedWeight, Update, WeightUpdate
 from gradsight._core.facts import OptimizerFacts, WeightFacts
 from gradsight._core.tensors import Array, Change, dense
-from gradsight._core.walk import reachable
 from ..restrict.step_hooks import RESTRICTED
 from ..tensors import fused, sharding
 from ..tensors.values import (
@@ -23,7 +22,7 @@ from ..tensors.values import (
     values_of,
 )
 from .applied import Applied
-from .passes import Differentiation, with_sums
+from .passes import Differentiation, with_heads, with_sums
 
 Wanted = Callable[[Any], NamedWeight | None]
 
@@ -41,18 +40,19 @@ class Step:
     scalars: dict[str, Any] = field(default_factory=dict)
     applied: Applied | None = None  # None if a closure is yet to run
     scale: Any = 1.0  # that is still in `.grad`
-    versions: Sequence[int] = ()
-    successors: dict[int, Any] = field(default_factory=dict)  # tensors that took their places
+    versions: Sequence[int] = ()  # of the parameters, as a step with a closure began
+    successors: dict[int, Any] = field(default_factory=dict)  # new tensors, by the old ones' ids
     facts: OptimizerFacts | None = None
     scaler: Any = None  # that is taking the step
 
     @cached_property
     def norm_scalars(self) -> dict[str, float]:
-        """To ask is to wait for the device."""
+        """`grad_norm` and `clip_factor`. Reading them waits for the device."""
         assert self.applied
         return self.applied.norm_scalars(self.parameters, float(self.scale))
 
     def fill(self, update: Update, steps: StepAssembler, wanted: Wanted, skipped: Any) -> None:
+        """Give the update its passes, scalars and weights. Some are added as they arrive."""
         assert self.applied
         found = self.applied.attribution
         optimizer = update.optimizer  # a cycle would keep the step until a garbage collection
@@ -71,10 +71,7 @@ class Step:
             add_norms()
 
         candidates = with_heads(found.candidates)
-        if scaled := [x for x in candidates if isinstance(x.scale_as_given, torch.Tensor)]:
-            self.scalars |= {"loss_scale": scaled[-1].scale, "skipped": as_number(skipped > 0)}
-        elif self.scaler and candidates:
-            self.scalars["applied_scale"] = 1 / self.scaler.get_scale()
+        self._add_loss_scale(candidates, skipped)
         if self.facts:
             penalties = {each.has_penalty for each in candidates} - {None}
             update.facts = replace(self.facts, has_penalty=any(penalties) if penalties else None)
@@ -89,6 +86,12 @@ class Step:
             numbers += [*self.scalars.values(), self.scale]
             update.is_ready = fetch_later([*numbers, *self.applied.awaited()])
             update.passes, update.on_arrival = passes, add_passes_and_norms
+
+    def _add_loss_scale(self, passes: Sequence[Differentiation], skipped: Any) -> None:
+        if scaled := [x for x in passes if isinstance(x.scale_as_given, torch.Tensor)]:
+            self.scalars |= {"loss_scale": scaled[-1].scale, "skipped": as_number(skipped > 0)}
+        elif self.scaler and passes:
+            self.scalars["applied_scale"] = 1 / self.scaler.get_scale()
 
     def _weight_updates(
         self, applied: Applied, steps: StepAssembler, wanted: Wanted
@@ -123,19 +126,13 @@ class Step:
         return WeightUpdate(weight, weights, change)
 
     def introduce(self, optimizer: object, steps: StepAssembler, wanted: Wanted) -> None:
-        """At its optimizer's first step."""
+        """Tell the assembler of the weights, at the optimizer's first step."""
         plain = [each for each in self.parameters if not sharding.is_distributed(each)]
         if len(plain) < len(self.parameters):
             steps.observer.describe("", grad_norm_is_split=True)
         named = {weight.name: x.detach() for x in plain if (weight := wanted(x))}
         sizes = {name: tensor.numel() for name, tensor in named.items()}
         steps.remember_weights(optimizer, sizes, lambda name: partial(_read, named[name]))
-
-
-def with_heads(passes: Sequence[Differentiation]) -> list[Differentiation]:
-    """With the passes that these carry on."""
-    whole = reachable(passes, lambda each: [each.head] if each.head else [])
-    return sorted(whole, key=lambda each: each.turn)
 
 
 def _describe(name: str, parameter: Any, steps: StepAssembler) -> None:

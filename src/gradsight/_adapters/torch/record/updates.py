@@ -27,7 +27,7 @@ def install(patches: Patches) -> None:
 
 @compat.uncompiled
 def _before(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """Optimizers wrap and extend one another, and only the outermost call is the step."""
+    """Begin a step. Where optimizers wrap or extend one another, the outermost call is it."""
     if torch.compiler.is_compiling() or is_own_code() or is_stepping():
         return None
     FORWARD_LOG.leave()
@@ -40,12 +40,12 @@ def _before(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     HOOKS.broadcast("beginning a step", lambda each: each.begin_update(optimizer, has_closure))
     if not has_closure:
         return None
-    followed = partial(_followed, optimizer)
-    return (args[0], *map(followed, args[1:])), {key: followed(x) for key, x in kwargs.items()}
+    wrapped = partial(_wrap_closure, optimizer)
+    return (args[0], *map(wrapped, args[1:])), {key: wrapped(x) for key, x in kwargs.items()}
 
 
-def _followed(optimizer: Any, closure: Any) -> Any:
-    """The end of a closure is the last moment before the weights move."""
+def _wrap_closure(optimizer: Any, closure: Any) -> Any:
+    """Tell the listeners when the closure ends, the last moment before the weights move."""
 
     @compat.skip_frame
     def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -75,7 +75,9 @@ def _after(optimizer: Any, *_: Any) -> None:
 @compat.run_by_compiler
 def _note_compiled(optimizer: Any) -> None:
     """A step with no graph break in it runs no hook. PyTorch's own optimizers all have one."""
-    HOOKS.broadcast("noting a compiled optimizer", lambda listener: listener.lose(optimizer))
+    HOOKS.broadcast(
+        "noting a compiled optimizer", lambda listener: listener.note_compiled_step(optimizer)
+    )
 
 
 @compat.uncompiled

@@ -7,7 +7,7 @@ from gradsight._core.observer import VALIDATION_LOSS, Observer
 
 
 class Validation:
-    """It holds the trainer's own lists, which outlive the trainer and keep no model alive."""
+    """Reads a trainer's logs. Holds only those, which outlive it and keep no model alive."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer

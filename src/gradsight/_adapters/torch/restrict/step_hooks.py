@@ -104,6 +104,7 @@ class _Restriction:
             self._on_update()
 
     def _unswapped(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a closure so that it runs on the real parameters, and swaps again afterwards."""
         select = functools.cache(self._select)  # a line search keeps the rows first "touched"
 
         def call(*args: Any, **kwargs: Any) -> Any:

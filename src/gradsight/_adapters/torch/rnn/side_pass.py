@@ -80,7 +80,7 @@ class Loop:
             return list(self._named(name, layers, steps))
 
     def _is_usual_call(self) -> bool:
-        """A subclass may take or return anything."""
+        """Whether the call's tensors have the plain class's shapes. A subclass's may not."""
         states = 2 if self._module.mode == "LSTM" else 1
         if len(self._inputs) != 1 or len(self._outputs) != 1 + states:
             return False

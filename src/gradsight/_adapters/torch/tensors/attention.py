@@ -46,7 +46,7 @@ def of_fused(
     logits *= query.shape[-1] ** -0.5 if scale is None else scale
     if attn_mask is not None:
         mask = _by_head(attn_mask.expand(shape))[examples, :, queries]
-        logits += mask if mask.is_floating_point() else _added(~mask)
+        logits += mask if mask.is_floating_point() else _additive_mask(~mask)
     return _reader(logits, queries, is_causal)
 
 
@@ -72,9 +72,9 @@ def of_multi_head(*args: Any, **kwargs: Any) -> Read:
     )
     if (mask := given.get("attn_mask")) is not None:
         mask = mask.unflatten(0, (-1, heads))[examples] if mask.ndim == 3 else mask
-        logits += _added(mask[..., queries, :])
+        logits += _additive_mask(mask[..., queries, :])
     if (padding := given.get("key_padding_mask")) is not None:
-        logits += _added(padding[examples, None, None])
+        logits += _additive_mask(padding[examples, None, None])
     return _reader(logits, queries)
 
 
@@ -83,7 +83,7 @@ def _by_head(tensor: Any) -> Any:
     return tensor.flatten(0, -4) if tensor.ndim > 3 else tensor.reshape(-1, 1, *tensor.shape[-2:])
 
 
-def _added(hidden: Any) -> Any:
+def _additive_mask(hidden: Any) -> Any:
     return hidden if hidden.is_floating_point() else torch.where(hidden, -math.inf, 0.0)
 
 

@@ -15,7 +15,7 @@ from .values import is_ordinary, view_of
 
 
 class Norms:
-    """Of some tensors as they are now, by any keys. Of a distributed one, this rank's part."""
+    """The norms of some tensors as they are now, by key. Of a DTensor, this rank's part."""
 
     def __init__(self, tensors: Mapping[int, Any], earlier: Sequence["Norms"] = ()) -> None:
         self._squares: dict[int, float] = {k: x for y in earlier for k, x in y._squares.items()}
@@ -42,7 +42,7 @@ class Norms:
 
     @cached_property
     def squares(self) -> dict[int, float]:
-        """To ask is to wait for the device."""
+        """The squared norms. Reading them waits for the device."""
         for keys, norms in self._groups:
             values = (norms() if isinstance(norms, Result) else norms).tolist()
             self._squares |= {key: norm * norm for key, norm in zip(keys, values, strict=True)}

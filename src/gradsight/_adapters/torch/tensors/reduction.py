@@ -26,7 +26,7 @@ def widest(device: torch.device) -> torch.dtype:
 def tally(
     piece_at: Callable[[Index], torch.Tensor], shape: Sequence[int], axis: int | None
 ) -> Callable[[], Array]:
-    """Of the tensor whose pieces `piece_at` gives, as floats."""
+    """Start the tallies of the tensor whose pieces `piece_at` gives as floats."""
     kept = None if axis is None else axis % len(shape)
     width = 1 if kept is None else shape[kept]
     readers = [_tally(piece_at(index), kept) for index in _pieces(shape, kept)]

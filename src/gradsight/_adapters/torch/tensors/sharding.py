@@ -57,7 +57,7 @@ def readable(tensor: Any) -> torch.Tensor:
 
 
 def shares(weights: Sequence[Any]) -> list[float]:
-    """What each counts for on this rank, so that the ranks' squares add up to the whole."""
+    """What each weight counts for on this rank, so that the ranks' squares add up to the whole."""
     if not (may_be_used() and any(map(is_distributed, weights))):
         return [1.0] * len(weights)
     found = (facts(each) if is_distributed(each) else None for each in weights)
@@ -72,14 +72,18 @@ def tensor_parallel_place(weight: Any) -> list[int] | None:
 
 
 def splits_neurons(module: Any, weight: Any, output: Any, widths: set[int]) -> bool:
-    """`widths` are those of the parts so far, which pass from a column-wise to a row-wise layer."""
+    """Whether this rank has only some of the output's neurons.
+
+    `widths` has those of the split outputs since a column-wise layer. A row-wise one clears it.
+    """
     if output.ndim == 0:
         return False
     width = local(output).shape[-1]
     if is_distributed(output):
         is_split = bool(width < output.shape[-1])
     elif is_distributed(weight) and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-        is_split = width < weight.shape[isinstance(module, torch.nn.Embedding)]
+        axis = 1 if isinstance(module, torch.nn.Embedding) else 0
+        is_split = width < weight.shape[axis]
     else:
         return width in widths
     if is_split:

@@ -24,7 +24,7 @@ class Result:
         self._shape, self._dtype = tuple(tensor.shape), _AS_NUMPY[tensor.dtype]
         self.bytes = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         self.device, self.stream = tensor.device, stream_of(tensor.device)
-        self._place: tuple[Shipment, int, int] | None = None
+        self._place: tuple[Transfer, int, int] | None = None
         with _lock:
             _unsent[self.device].add(self)
 
@@ -32,8 +32,8 @@ class Result:
         if self._place is None:
             send([each for each in unsent() if each.device == self.device])
         assert self._place
-        shipment, start, end = self._place
-        return shipment.read(start, end).view(self._dtype).reshape(self._shape)
+        transfer, start, end = self._place
+        return transfer.read(start, end).view(self._dtype).reshape(self._shape)
 
     def __float__(self) -> float:
         return float(self().item())
@@ -41,8 +41,9 @@ class Result:
     def has_arrived(self) -> bool:
         return self._place is not None and self._place[0].has_arrived()
 
-    def board(self, shipment: "Shipment", start: int) -> int:
-        self._place = shipment, start, start + len(self.bytes)
+    def assign(self, transfer: "Transfer", start: int) -> int:
+        """Place this result at a byte of the transfer. Returns where the next one starts."""
+        self._place = transfer, start, start + len(self.bytes)
         del self.bytes
         _unsent[self.device].discard(self)
         return self._place[2]
@@ -58,12 +59,12 @@ def send(results: Sequence[Result]) -> None:
     with _lock:
         for device in {result.device for result in results}:
             if waiting := [each for each in set(results) if each in _unsent[device]]:
-                shipment, start = Shipment(waiting), 0
+                transfer, start = Transfer(waiting), 0
                 for result in waiting:
-                    start = result.board(shipment, start)
+                    start = result.assign(transfer, start)
 
 
-class Shipment:
+class Transfer:
     """One copy of some results of one device. It starts at once, and nobody has to wait for it."""
 
     def __init__(self, results: Sequence[Result]) -> None:

@@ -1,5 +1,6 @@
 """PyTorch's tensors as the values of `_core.tensors`."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -71,10 +72,12 @@ def copy_of(tensor: Any) -> Callable[[], Array]:
 
 
 def copies_of(tensors: Sequence[Any]) -> list[Any]:
-    """On an accelerator they share a few launches. On the host NumPy's huge pages fill faster."""
-    if not tensors or not all(
-        type(x) in sharding.PLAIN_TYPES and device.is_remote(x) for x in tensors
-    ):
+    """Copy the tensors: in a few launches on an accelerator, and into NumPy on the host.
+
+    NumPy's huge pages fill faster.
+    """
+    are_remote = all(type(x) in sharding.PLAIN_TYPES and device.is_remote(x) for x in tensors)
+    if not (tensors and are_remote):
         return [view_of(x).copy() if is_ordinary(x) else x.detach().clone() for x in tensors]
     copies = list(map(torch.empty_like, tensors))
     with torch.no_grad():
@@ -122,7 +125,7 @@ def fetch_later(numbers: Iterable[object]) -> Callable[[], bool] | None:
 
 
 def fetch_all_later() -> Callable[[], bool]:
-    """The same for all that the devices hold by the time that the test is first made."""
+    """`fetch_later` for all that the devices hold when the returned test is first called."""
     start = cache(lambda: fetch_later(transfer.unsent()))
     return lambda: (has_arrived := start()) is None or has_arrived()
 
@@ -132,13 +135,22 @@ def is_awaited(numbers: Iterable[object]) -> bool:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Most tensors are, and each question that the others need costs them a little."""
+    """Whether it is plain float32 on the host, as most tensors are. Those get a fast path."""
     return (
         type(tensor) in sharding.PLAIN_TYPES
         and tensor.dtype is torch.float32
         and compat.is_plain_memory(tensor)
         and not device.is_remote(tensor)
     )
+
+
+def size_in_bytes(tensor: Any) -> int:
+    return math.prod(tensor.shape) * tensor.element_size()
+
+
+def at_least_float32(tensor: Any) -> Any:
+    """Half precision is too narrow for a loss scale, or for a gradient divided by one."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
 
 
 def _plain(tensor: Any) -> Any:
