@@ -29,7 +29,7 @@ class Observing(ABC):
         """Called once, with the hooks gone. `complain` asks for a warning if nothing was seen."""
 
     def close(self) -> None:
-        """Finish, and undo every hook. It also runs at exit."""
+        """Finish, and undo every hook. This is also done at exit."""
         self.__exit__(None)
 
     def __enter__(self) -> Self:
@@ -45,6 +45,8 @@ class Observing(ABC):
 
 
 class Attachments:
+    """One observer's hooks in each framework, flushed and closed together."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._attachments: list[Attachment] = []

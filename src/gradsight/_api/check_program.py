@@ -24,42 +24,45 @@ _MOST_STEPS = 50
 Captured = tuple[Snapshot, StepCall | None]  # a step that the program took, and a way to repeat it
 
 
-class _Enough(BaseException):
-    """Passes through the program's own `except Exception`."""
+class _StopProgram(BaseException):
+    """Ends the checked program. As a BaseException it passes through `except Exception`."""
 
 
 class _FirstSteps(CheckCollector):
+    """Collects each optimizer's first step that can be judged, then stops the program."""
+
     def __init__(self, budget: Budget) -> None:
         super().__init__(budget)
         self.firsts: dict[str, Captured] = {}
-        self.made = 0  # the optimizers of the program
+        self.optimizer_count = 0  # that the program has made
         self._steps = 0
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self._steps += 1
         if snapshot.ops and snapshot.optimizer not in self._done():
             self.firsts[snapshot.optimizer] = snapshot, self.again()
-            self.made = sum(each.count_optimizers() for each in registry.offering(DryRuns))
-        if len(self._done()) >= max(self.made, 1) or self._steps >= _MOST_STEPS:
-            raise _Enough
+            adapters = registry.offering(DryRuns)
+            self.optimizer_count = sum(each.count_optimizers() for each in adapters)
+        if len(self._done()) >= max(self.optimizer_count, 1) or self._steps >= _MOST_STEPS:
+            raise _StopProgram
 
     def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:
         super().on_no_gradient(ops, weight)
-        raise _Enough
+        raise _StopProgram
 
     def _done(self) -> list[str]:
         return [name for name, captured in self.firsts.items() if _can_be_judged(*captured)]
 
 
 def _can_be_judged(step: Snapshot, again: StepCall | None) -> bool:
-    """A warm-up starts at a rate of 0, which matters where no later step can be taken."""
+    """False for a skipped step, and for one at a warm-up's rate of 0 that cannot be repeated."""
     is_idle = step.scalars.get("learning_rate") == 0 and again is None
     return not (is_idle or step.scalars.get("skipped"))
 
 
 def check_program(program: Callable[[], None], ignore: set[str], budget: Budget) -> Report:
     observer = _FirstSteps(budget)
-    with suppress(_Enough), closing(Attachments(observer)) as attachments:
+    with suppress(_StopProgram), closing(Attachments(observer)) as attachments:
         attachments.attach(WHATEVER_TRAINS)
         program()
     if observer.refusal:
@@ -67,10 +70,10 @@ def check_program(program: Callable[[], None], ignore: set[str], budget: Budget)
     if not observer.firsts:
         raise GradsightError("The script ended without a training step, so nothing was checked.")
     report = check_captured(list(observer.firsts.values()), ignore, budget)
-    if (idle := observer.made - len(observer.firsts)) > 0:
+    if (idle := observer.optimizer_count - len(observer.firsts)) > 0:
         report.unchecked.append(
-            f"all: {idle} of the script's {observer.made} optimizers took none of its first "
-            f"{_MOST_STEPS} steps. Pass their steps to gs.check."
+            f"all: {idle} of the script's {observer.optimizer_count} optimizers took none of its "
+            f"first {_MOST_STEPS} steps. Pass their steps to gs.check."
         )
     return report
 
@@ -84,8 +87,10 @@ def check_captured(steps: Sequence[Captured], ignore: set[str], budget: Budget) 
 def _cases(captured: Sequence[Captured], budget: Budget) -> Iterator[Case]:
     for first, again in captured:
         with ExitStack() as undo:
-            steps = again and undo.enter_context(Steps.of(again, None, CheckCollector(budget)))
-            later = _later(first, steps) if steps else iter(())
+            later: Iterator[Snapshot] = iter(())
+            if again:
+                steps = undo.enter_context(Steps.of(again, None, CheckCollector(budget)))
+                later = _later(first, steps)
             yield Case(first, set(), partial(next, later, None), budget)
 
 

@@ -25,6 +25,8 @@ def compare(
 ) -> Comparison:
     """Find the first tensor at which two steps, or two runs, part. They may be of two frameworks.
 
+    Either may come from TensorFlow, Keras, PyTorch or JAX.
+
     Args:
         a: A snapshot, or a run or its folder.
         b: Another of the same kind.

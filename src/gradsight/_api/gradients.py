@@ -11,7 +11,7 @@ from gradsight._rules.evidence.step.breaks import why_no_gradient
 
 
 def why_none(loss: Any, x: Any) -> Finding | None:
-    """Say why `x` gets no gradient, or return None if it gets one.
+    """Say why `x` gets no gradient, or return None if it gets one. Not for JAX.
 
     Args:
         loss: A graph's tensor, or a function that computes the loss and takes no arguments.

@@ -31,7 +31,7 @@ def folder(value: PathLike, argument: str) -> Path:
 
 
 class Outputs:
-    """Refuses at once what cannot be served. The sinks are made at the first step."""
+    """Checks a watch's output arguments at once, and makes their sinks at the first step."""
 
     def __init__(
         self, tensorboard: bool | PathLike, log_to: object, on_finding: Listener | None
@@ -41,20 +41,21 @@ class Outputs:
         self._trackers, self._on_finding = trackers(log_to), on_finding
         self.announce: Listener | None = None  # is told only while training goes on
         self._events, self._events_url = None, None
-        if tensorboard is not False:
-            place = (
-                Path("tensorboard") if tensorboard is True else folder(tensorboard, "tensorboard")
-            )
-            self._events = EventWriter(place)
-            if is_remote(place):
-                self._events_url, self._events.folder = place / "gradsight", local_copy_for(place)
+        if tensorboard is False:
+            return
+        place = Path("tensorboard") if tensorboard is True else folder(tensorboard, "tensorboard")
+        self._events = EventWriter(place)
+        if is_remote(place):
+            self._events_url, self._events.folder = place / "gradsight", local_copy_for(place)
 
     def sinks(self, parquet: ParquetSink, launch: Launch) -> list[Sink]:
-        """In the order in which they are closed. Only the first rank speaks for a job."""
+        """The sinks beside `parquet`, in closing order. Ranks other than 0 only upload."""
         sinks = self._of_first_rank(parquet) if launch.rank == 0 else []
         if self._events and self._events_url:
             sinks.append(UploadSink(self._events.folder, self._events_url))
-        return [*sinks, UploadSink(parquet.run, parquet.url)] if parquet.url else sinks
+        if parquet.url:
+            sinks.append(UploadSink(parquet.run, parquet.url))
+        return sinks
 
     def _of_first_rank(self, parquet: ParquetSink) -> list[Sink]:
         conclude = partial(_conclusion, parquet)
@@ -71,6 +72,7 @@ class Outputs:
 
 
 def _conclusion(parquet: ParquetSink) -> tuple[list[Finding], str]:
+    """The run's findings and its HTML page, for a tracker."""
     from gradsight._viewer.page import page  # only a tracker pays for the import
 
     parquet.flush()

@@ -12,7 +12,8 @@ from gradsight._core.errors import GradsightError, GradsightWarning
 def restrict(optimizer: Any, *parts: tuple[Any, Any]) -> AbstractContextManager[None]:
     """In the block, update each of these variables only at its index. Others train as usual.
 
-    In a graph or a `tf.function`, the block goes around the code that builds the update.
+    In a graph or a `tf.function`, the block goes around the code that builds the update. JAX is
+    refused: use `optax.partition` there.
 
     Args:
         optimizer: The optimizer, which keeps its own state. For `fit`, the compiled model.

@@ -43,8 +43,9 @@ def snapshot(
 
     Args:
         step: A train op, with `feed_dict=` and `session=`; a compiled Keras model, with a batch; or
-            a function that takes one training step, with its arguments.
-        ops: Also keep every op's output and gradient.
+            a function that takes one training step, with its arguments. In JAX that may be a
+            jitted function of Flax's state or of plain pytrees.
+        ops: Also keep every op's output and gradient. JAX's ops are not captured.
         optimizer: The optimizer or its name, where the step has several.
         memory: The bytes that values may take. Of those that do not fit, statistics are kept.
 
@@ -103,6 +104,8 @@ def check(
 ) -> Report:
     """Test a training step. It is taken a few times, and undone.
 
+    In JAX, the rules that need the step's ops are listed as unchecked.
+
     Args:
         step: As for `snapshot`.
         frozen: Variables that are meant not to train, or patterns of their names.
@@ -132,10 +135,11 @@ def report_refusal(finding: Finding, ignore: Set[str]) -> Report:
 
 
 class _Refused(GradsightError):
-    """In place of TensorFlow's own ValueError. It holds the finding."""
+    """Raised in place of TensorFlow's "No gradients provided". Its argument is the finding."""
 
 
 def note_other_optimizers(steps: Sequence[Snapshot]) -> None:
+    """Mark each weight that one step's optimizer lacks and another step's holds."""
     weights = [weight for step in steps if step.ops for weight in step.ops.weights.items()]
     held = {name for name, weight in weights if weight.is_held}
     for name, weight in weights:
@@ -143,13 +147,14 @@ def note_other_optimizers(steps: Sequence[Snapshot]) -> None:
 
 
 class Steps:
-    """The steps that a call takes, when it is made over and over."""
+    """Repeats a step call inside a dry run, and hands out each optimizer's snapshots in order."""
 
     def __init__(self, take: Callable[[], object], collector: Collector, only: str | None) -> None:
         self._take, self._collector, self._only = take, collector, only
         self._waiting = collector.snapshots
         self.of_others: list[Snapshot] = []  # the first steps of the optimizers not picked
-        self._seconds = self._size = 0.0  # that the latest call took, and that the first kept
+        self._last_seconds = 0.0  # that the latest call took
+        self._first_bytes = 0.0  # that the first call kept
 
     @classmethod
     @contextmanager
@@ -188,6 +193,8 @@ class Steps:
         return [first for first in firsts if first not in self.of_others]
 
     def next_of(self, optimizer: str) -> Snapshot | None:
+        """Hand out this optimizer's next step. None if repeating the call brings none."""
+
         def find() -> Snapshot | None:
             return next((each for each in self._waiting if each.optimizer == optimizer), None)
 
@@ -205,6 +212,8 @@ class Steps:
         return step
 
     def follower(self, first: Snapshot) -> Callable[[], Snapshot | None]:
+        """A function that gives the next unskipped step of the same optimizer."""
+
         def take_next() -> Snapshot | None:
             later = self.next_of(first.optimizer)
             return later and self.unskipped(later)
@@ -212,6 +221,7 @@ class Steps:
         return take_next
 
     def _wait_for(self, find: Callable[[], Any]) -> Any:
+        """Repeat the call until `find` gives something, at most `_MOST_CALLS` times."""
         for _ in range(_MOST_CALLS):
             if find():
                 break
@@ -229,16 +239,15 @@ class Steps:
             self._take()
             return
         budget = collector.budget
-        if self._seconds >= budget.seconds_left:
+        if self._last_seconds >= budget.seconds_left:
             raise OverBudget(budget.lack_of_time)
-        if budget.has_started and not collector.has_room_for(self._size):
+        if budget.has_started and not collector.has_room_for(self._first_bytes):
             raise OverBudget(budget.lack_of_memory)
         began, used = time.monotonic(), budget.memory_used()
         self._take()
-        self._seconds, self._size = (
-            time.monotonic() - began,
-            self._size or budget.memory_used() - used,
-        )
+        self._last_seconds = time.monotonic() - began
+        if not self._first_bytes:
+            self._first_bytes = budget.memory_used() - used
 
 
 def _objectives(call: StepCall, optimizer: Any) -> list[Objective]:

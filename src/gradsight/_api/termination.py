@@ -20,16 +20,19 @@ from gradsight._core.guard import is_own_code
 from gradsight._core.source import live_frames
 
 _GRACE = 20.0  # seconds, after which a disk or a bucket that hangs no longer holds up the end
-_TO_END_A_STEP = 2.0  # seconds that our own code gets, if the signal finds it at work
-_AT_WORK = tuple(str(Path(__file__).parents[1] / name) for name in ("_capture", "_recording"))
+_STEP_GRACE = 2.0  # seconds that our own code gets, if the signal finds it at work
+_RECORDING_CODE = tuple(str(Path(__file__).parents[1] / x) for x in ("_capture", "_recording"))
 
 _closers: list[Callable[[], None]] = []
 _patches = Patches()
-_first_came = math.inf
+_first_signal_time = math.inf
 
 
 def close_on_sigterm(close: Callable[[], None]) -> None:
-    """A container's first process ignores the signal, and only the main thread can catch it."""
+    """Have `close` called at SIGTERM.
+
+    No handler is set off the main thread, or in process 1, which by default ignores the signal.
+    """
     _closers.append(close)
     is_possible = threading.current_thread() is threading.main_thread() and os.getpid() != 1
     if is_possible and not _patches.has(signal, "signal"):
@@ -60,18 +63,19 @@ def _set_handler(set_it: Callable[..., Any], number: int, handler: Any) -> Any:
 
 
 def _shown(handler: Any) -> Any:
+    """The handler as the program is told of it: ours passes for the default action."""
     return signal.SIG_DFL if handler is _on_sigterm else handler
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    global _first_came
+    global _first_signal_time
     if _real_handler(number) is not _on_sigterm:
         return  # another handler has called us, and it decides
-    _first_came = min(_first_came, time.monotonic())
+    _first_signal_time = min(_first_signal_time, time.monotonic())
     # A wrapper is on the stack for as long as the program's own call is, so only the rest counts.
     files = (x.f_code.co_filename for x in live_frames() if x.f_code.co_name != "wrapper")
-    is_at_work = is_own_code() or any(file.startswith(_AT_WORK) for file in files)
-    if is_at_work and time.monotonic() < _first_came + _TO_END_A_STEP:
+    is_recording = is_own_code() or any(file.startswith(_RECORDING_CODE) for file in files)
+    if is_recording and time.monotonic() < _first_signal_time + _STEP_GRACE:
         _send_again(0.001)
         return
     _set_real_handler(number, signal.SIG_DFL)

@@ -116,8 +116,10 @@ def watch(
 
     Args:
         target: A Keras model, a `tf.Module` or `nn.Module`, variables, a list, or a session.
-            Left out, whatever trains is recorded.
-        optimizer: One or a list, whose steps alone are recorded. Discovered when left out.
+            Left out, whatever trains is recorded. A Flax module or a dict of JAX arrays only
+            says that JAX is meant: any JAX step is recorded.
+        optimizer: One or a list, whose steps alone are recorded. Discovered when left out. In
+            JAX, an optax transformation.
         dir: The run's folder or a bucket's URL, by default a new one under `runs/`. In an existing
             run a new attempt begins, which hides the earlier rows from its first step on.
         every: A stride in steps. "auto" is every step up to 64, then a stride that doubles as the

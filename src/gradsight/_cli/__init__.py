@@ -1,5 +1,7 @@
-"""The command line, one module a command. `script` runs a user's script, and `verdict` ends one.
+"""The command line, one module a command.
 
+What they share: `script` runs a user's script, `program` keeps the watch over it, `table` prints
+the layers, `verdict` prints findings and sets the exit status, and `sizes` parses byte counts.
 Each command imports its work only when it runs, so that `--help` is quick.
 """
 

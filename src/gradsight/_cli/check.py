@@ -41,6 +41,9 @@ def check(
 ) -> None:
     """Check a script's first step of each optimizer, then stop it.
 
+    The script may train with TensorFlow, Keras, PyTorch or JAX. In JAX, the rules that need the
+    step's ops are listed as unchecked.
+
     Exits 0 if no finding is an error, 1 if one is, and 2 if nothing could be checked.
     """
     from gradsight._api.check_program import check_program
@@ -62,7 +65,7 @@ def check(
 
 @contextmanager
 def _output_to_standard_error() -> Iterator[None]:
-    """By file descriptor, so that it holds for native code and child processes too."""
+    """Redirect stdout by file descriptor, which covers native code and child processes too."""
     own, stream = os.dup(1), sys.stdout
     os.dup2(2, 1)
     try:

@@ -32,4 +32,6 @@ def compare(a: str, b: str, rtol: float | None, as_json: bool) -> None:
         click.echo(strict_json(verdict | {"unpaired": found.unpaired} | tables))
     else:
         click.echo("\n".join(map(printable, str(found).split("\n"))))
-    sys.exit(0 if found.ok else 1 if found.first else 2)
+    if found.ok:
+        sys.exit(0)
+    sys.exit(1 if found.first else 2)

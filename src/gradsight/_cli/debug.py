@@ -8,6 +8,9 @@ import click
 from .script import Script, script_command
 from .sizes import size
 
+# Parses `debug DIR --step N`, where the option would otherwise count as the script's argument.
+_AFTER_FOLDER = click.Command(None, params=[click.Option(["--step"], type=int)])
+
 
 @click.option(
     "--memory",
@@ -29,13 +32,10 @@ def debug(script: Script, memory: int, step: int | None) -> None:
     from gradsight._debugger.stored import open_incident
 
     if not script.is_module and (Path(script.name).is_dir() or "://" in script.name):
-        later = _after_folder.make_context("debug DIR", list(script.args)).params["step"]
-        open_incident(Path(script.name), step if later is None else later)
+        step_after = _AFTER_FOLDER.make_context("debug DIR", list(script.args)).params["step"]
+        open_incident(Path(script.name), step if step_after is None else step_after)
         return
     if step is not None:
         raise click.UsageError("--step picks an incident of a run's folder, and this is a script.")
     with Debugger(WHATEVER_TRAINS, None, memory):
         script.run()
-
-
-_after_folder = click.Command(None, params=[click.Option(["--step"], type=int)])

@@ -28,20 +28,27 @@ from .verdict import print_our_warnings_plainly
 
 
 class ProgramWatch:
-    """Opens its run at the first step, since a process may only start the ones that train.
+    """One process's watch. Its run opens at the first step, as the process may never train.
 
-    All of a script's processes share the folder `roll`. Each notes there which run it writes.
+    All of a script's processes share the folder `scratch`. Each notes there which run it writes.
     """
 
-    def __init__(self, options: dict[str, Any], roll: Path) -> None:
-        self._roll, self._dir = roll, options["dir"] and folder(options["dir"], "--dir")
+    def __init__(self, options: dict[str, Any], scratch: Path) -> None:
+        self._scratch = scratch
+        self._dir = options["dir"] and folder(options["dir"], "--dir")
         selection = Selection(*(options[x] for x in ("include", "exclude", "elements", "tensors")))
-        known = (options[x] for x in ("start_step", "incidents", "inside_compiled"))
-        self.recorder = Recorder(Schedule(options["every"]), selection, *known)
-        self.watcher = Watcher(None, None, self.recorder, self._place, _Noted(options, roll), True)
+        self.recorder = Recorder(
+            Schedule(options["every"]),
+            selection,
+            options["start_step"],
+            options["incidents"],
+            options["inside_compiled"],
+        )
+        outputs = _ProgramOutputs(options, scratch)
+        self.watcher = Watcher(None, None, self.recorder, self._place, outputs, is_lazy=True)
 
     def require_folder(self) -> None:
-        """So that a wrong `--dir` is refused before the script has begun."""
+        """Refuse a `--dir` that cannot be written, before the script begins."""
         if is_remote(self._dir):
             local_copy_for(self._dir).rmdir()
         elif self._dir:
@@ -64,7 +71,7 @@ class ProgramWatch:
         return self._runs() + (own if self.recorder.launch.rank == 0 else [])
 
     def _runs(self) -> list[str]:
-        notes = sorted(self._roll.glob("run-*"), key=lambda note: note.stat().st_mtime_ns)
+        notes = sorted(self._scratch.glob("run-*"), key=lambda note: note.stat().st_mtime_ns)
         return list(dict.fromkeys(json.loads(note.read_bytes()) for note in notes))
 
     def _place(self, launch: Launch) -> Path | None:
@@ -73,32 +80,34 @@ class ProgramWatch:
             return self._dir
         for number in count(1):
             with suppress(FileExistsError):
-                (self._roll / f"place-{number}").mkdir(parents=True)
+                (self._scratch / f"place-{number}").mkdir(parents=True)
                 break
         return self._dir if number == 1 else located(f"{self._dir}-{number}")
 
 
-class _Noted(Outputs):
-    def __init__(self, options: dict[str, Any], roll: Path) -> None:
+class _ProgramOutputs(Outputs):
+    """Also prints findings as they come, and notes the run's folder in `scratch`."""
+
+    def __init__(self, options: dict[str, Any], scratch: Path) -> None:
         super().__init__(options["tensorboard"], options["log_to"], None)
-        self._roll, self.announce = roll, _print
+        self._scratch, self.announce = scratch, _print
 
     def sinks(self, parquet: ParquetSink, launch: Launch) -> list[Sink]:
         if launch.rank == 0:
-            with suppress(OSError):  # the script may have ended, and taken the roll with it
+            with suppress(OSError):  # the script may have ended, and removed that folder
                 layout.write_json(
-                    self._roll / f"run-{os.getpid()}", str(parquet.url or parquet.run)
+                    self._scratch / f"run-{os.getpid()}", str(parquet.url or parquet.run)
                 )
         return super().sinks(parquet, launch)
 
 
 def _print(finding: Finding) -> None:
-    """In one write, and to standard error, so that the script's own output stays whole."""
+    """Print a finding in one write to stderr, so that the script's own output stays whole."""
     lines = finding_lines(str(finding))
     text = "\n".join(click.style(line, fg=colour, bold=bool(colour)) for line, colour in lines)
     click.echo(f"\ngradsight: found while training\n{text}", err=True)
 
 
-def watch_worker(options: dict[str, Any], roll: str) -> None:
+def watch_worker(options: dict[str, Any], scratch: str) -> None:
     print_our_warnings_plainly()
-    ProgramWatch(options, Path(roll))  # its exit handler keeps it
+    ProgramWatch(options, Path(scratch))  # its exit handler keeps it

@@ -66,6 +66,8 @@ def _patterns(flag: str, help: str) -> Any:
 def run(script: Script, every: str, **options: Any) -> None:
     """Record an unmodified script, then print the layer table and the findings.
 
+    The script may train with TensorFlow, Keras, PyTorch or JAX (Flax, optax or plain pytrees).
+
     Arguments after SCRIPT go to the script, and its exit status is this command's. Warnings and
     errors are also printed as they are found. The workers that the script starts are recorded too.
     """
@@ -76,9 +78,9 @@ def run(script: Script, every: str, **options: Any) -> None:
     options["every"] = int(every) if every.isdecimal() else every
     options["dir"] = options["dir"] and str(folder(options["dir"], "--dir"))
     process, succeeded = os.getpid(), False
-    roll = Path(tempfile.gettempdir(), f"gradsight-{uuid.uuid4().hex}")
-    _workers.follow(options, str(roll))
-    watch = ProgramWatch(options, roll)
+    scratch = Path(tempfile.gettempdir(), f"gradsight-{uuid.uuid4().hex}")
+    _workers.follow(options, str(scratch))
+    watch = ProgramWatch(options, scratch)
     watch.require_folder()
 
     # At exit, because a script's threads and exit handlers may train after its last line.
@@ -87,9 +89,8 @@ def run(script: Script, every: str, **options: Any) -> None:
         if os.getpid() != process:
             return
         try:
-            for worker in multiprocessing.active_children() if succeeded else ():
-                if not worker.daemon:  # Python itself is about to wait for it
-                    worker.join()
+            if succeeded:
+                _join_workers()
             for dir in watch.finish(complain=succeeded):
                 _print_run(dir, waits=succeeded)
         except (BrokenPipeError, SystemExit):  # as after `| head`, where rich would exit
@@ -97,10 +98,16 @@ def run(script: Script, every: str, **options: Any) -> None:
         except GradsightError as error:
             click.echo(f"gradsight: {printable(str(error))}", err=True)
         finally:
-            shutil.rmtree(roll, ignore_errors=True)
+            shutil.rmtree(scratch, ignore_errors=True)
 
     script.run()
     succeeded = True
+
+
+def _join_workers() -> None:
+    for worker in multiprocessing.active_children():
+        if not worker.daemon:  # Python itself is about to wait for it
+            worker.join()
 
 
 def _print_run(dir: str, waits: bool) -> None:

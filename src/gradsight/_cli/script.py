@@ -54,7 +54,7 @@ class Script:
         return compile(path.read_bytes(), path, "exec", dont_inherit=True)
 
     def _as_module(self, main: ModuleType) -> CodeType:
-        """`runpy` would put the old `__main__` back as soon as the last line has run."""
+        """The module's code. `runpy` would put the old `__main__` back after the last line."""
         _search_first(Path.cwd())
         spec = _spec(self.name)
         if spec.submodule_search_locations is not None:

@@ -7,7 +7,7 @@ from gradsight._core import patterns
 from gradsight._core.errors import GradsightError
 from gradsight._core.findings import Report
 from gradsight._export.folded_table import Choice, folded, included
-from gradsight._export.layer_table import table_and_cells
+from gradsight._export.layer_table import Layer, table_and_cells
 from gradsight._export.terminal import Model, print_sweep, print_table
 from gradsight._store.layers import homes_of, layers
 from gradsight._store.reader import Reader
@@ -28,10 +28,8 @@ def print_layers(
     repeat_warnings: bool = True,
 ) -> None:
     table, each_cells = table_and_cells(reader, step)
-    sections, description = (
-        list(zip(table.optimizers, each_cells, strict=True)),
-        reader.description(),
-    )
+    sections = list(zip(table.optimizers, each_cells, strict=True))
+    description = reader.description()
     if is_sweep(reader) and choice == Choice():
         models = [
             Model(its, cells.layer("", [], list(cells.present)), _verdict(reader.of(its.optimizer)))
@@ -39,12 +37,7 @@ def print_layers(
         ]
         print_sweep(table, models, repeat_warnings)
         return
-    known = [layer for section in table.optimizers for layer in section.layers]
-    for pattern in choice.include:
-        if not any(included(layer, Choice(include=(pattern,))) for layer in known):
-            raise GradsightError(
-                f"--include: {patterns.no_match(pattern, [x.name for x in known])}"
-            )
+    _require_matches(choice, [layer for section in table.optimizers for layer in section.layers])
 
     @cache
     def named() -> list[str]:
@@ -52,18 +45,19 @@ def print_layers(
         home = homes_of(layers(description))
         return list(filter(None, (home(each.name) for each in findings)))[:_MOST_NAMED]
 
-    parts = [
-        folded(
-            reader.of(x.optimizer),
-            x,
-            cells,
-            choice,
-            read_facts(description.of_model(x.optimizer).facts),
-            named,
-        )
-        for x, cells in sections
-    ]
+    parts = []
+    for section, cells in sections:
+        own = reader.of(section.optimizer)
+        facts = read_facts(description.of_model(section.optimizer).facts)
+        parts.append(folded(own, section, cells, choice, facts, named))
     print_table(table, parts, repeat_warnings)
+
+
+def _require_matches(choice: Choice, known: list[Layer]) -> None:
+    for pattern in choice.include:
+        if not any(included(layer, Choice(include=(pattern,))) for layer in known):
+            names = [layer.name for layer in known]
+            raise GradsightError(f"--include: {patterns.no_match(pattern, names)}")
 
 
 def _report(reader: Reader) -> Report:

@@ -41,6 +41,8 @@ class Debugger(Observing):
 
 
 class _DebuggedSession(wrapt.ObjectProxy):
+    """A `tf.compat.v1` session that also closes its debugger, as tfdbg's wrapper did."""
+
     def __init__(self, session: Any, debugger: Debugger) -> None:
         super().__init__(session)
         self._self_debugger = debugger
@@ -65,7 +67,7 @@ def debug(target: Any, optimizer: Any = None, *, memory: float = DEFAULT_MEMORY)
     """As `watch`, but stop at a prompt after the first training step.
 
     Args:
-        target: As for `watch`.
+        target: As for `watch`, but not of JAX.
         optimizer: One or a list, at whose steps alone to stop.
         memory: The bytes that a step's values may take. Of the rest, statistics are kept.
 

@@ -24,7 +24,7 @@ commands = click.Group()
 
 
 def command(long: str, *short: str) -> Callable[[Callable[..., Any]], click.Command]:
-    """Put it above click's options. The function takes a `View` first, and may return a Resume."""
+    """Register a command, above its click options. It takes a `View`, and may return a `Resume`."""
 
     def register(function: Callable[..., Any]) -> click.Command:
         settings = {"help_option_names": ["-h", "--help"]}

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 
 def entries(view: View) -> list[Entry]:
-    """All that has a value, as it was made. A layer follows the last of its ops."""
+    """Every tensor that has a value, in execution order. A layer follows the last of its ops."""
     ops = view.ops
     places = {op: place for place, op in enumerate(ops.ops.values())}
     ends = {op.layer: place for op, place in places.items() if not op.is_backward}

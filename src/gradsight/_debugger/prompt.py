@@ -26,15 +26,15 @@ _EVAL = re.compile(rf"((?:{_FLAG}(?:\s+|$))*)(.*?)((?:\s+{_FLAG})*)", re.DOTALL)
 
 
 class Prompt:
-    """One for a debugger's whole life, so that history lasts."""
+    """The command line at each stop. A debugger keeps one, so that the history lasts."""
 
     def interact(self, stop: Stop) -> Resume:
         view = View(stop)
-        with _surviving(view):
+        with _showing_errors(view):
             show_heading(view)
         while True:
             line = self._read(view)
-            with _surviving(view):
+            with _showing_errors(view):
                 if resume := execute(view, line):
                     return resume
 
@@ -62,7 +62,7 @@ def _read_plainly(view: View) -> str:
 
 
 @contextmanager
-def _surviving(view: View) -> Iterator[None]:
+def _showing_errors(view: View) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -85,7 +85,8 @@ def execute(view: View, line: str) -> Resume | None:
         return None
     name, *rest = line.strip().split(maxsplit=1)
     chosen = _find(name)
-    arguments = (_expression if chosen.name == "eval" else _words)("".join(rest))
+    text = "".join(rest)
+    arguments = _expression(text) if chosen.name == "eval" else _words(text)
     try:
         with chosen.make_context(name, arguments, obj=view) as context:
             resume: Resume | None = chosen.invoke(context)
@@ -102,7 +103,7 @@ def _find(name: str) -> click.Command:
 
 
 def _words(text: str) -> list[str]:
-    """As a shell splits them, but backslashes stay for patterns, and `x[0, :]` is one word."""
+    """Split as a shell does, but backslashes stay for patterns, and `x[0, :]` is one word."""
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
     words: list[str] = []
@@ -118,7 +119,7 @@ def _words(text: str) -> list[str]:
 
 
 def _expression(text: str) -> list[str]:
-    """All but the options around it is one word, with or without the quotes that tfdbg needed."""
+    """Split `eval`'s arguments. The expression is one word, with or without tfdbg's quotes."""
     found = _EVAL.fullmatch(text)
     assert found
     before, code, after = found.groups()

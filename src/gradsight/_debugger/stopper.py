@@ -23,6 +23,8 @@ from .stop import Resume, Stop
 
 
 class Stopper(Collector):
+    """Collects the steps that the latest `Resume` asks for, and opens the prompt on them."""
+
     def __init__(self, memory: float = DEFAULT_MEMORY) -> None:
         super().__init__(ops=True, memory=memory)
         self.filters: dict[str, Filter] = {NON_FINITE: has_inf_or_nan}
@@ -60,6 +62,7 @@ class Stopper(Collector):
         print(self.refusal, flush=True)
 
     def _if_due(self, stop: Stop) -> Stop | None:
+        """The stop with its reason filled in, or None if training goes on."""
         plan, snapshot, interrupted = self._plan, stop.snapshot, self._interrupt.is_pending
         is_due = interrupted or (not plan.until and self._taken >= plan.times)
         if snapshot is None:  # a step inside a compiled loop, unless none was to be captured
@@ -67,12 +70,14 @@ class Stopper(Collector):
         if not (is_due or plan.until):
             return None
         stop = replace(stop, origin=first_non_finite(snapshot), was_interrupted=interrupted)
-        if plan.until and (stop.origin if plan.until == NON_FINITE else self._passes(snapshot)):
-            return replace(stop, passed_filter=plan.until)
+        if plan.until:
+            has_passed = bool(stop.origin) if plan.until == NON_FINITE else self._passes(snapshot)
+            if has_passed:
+                return replace(stop, passed_filter=plan.until)
         return stop if is_due else None
 
     def _passes(self, snapshot: Snapshot) -> bool:
-        """A filter that fails stops training too, where `lt -f` shows why."""
+        """Whether a tensor passes the awaited filter. True too if the filter raises."""
         name = self._plan.until or ""
         if snapshot.ops and snapshot.ops.summaries:
             self.warn(

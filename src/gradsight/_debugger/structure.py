@@ -1,7 +1,7 @@
 """Commands on how a step's ops are joined."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from rich.text import Text
@@ -10,7 +10,15 @@ from gradsight._core.ops import Op, OpGraph
 from .commands import View, command
 from .sources import quoted
 
-Link = tuple[str, Op, bool]  # the name to show, its op, and whether only order joins them
+
+class Link(NamedTuple):
+    """An edge to a neighbouring op."""
+
+    name: str  # to show: the tensor's for an input, else the op's
+    op: Op
+    is_control: bool = False
+
+
 Links = Callable[[Op], list[Link]]
 
 
@@ -32,8 +40,9 @@ def node_info(view: View, name: str, attributes: bool, dumps: bool, traceback: b
     }
     lines = [f"  {label}: {fact}" for label, fact in facts.items() if fact]
     for noun, links in (("input", _inputs(ops)(op)), ("recipient", _recipients(ops)(op))):
-        lines += _section(f"{noun}(s)", [f"[{x.type}] {n}" for n, x, waits in links if not waits])
-        if controls := [f"[{x.type}] {n}" for n, x, waits in links if waits]:
+        data = [f"[{x.op.type}] {x.name}" for x in links if not x.is_control]
+        lines += _section(f"{noun}(s)", data)
+        if controls := [f"[{x.op.type}] {x.name}" for x in links if x.is_control]:
             lines += _section(f"control {noun}(s)", controls)
     if attributes:
         lines += _section("attribute(s)", [f"{k}: {v}".strip() for k, v in op.attributes.items()])
@@ -92,8 +101,8 @@ def list_outputs(view: View, name: str, **options: Any) -> None:
 
 def _inputs(ops: OpGraph) -> Links:
     return lambda op: [
-        *((name, ops.producers[name], False) for name in op.inputs if name in ops.producers),
-        *((name, ops.ops[name], True) for name in op.controls if name in ops.ops),
+        *(Link(name, ops.producers[name]) for name in op.inputs if name in ops.producers),
+        *(Link(name, ops.ops[name], is_control=True) for name in op.controls if name in ops.ops),
     ]
 
 
@@ -101,11 +110,11 @@ def _recipients(ops: OpGraph) -> Links:
     waiting: dict[str, list[Link]] = {}
     for op in ops.ops.values():
         for name in op.controls:
-            waiting.setdefault(name, []).append((op.name, op, True))
+            waiting.setdefault(name, []).append(Link(op.name, op, is_control=True))
 
     def links(op: Op) -> list[Link]:
         users = dict.fromkeys(user for output in op.outputs for user in ops.consumers[output])
-        return [*((user.name, user, False) for user in users), *waiting.get(op.name, ())]
+        return [*(Link(user.name, user) for user in users), *waiting.get(op.name, ())]
 
     return links
 
@@ -121,14 +130,13 @@ def _show_tree(
     op_type: bool,
 ) -> None:
     def followed(op: Op) -> list[Link]:
-        return [link for link in links(op) if control or not link[2]]
+        return [link for link in links(op) if control or not link.is_control]
 
-    lines = [
-        f"{indent}{'(Ctrl) ' if waits else ''}{f'[{op.type}] ' if op_type else ''}{name}{note}"
-        for indent, (name, op, waits), note in _tree(
-            root, followed, depth or (20 if recursive else 1)
-        )
-    ]
+    lines = []
+    for indent, link, note in _tree(root, followed, depth or (20 if recursive else 1)):
+        mark = "(Ctrl) " if link.is_control else ""
+        kind = f"[{link.op.type}] " if op_type else ""
+        lines.append(f"{indent}{mark}{kind}{link.name}{note}")
     view.show(Text(f"{title} {root.name}:", "bold"), *(lines or ["  none"]))
 
 
@@ -137,7 +145,7 @@ def _tree(root: Op, links: Links, depth: int) -> Iterator[tuple[str, Link, str]]
     opened_under: dict[Op, tuple[Op, int] | None] = {root: None}
     level = [root]
     for _ in range(depth - 1):
-        below = ((link[1], (op, i)) for op in level for i, link in enumerate(links(op)))
+        below = ((link.op, (op, i)) for op in level for i, link in enumerate(links(op)))
         level = [op for op, place in below if opened_under.setdefault(op, place) is place]
         if not level:
             break
@@ -149,7 +157,7 @@ def _tree(root: Op, links: Links, depth: int) -> Iterator[tuple[str, Link, str]]
     pending = branches(root, "")  # a stack, since a chain of ops can outrun Python's recursion
     while pending:
         indent, link, place, is_last = pending.pop()
-        op, note = link[1], ""
+        op, note = link.op, ""
         if opened_under.get(op) == place:
             pending += branches(op, indent + ("   " if is_last else "|  "))
         elif depth > 1 and links(op):

@@ -59,8 +59,9 @@ def split_index(view: View, typed: str) -> tuple[str, ElementPattern]:
     is_whole = typed in view.names or typed in view.ops.arguments
     pattern = ElementPattern(typed, typed, (...,)) if is_whole else ElementPattern.parse(typed)
     fed = view.ops.arguments.get(pattern.name)
-    is_feed = fed and pattern.name not in view.names
-    return view.tensor_name(fed[0] if fed and is_feed else pattern.name), pattern
+    if fed and pattern.name not in view.names:
+        return view.tensor_name(fed[0]), pattern
+    return view.tensor_name(pattern.name), pattern
 
 
 def look_up(view: View, name: str, kind: Kind) -> Found | None:

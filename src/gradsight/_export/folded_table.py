@@ -18,7 +18,7 @@ _FIGURES = "activation", "activation_grad", "weight_grad"
 
 @dataclass(frozen=True)
 class Choice:
-    """As `gradsight show` takes it."""
+    """Which layers to show, from the options of `gradsight show`."""
 
     depth: int | None = None
     include: tuple[str, ...] = ()
@@ -66,10 +66,9 @@ def folded(
     places = {name: place for place, name in enumerate(chosen)}
     nodes = sorted(outline.rows(), key=lambda node: min(map(places.__getitem__, node.layers)))
     rows = [row for node in nodes for row in _rows_of(node, outline, chosen, cells)]
+    with_own_row = sum(row.members == 1 for row in rows)
     hidden = {
-        "in groups": len(outline.root.layers) - sum(row.members == 1 for row in rows)
-        if chosen
-        else 0,
+        "in groups": len(outline.root.layers) - with_own_row if chosen else 0,
         "the same tensor as another": len(outline.twins),
         "plumbing": len(outline.plumbing),
     }

@@ -80,7 +80,7 @@ def layer_table(reader: Reader, step: int | None = None) -> LayerTable:
 
 
 def table_and_cells(reader: Reader, step: int | None = None) -> tuple[LayerTable, list["Cells"]]:
-    """With what each section was made of. Only the steps of the trend lines are read."""
+    """The table, and each section's `Cells`. Only the steps of the trend lines are read."""
     trends = {name: _spread(reader, steps) for name, steps in _steps_up_to(reader, step).items()}
     wanted = sorted({step for steps in trends.values() for step in steps})
     columns = ["value", "count", "norm", "zeros", "nans", "infs", *PROFILE]
@@ -97,8 +97,10 @@ def table_and_cells(reader: Reader, step: int | None = None) -> tuple[LayerTable
         recurrent = _recurrent(own, steps[-1], model)
         sections.append(Section(name, steps[-1], steps, cells.scalars, layers, recurrent))
     aside = [x for x in description.names() if description.facts.get(x, {}).get("side_pass")]
-    known = description.closed, sections, description.warnings, description.gaps, aside
-    return LayerTable(str(reader.run), *known), each_cells
+    table = LayerTable(
+        str(reader.run), description.closed, sections, description.warnings, description.gaps, aside
+    )
+    return table, each_cells
 
 
 def _steps_up_to(reader: Reader, step: int | None) -> dict[str, list[int]]:

@@ -70,9 +70,8 @@ class EventWriter:
             if not file.tell():
                 file.write(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
             for step, group in itertools.groupby(rows, lambda row: row["step"]):
-                if (
-                    not self._has_begun
-                ):  # TensorBoard then drops what an earlier attempt has from here
+                if not self._has_begun:
+                    # TensorBoard then drops what an earlier attempt has from this step on.
                     start = SessionLog(status=SessionLog.START)
                     file.write(_record(Event(wall_time=time.time(), step=step, session_log=start)))
                     self._has_begun = True
@@ -133,7 +132,7 @@ class EventWriter:
                 yield stem + label, value
 
     def _labels_of(self, row: _Row) -> list[str]:
-        """Remembered, since they take longer to make than the events."""
+        """The labels of a row's elements. Cached, as they take longer to make than the events."""
         chosen = row["element_index"], tuple(row["shape"])
         if row["name"] not in self._labels or self._labels[row["name"]][0] != chosen:
             self._labels[row["name"]] = chosen, element_labels(*chosen)

@@ -32,7 +32,7 @@ _NUMBERS_WIDTH = _HEADINGS[1].index("trend") + TREND_STEPS
 
 
 class Model(NamedTuple):
-    """One of a sweep's."""
+    """One model of a sweep, which gets one line."""
 
     section: Section
     whole: Layer  # all its layers as one
@@ -158,9 +158,9 @@ def _label(row: Row, stem: str) -> str:
     name = printable(row.layer.name)
     if row.within is not None:
         group = printable(row.within)
-        return _PICKED + name.removeprefix(
-            group.rpartition(".")[0] + "." if " to " in group else f"{group}."
-        )
+        is_range = " to " in group
+        parent = group.rpartition(".")[0] if is_range else group
+        return _PICKED + name.removeprefix(f"{parent}.")
     name = f"*.{name.removeprefix(stem)}" if stem and name.startswith(stem) else name
     return f"{name} ({row.members:,})" if row.members > 1 else name
 
@@ -247,7 +247,7 @@ def _share(share: float | None) -> str:
 
 
 def _trend(sizes: Sequence[float | None], bars: str) -> Text:
-    """On a log scale of the line's own."""
+    """A sparkline, on a log scale of its own."""
     logs = [math.log10(size) for size in sizes if size and math.isfinite(size)] or [0.0]
     middle, decades = (max(logs) + min(logs)) / 2, max(max(logs) - min(logs), _LEAST_DECADES)
     line = Text()

@@ -14,7 +14,7 @@ _WIDEST_BAR = 6
 
 
 def plot(profile: Profile, width: int = 80, blocks: str = BLOCKS) -> list[str]:
-    """On a log scale, at least a hundredfold high so that mere noise looks flat."""
+    """The lines of a bar plot. Its log scale spans 100-fold or more, so that noise looks flat."""
     if not len(profile.time):
         return []
     sizes = _columns(profile, max(min(width - _MARGIN, _COLUMNS), 1))

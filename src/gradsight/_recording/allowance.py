@@ -36,6 +36,7 @@ class Allowance:
         return size <= max(self.limit - self.used, _TINY)
 
     def count(self, values: Array) -> Array:
+        """Charge the array to the allowance until it is freed, and return it."""
         if math.isfinite(self.limit):
             if not self._is_counted(values):
                 self._sizes[id(values)] = values.nbytes
@@ -46,7 +47,7 @@ class Allowance:
         return values
 
     def offer(self, values: Array, reserve: float = 0) -> Array | Summary:
-        """A large array must leave `reserve` bytes free."""
+        """The values if they fit, else their summary. A large one must leave `reserve` free."""
         has_no_statistics = values.dtype.kind in "OSUc"
         size = values.nbytes + (reserve if values.nbytes > _LARGE else 0)
         if has_no_statistics or self._is_counted(values) or self.fits(size):
@@ -82,8 +83,8 @@ class Allowance:
     def _is_counted(self, values: Array) -> bool:
         return id(values) in self._sizes or id(values.base) in self._sizes
 
-    def _release(self, place: int) -> None:
-        self.used -= self._sizes.pop(place)
+    def _release(self, array_id: int) -> None:
+        self.used -= self._sizes.pop(array_id)
 
 
 def _fingerprint(values: Array) -> object:
@@ -91,13 +92,13 @@ def _fingerprint(values: Array) -> object:
 
 
 def summary_of(values: Array) -> Summary:
-    """Of an op's output, which may hold integers or booleans."""
+    """The summary of an op's output, which may hold integers or booleans."""
     by_neuron = math.prod(values.shape[:-1]) >= _LEAST_ROWS
     return summarize(Tensor("", "activation" if by_neuron else "weight", values))
 
 
 def _gradient_summary(ops: OpGraph, name: str) -> Summary | None:
-    """None for a sum whose terms are gone already: theirs do not tell its statistics."""
+    """The summary of a tensor's gradient. None if its terms' summaries do not determine it."""
     if (whole := ops.gradient(name)) is not None:
         return summary_of(np.asarray(whole))
     first, *others = ops.gradients[name]

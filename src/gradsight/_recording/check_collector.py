@@ -42,7 +42,7 @@ class _WeightsDraft(WholeDraft):
 
 
 class CheckCollector(Collector):
-    """All steps that are collected under one budget share its memory."""
+    """Collects steps with their ops. All collectors of one budget share its memory."""
 
     def __init__(self, budget: Budget) -> None:
         super().__init__(ops=True)
@@ -71,7 +71,7 @@ class CheckCollector(Collector):
         return self._allowance.offer(values, reserve if math.isfinite(reserve) else 0)
 
     def warn(self, topic: str, message: str) -> None:
-        """The rules say by themselves what they lack."""
+        """Warn of failures only: the rules say by themselves what they lack."""
         if topic.startswith(FAILURE):
             super().warn(topic, message)
 

@@ -25,6 +25,8 @@ def summary_of_tensor(tensor: Tensor) -> Summary:
 
 
 class WholeDraft:
+    """A step's tensors as whole arrays, or as summaries where the allowance has run out."""
+
     def __init__(self, allowance: Allowance) -> None:
         self.tensors: dict[Key, Array | Summary] = {}
         self.feature_axes: dict[str, int] = {}
@@ -111,13 +113,23 @@ class Collector(Observer):
             for kind, found in (("activation", ops.summaries), ("activation_grad", gradients)):
                 names = (x for x in found if x not in ops.weights and (x, kind) not in kept)
                 unkept |= {(name, kind): found[name] for name in names}
-        known = optimizer, step, scalars, kept, draft.feature_axes, self._facts, ops
         measures = {}
         with self.guard("measuring attention, routing and labels"):
             measures = pooled(draft.readings)
-        self.on_snapshot(
-            Snapshot(*known, self._memory, unkept, _measures=measures, _summarize=summarize_kept)
+        snapshot = Snapshot(
+            optimizer,
+            step,
+            scalars,
+            kept,
+            draft.feature_axes,
+            self._facts,
+            ops,
+            self._memory,
+            unkept,
+            _measures=measures,
+            _summarize=summarize_kept,
         )
+        self.on_snapshot(snapshot)
 
     def on_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)

@@ -33,7 +33,10 @@ Reduced = Record | Scan
 
 
 class RecordDraft:
-    """A step makes thousands, and each further object in one is work for the garbage collector."""
+    """Part of a step, with each tensor reduced to a `Record` or a `Scan`.
+
+    A step makes thousands of drafts, so each holds few objects for the garbage collector.
+    """
 
     __slots__ = ("_awaited", "_observer", "_reduced", "_selection", "readings")
 
@@ -44,7 +47,7 @@ class RecordDraft:
         self._awaited: list[tuple[Series, Callable[[], Reduced]]] | None = None
 
     def reduced(self) -> dict[Series, Reduced]:
-        """To ask is to wait for whatever a device is still reducing."""
+        """Every tensor so far. Waits for those that a device is still reducing."""
         awaited, self._awaited = self._awaited or [], None
         for series, read in awaited:
             with self._observer.guard(f"recording {series[0]!r}"):
@@ -52,20 +55,21 @@ class RecordDraft:
         return self._reduced
 
     def records(self, kind: str) -> list[Record]:
-        return [_record(series, x) for series, x in self.reduced().items() if series[1] == kind]
+        return [_as_record(series, x) for series, x in self.reduced().items() if series[1] == kind]
 
     def finished(self) -> tuple[list[Record], Scanned | None]:
-        """The records have their cosines, and not the samples that those were taken from."""
+        """The step's records, with cosines in place of samples, and its scans as columns."""
         load_kernels()
         found = self.reduced()
+        # `Scans` takes the small tensors, which are not measured yet, first.
         scans = {x: each for x, each in found.items() if type(each) is Scan and not each.measured}
         scans |= {x: each for x, each in found.items() if type(each) is Scan and each.measured}
         apart = [series for series, each in found.items() if type(each) is Record]
-        while True:
+        while True:  # again, if some scans prove inexact and so must become records
             for name in {name for name, _ in apart}:  # a cosine needs both tensors in one form
                 for kind in KINDS:
                     if scan := scans.pop((name, kind), None):
-                        found[name, kind] = _record((name, kind), scan)
+                        found[name, kind] = _as_record((name, kind), scan)
             scanned = Scanned(list(scans), Scans(list(scans.values()))) if scans else None
             if not (scanned and (apart := [scanned.series[i] for i in scanned.scans.inexact()])):
                 break
@@ -84,9 +88,9 @@ class RecordDraft:
                     series, partial(_read, series, values.shape, scan_later(tensor, values))
                 )
             elif isinstance(values, OnDevice):
-                self._await(series, self._order(tensor, values, self._places(tensor)))
+                self._await(series, self._record_later(tensor, values, self._places(tensor)))
             else:
-                self._take(series, self._record(tensor, self._places(tensor)))
+                self._take(series, self._record_now(tensor, self._places(tensor)))
         except Exception:  # a guard for each tensor would cost as much as its scan
             with self._observer.guard(f"recording the {tensor.kind} of {tensor.name!r}"):
                 raise
@@ -102,7 +106,7 @@ class RecordDraft:
             if rename is str or self._selection.admits(rename(name)):
                 self._await((rename(name), kind), read)
 
-    def _record(self, tensor: Tensor, places: Array | None) -> Record:
+    def _record_now(self, tensor: Tensor, places: Array | None) -> Record:
         record = Record(tensor.name, tensor.kind, tensor.values.shape, summarize(tensor))
         if self._selection.wants_whole(tensor.name):
             record.whole = tensor.whole()
@@ -112,6 +116,7 @@ class RecordDraft:
         return record
 
     def _places(self, tensor: Tensor) -> Array | None:
+        """The flat indices that `elements=` picks from this tensor, if any."""
         if tensor.kind not in WEIGHT_KINDS or tensor.is_gate:
             return None
         try:
@@ -120,10 +125,10 @@ class RecordDraft:
             self._observer.warn(str(refusal), str(refusal))
             return self._places(tensor)
 
-    def _order(
+    def _record_later(
         self, tensor: Tensor, values: OnDevice, places: Array | None
     ) -> Callable[[], Record]:
-        """Set the device to work. What is returned does not keep the values alive."""
+        """Start the reduction on the device. The returned reader does not keep the values alive."""
         shape, summary = values.shape, summarize_later(tensor, values)
         whole = values.copy() if self._selection.wants_whole(tensor.name) else None
         elements = None if places is None else values.pick(places)
@@ -154,7 +159,7 @@ class RecordDraft:
 
     def _pool(self, series: Series, reduced: Reduced) -> None:
         if (earlier := self._reduced.get(series)) is not None:
-            first, second = _record(series, earlier), _record(series, reduced)
+            first, second = _as_record(series, earlier), _as_record(series, reduced)
             # A new record, since two optimizers' steps may share the earlier one.
             reduced = replace(
                 first, summary=first.summary.pooled(second.summary), whole=second.whole
@@ -162,7 +167,7 @@ class RecordDraft:
             if first.whole is not None and second.whole is not None:
                 reduced.whole = joined_batches(first.whole, second.whole)
         elif type(reduced) is Record:
-            reduced = _record(series, reduced)
+            reduced = _as_record(series, reduced)
         self._reduced[series] = reduced
 
 
@@ -174,7 +179,7 @@ def _same(reduced: Reduced) -> Reduced:
     return reduced
 
 
-def _record(series: Series, reduced: Reduced) -> Record:
+def _as_record(series: Series, reduced: Reduced) -> Record:
     if isinstance(reduced, Scan):
         return Record(*series, reduced.shape, reduced.summary())
     return reduced if reduced.name == series[0] else replace(reduced, name=series[0])

@@ -13,7 +13,7 @@ from gradsight._store.layout import Source
 
 
 def default_folder(parent: Path, launch: Launch, own: tuple[Path, Source] | None = None) -> Path:
-    """`own` is where this process has already put its description."""
+    """A new folder, or the job's. `own` is where this process has already put its description."""
     if launch.world_size == 1:
         return _named_by_time(parent)
     # Ranks start at different times, so the name comes from the job.

@@ -37,7 +37,10 @@ _HEADLINES = {"non-finite": "training went non-finite", "spike": "training spike
 
 
 class Recorder(Observer):
-    """Nothing touches the disk before `open`, so a wrong argument leaves no folder behind."""
+    """Turns steps into entries for the sinks, keeps the run's description, and warns of gaps.
+
+    Nothing touches the disk before `open`, so a wrong argument leaves no folder behind.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Recorder(Observer):
         `is_lazy` leaves the disk alone until the first step, for a process that may never train.
         """
         self._choose_run, self._further_sinks, self._find_launch = run, further_sinks, find_launch
-        self._runs, self._is_open = Path("runs").absolute(), True
+        self._default_parent, self._is_open = Path("runs").absolute(), True
         self.launch = find_launch()
         if not is_lazy or self.launch.world_size > 1:
             self._opened()
@@ -94,17 +97,20 @@ class Recorder(Observer):
         return parquet.url or parquet.run
 
     def _opened(self) -> ParquetSink:
+        """The run's sink, which is made on first use."""
         if self._parquet is None:
             self.launch = self._find_launch()
             run = self._choose_run(self.launch)
-            self._is_default, thins = run is None, self._schedule.every == "auto"
-            run = run or default_folder(self._runs, self.launch)
+            self._has_default_dir = run is None
+            thins = self._schedule.every == "auto"
+            run = run or default_folder(self._default_parent, self.launch)
             self._parquet = ParquetSink(run, self._description, self.launch, thins)
             self._sinks.append(self._parquet)
             self._report_attempt(self._parquet)
         return self._parquet
 
     def _settled(self) -> ParquetSink:
+        """The run's sink in its final folder. The first call also starts the further sinks."""
         parquet = self._opened()
         if not self._is_settled:
             self._is_settled = True
@@ -121,11 +127,11 @@ class Recorder(Observer):
         """
         launch, before = self._find_launch(), parquet.run
         if launch.world_size > 1:
-            own = before, parquet.source
-            parquet.move(
-                default_folder(self._runs, launch, own) if self._is_default else before, launch
-            )
-            if self._is_default and self.launch.world_size == 1:
+            run = before
+            if self._has_default_dir:
+                run = default_folder(self._default_parent, launch, own=(before, parquet.source))
+            parquet.move(run, launch)
+            if self._has_default_dir and self.launch.world_size == 1:
                 remove_if_unused(before)
             self.launch = launch
             self._report_attempt(parquet)
@@ -335,7 +341,10 @@ class Recorder(Observer):
     def _report_non_finite(
         self, step: int, scalars: Mapping[str, float], records: Collection[Record]
     ) -> None:
-        """An activation may be a mask of -inf, and a skipped step's gradients do no harm."""
+        """Warn of NaN or Inf in the loss, or in the weights' tensors unless the step was skipped.
+
+        Activations do not count, since one may be a mask of -inf.
+        """
         harmed = [] if math.isfinite(scalars.get("loss", 0)) else ["the loss"]
         if not scalars.get("skipped"):
             harmed += [
@@ -365,6 +374,7 @@ class Recorder(Observer):
                 self.warn(problem if sink.loses_rows else f"other sink: {problem}", problem)
 
     def _report_silence(self) -> None:
+        """At closing, warn of patterns that matched nothing, or say why nothing was recorded."""
         if self._recorded:
             if self._recorded < _STEPS_TO_SEE_ALL_NAMES:
                 self._report_unmatched()

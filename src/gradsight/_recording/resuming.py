@@ -29,7 +29,7 @@ def last_weights(step: int, readers: Mapping[str, Callable[[], Array]]) -> dict[
 def resumed_at(
     run: Path, source: Source, optimizer: str, weights: Mapping[str, Moments], hint: StepHint | None
 ) -> StepHint | None:
-    """`weights` are those that the optimizer's first step began with."""
+    """The step at which an earlier attempt had these `weights`, or else the framework's `hint`."""
     if hint and hint.is_certain:
         return hint
     sizes = _sizes(weights)
@@ -65,6 +65,7 @@ def _recorded(reader: Reader, optimizer: str, rank: int, own: Sizes) -> Iterator
 
 
 def _gap(ours: Sizes, theirs: Sizes) -> float:
+    """The largest difference relative to the norm. Inf unless all minima and maxima are equal."""
     if not theirs or not theirs.keys() <= ours.keys():
         return np.inf
     a, b = np.array([ours[name] for name in theirs]), np.array(list(theirs.values()))

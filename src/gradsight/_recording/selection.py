@@ -36,24 +36,27 @@ class Selection:
 
     def wants(self, name: str) -> bool:
         if name not in self._wanted:
-            asked = [*self._tensors, *(pattern.name for pattern in self._elements)]
             included = not self._include or any(patterns.covers(p, name) for p in self._include)
-            self._wanted[name] = (
-                included or any(patterns.matches(pattern, name) for pattern in asked)
-            ) and not any(patterns.covers(pattern, name) for pattern in self._exclude)
+            is_chosen = included or self._is_asked_by_name(name)
+            excluded = any(patterns.covers(pattern, name) for pattern in self._exclude)
+            self._wanted[name] = is_chosen and not excluded
         return self._wanted[name]
 
     def wants_only_statistics(self, name: str, kind: str) -> bool | None:
         """False if its elements or its whole values may be wanted too, and None if nothing is."""
         if name not in self._plain:
-            asked = [*self._tensors, *(pattern.name for pattern in self._elements)]
-            is_plain = not any(patterns.matches(pattern, name) for pattern in asked)
+            is_plain = not self._is_asked_by_name(name)
             is_wanted = self.wants(name) and (kind in WEIGHT_KINDS or self.admits(name))
             self._plain[name] = is_plain if is_wanted else None
         return self._plain[name]
 
+    def _is_asked_by_name(self, name: str) -> bool:
+        """Whether `tensors=` or `elements=` matches the name."""
+        asked = [*self._tensors, *(pattern.name for pattern in self._elements)]
+        return any(patterns.matches(pattern, name) for pattern in asked)
+
     def admits(self, output: str) -> bool:
-        """Whether it is within the limits, which keep a runaway loop from filling the disk."""
+        """Whether the output is within the limits, which keep a runaway loop off the disk."""
         if output in self._outputs:
             return True
         call = re.fullmatch(r"(.*)#(\d+)(:.*)?", output)
@@ -138,7 +141,7 @@ class Selection:
         ]
 
     def unmatched(self) -> list[str]:
-        """The same for the patterns of every argument."""
+        """A complaint for each pattern, of any argument, that no name so far has matched."""
         names = [*self._wanted, *self._weights]
         arguments = [
             ("include", self._include, patterns.covers),

@@ -41,7 +41,7 @@ class Scan(NamedTuple):
 
 
 def scan(tensor: Tensor) -> Scan | None:
-    """None for a tensor that needs `summarize`."""
+    """Copy a small tensor, or measure a large one. None for a tensor that needs `summarize`."""
     values: Any = tensor.values
     before = None
     if type(values) is Change:
@@ -109,7 +109,7 @@ class Scans:
 
 @cache
 def load_kernels() -> None:
-    """Call on the training thread. A child that is forked while Numba works inherits its lock."""
+    """Load kernels on the training thread: a child forked while Numba works inherits its lock."""
     scans = Scans([Scan((), np.ones(1, _FLOAT32), (1, 1, 1), False, 1.0)])
     scans.histograms()
     scans.cosines(np.array([0]), np.array([False]))

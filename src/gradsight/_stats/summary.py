@@ -35,19 +35,16 @@ class Summary:
 
     def pooled(self, other: "Summary") -> "Summary":
         """The summary of both tensors, joined along the batch."""
+        sample = None
+        if self.sample is not None and other.sample is not None:
+            sample = np.concatenate([self.sample, other.sample])[:SAMPLE]
         return Summary(
             self.moments.pooled(other.moments),
             self.histogram.pooled(other.histogram),
             self.neurons and other.neurons and self.neurons.pooled(other.neurons),
             self.profile and other.profile and self.profile.pooled(other.profile),
-            None
-            if self.sample is None or other.sample is None
-            else _both(self.sample, other.sample),
+            sample,
         )
-
-
-def _both(first: Array, second: Array) -> Array:
-    return np.concatenate([first, second])[:SAMPLE]
 
 
 def summarize(tensor: Tensor) -> Summary:
@@ -77,7 +74,7 @@ def around_axis(shape: tuple[int, ...], axis: int | None) -> tuple[int, int]:
 
 
 def summary_of(found: kernels.Measured, sample: Array, scale: float, has_neurons: bool) -> Summary:
-    """Of one finite tensor."""
+    """The summary of one finite tensor that a kernel has measured."""
     moments, neurons = Moments.of_row(found.moments[0]), None
     if has_neurons:
         mean, rms, zeros = found.neurons
@@ -87,7 +84,7 @@ def summary_of(found: kernels.Measured, sample: Array, scale: float, has_neurons
 
 
 def summarize_kept(values: Array | Summary, kind: str, feature_axis: int) -> Summary:
-    """Of a snapshot's tensor."""
+    """The summary of a snapshot's tensor, which may be a summary already."""
     if isinstance(values, Summary):
         return values
     if values.dtype.kind in "OSUc":
@@ -99,7 +96,7 @@ def summarize_kept(values: Array | Summary, kind: str, feature_axis: int) -> Sum
 
 
 def _of_change(change: Change, scale: float) -> Summary | None:
-    """Without writing out the difference. None if that cannot be done."""
+    """Summarise `after - before` without writing it out. None if that cannot be done."""
     if not change.before.dtype == change.after.dtype == np.float32:
         return None
     after, before = kernels.flat(change.after), kernels.flat(change.before)

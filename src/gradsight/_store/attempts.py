@@ -23,7 +23,7 @@ def source_for(run: Path, launch: Launch, own: Source | None = None) -> Source:
 
 
 def others(run: Path, own: Source | None) -> dict[Source, Description]:
-    """All but our own, and those of processes that may yet turn out to be ranks of our job."""
+    """The run's descriptions, less `own` and less idle lone ones, which may yet join our job."""
     # Rows may be good without their description, so they keep their place.
     parts = {source: Description(closed=True) for source in layout.with_rows(run) if source != own}
     for source in layout.sources(run):

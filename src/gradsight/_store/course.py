@@ -22,9 +22,9 @@ class Course:
         self._series = {x: (y["step"].to_numpy(), y["value"].to_numpy()) for x, y in parts.items()}
 
     def story(self, incident: Incident, is_dropped: bool) -> list[str]:
-        """Some sentences."""
-        is_batchs = incident.finding.name in (":input", ":target")
-        told = [] if is_batchs else [self._lead_up(incident.step)]
+        """Sentences on what led to the incident, and on whether the loss recovered."""
+        is_from_batch = incident.finding.name in (":input", ":target")
+        told = [] if is_from_batch else [self._lead_up(incident.step)]
         if is_dropped:
             total = max(int(self._series["dropped_batches"][1].sum()), 1)
             told.append(f"The loop dropped this batch without a step, and {total} in all.")

@@ -35,23 +35,24 @@ class Description:
 
     @classmethod
     def parse(cls, text: bytes) -> "Description":
-        stored = {"job": "", "restart": 0, "batches": 0, "models": [], "said": []} | json.loads(
-            text
-        )
+        """Raises one of `layout.DAMAGE` unless every field has the right form."""
+        optional = {"job": "", "restart": 0, "batches": 0, "models": [], "said": []}
+        stored = optional | json.loads(text)
         for key in fields(cls):
-            if not _is_a(stored[key.name], key.type):
+            if not _has_type(stored[key.name], key.type):
                 raise TypeError(f"{key.name!r} has the wrong type")
         part = cls(**{key.name: stored[key.name] for key in fields(cls)})
         part.add_gaps([])  # refuses what is no pair
         types = {key.name: key.type for key in fields(cls)}
-        if not all(_is_a(model[key], types[key]) for model in part.models for key in _OF_A_MODEL):
-            raise TypeError("'models' has the wrong type")
-        for each in part.said:
+        for model in part.models:
+            if not all(_has_type(model[key], types[key]) for key in _OF_A_MODEL):
+                raise TypeError("'models' has the wrong type")
+        for each in part.said:  # only to raise on a malformed one
             Finding(**each["finding"]), int(each["step"]), str(each["optimizer"])
         return part
 
     def add_gaps(self, spans: Iterable[Sequence[int]]) -> None:
-        """Those that touch become one, so that a long outage takes no more room than a short."""
+        """Add spans of lost steps. Spans that touch become one, so a long outage stays small."""
         gaps: list[list[int]] = []
         for first, last in sorted(map(tuple, [*self.gaps, *spans])):
             if gaps and first <= gaps[-1][1] + 1:
@@ -80,16 +81,15 @@ class Description:
         facts = {x: its for x, its in self.facts.items() if not x or x.startswith(":optimizer:")}
         whole = dict(facts)
         for model in own:  # one for each rank and attempt
-            kinds = _with(kinds, ((x, kind) for x, its in model["kinds"].items() for kind in its))
+            series = ((name, kind) for name, its in model["kinds"].items() for kind in its)
+            kinds = _with_series(kinds, series)
             facts |= model["facts"]
         return replace(self, kinds=kinds, facts=facts | whole)
 
     def add_optimizer(self, optimizer: str, step: int) -> None:
-        for first_steps in (
-            self.first_steps,
-            *(model["first_steps"] for model in self.models[-1:]),
-        ):
-            first_steps[optimizer] = step
+        self.first_steps[optimizer] = step
+        if self.models:
+            self.models[-1]["first_steps"][optimizer] = step
 
     def add_facts(self, name: str, facts: dict[str, Any]) -> None:
         for known in (self.facts, *(model["facts"] for model in self.models[-1:])):
@@ -98,9 +98,9 @@ class Description:
     def learn(self, series: Iterable[tuple[str, str]], optimizer: str | None = None) -> None:
         """Take in one step's names and kinds, given in forward order."""
         series = list(series)
-        self.kinds = _with(self.kinds, series)
+        self.kinds = _with_series(self.kinds, series)
         for model in (model for model in self.models if optimizer in model["first_steps"]):
-            model["kinds"] = _with(model["kinds"], series)
+            model["kinds"] = _with_series(model["kinds"], series)
 
     def names(self, kind: str | None = None) -> list[str]:
         return [name for name, kinds in self.kinds.items() if kind is None or kind in kinds]
@@ -122,7 +122,9 @@ class Description:
         return whole
 
 
-def _with(known: dict[str, list[str]], series: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+def _with_series(
+    known: dict[str, list[str]], series: Iterable[tuple[str, str]]
+) -> dict[str, list[str]]:
     names, kinds = [], {name: list(its) for name, its in known.items()}
     for name, kind in series:
         names.append(name)
@@ -131,14 +133,14 @@ def _with(known: dict[str, list[str]], series: Iterable[tuple[str, str]]) -> dic
     return {name: kinds[name] for name in _interleave(list(known), names)}
 
 
-def _is_a(value: Any, kind: Any) -> bool:
-    """For the types that JSON has."""
+def _has_type(value: Any, kind: Any) -> bool:
+    """`isinstance` for the types that JSON has, with the items of lists and dicts."""
     if get_origin(kind) is None:
         return kind is Any or isinstance(value, kind)
     if not isinstance(value, get_origin(kind)):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return all(_is_a(item, get_args(kind)[-1]) for item in items)
+    return all(_has_type(item, get_args(kind)[-1]) for item in items)
 
 
 def _interleave(known: Sequence[str], seen: Sequence[str]) -> list[str]:

@@ -49,7 +49,7 @@ class _Stored:
 
 
 def read(reader: Reader, with_arrays: bool = True) -> list[Incident]:
-    """Those in view, in step order, each with what the run's scalars say of it."""
+    """The incidents in view, in step order, each with what the run's scalars say of it."""
     found, has_ranks = list(_in_view(reader)), reader.description().world_size > 1
     courses = {x: Course(reader.of(x)) for x in {each.incident.optimizer for each in found}}
     incidents = []

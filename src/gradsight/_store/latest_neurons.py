@@ -16,7 +16,7 @@ from .parquet import Wanted
 
 
 def write(run: Path, source: Source, batches: int, whole_rows: pa.Table) -> None:
-    """In the place of the source's earlier file."""
+    """Write the rows with their neurons, and remove the source's earlier file."""
     path = run / layout.NEURONS / f"{source}_{batches:08}.parquet"
     if len(whole_rows):
         with layout.publishing(path) as temporary:
@@ -27,7 +27,7 @@ def write(run: Path, source: Source, batches: int, whole_rows: pa.Table) -> None
 
 
 def read(run: Path, source: Source, columns: Sequence[str], wanted: Wanted) -> pa.Table | None:
-    """None if there are none among these columns."""
+    """The latest neurons' rows. None if there is no file, or no column asked for is a neuron's."""
     if not (neurons := [name for name in columns if name in rows.NEURONS]):
         return None
     while files := _files(run, source):

@@ -53,7 +53,7 @@ def sources(run: Path) -> list[Source]:
 
 
 def incidents(run: Path) -> list[tuple[Path, Source]]:
-    """Each process's in the order in which it wrote them."""
+    """The incidents' JSON files, each process's in the order in which it wrote them."""
     found = sorted(_numbers(run / INCIDENTS, r"attempt-(\d+)_rank-(\d+)_(\d+)\.json"))
     return [(run / INCIDENTS / f"{Source(*x[:2])}_{x[2]}.json", Source(*x[:2])) for x in found]
 

@@ -27,7 +27,7 @@ def stages_of(parts: Parts) -> dict[int, int]:
 
 
 def ambiguous_names(parts: Parts) -> list[str]:
-    """Those that several stages use, each for a layer of its own."""
+    """The names that several stages use, each for a layer of its own."""
     users = defaultdict(set)
     for rank, stage in stages_of(parts).items():
         for name in parts[rank].kinds:
@@ -36,7 +36,7 @@ def ambiguous_names(parts: Parts) -> list[str]:
 
 
 def without_inner_ends(table: pa.Table, parts: Parts) -> pa.Table:
-    """The model's input is the first stage's, and its output the last's."""
+    """Drop ambiguous names, inputs but the first stage's, and outputs but the last stage's."""
     if not (stages := stages_of(parts)):
         return table
     table = table.filter(~pc.field("name").isin(pa.array(ambiguous_names(parts), pa.string())))
@@ -61,7 +61,10 @@ def teams_of(parts: Parts, world_size: int) -> Array | None:
 def joined_in_teams(
     table: pa.Table, starts: Array, facts: Mapping[str, Mapping[str, Any]]
 ) -> tuple[pa.Table, Array]:
-    """`starts` begin each team's rows of one tensor. Also gives the shards in each row, or 0."""
+    """Join each tensor-parallel team's rows of one tensor, which begin at `starts`.
+
+    Also returns the number of neuron shards in each new row, or 0 if it is not sharded.
+    """
     rows, sizes = table.to_pylist(), []
     totals = pa.table(pooling.pooled(table, starts)).to_pylist()
     joined = []
@@ -72,8 +75,9 @@ def joined_in_teams(
         else:  # ranks with unlike values have each a part of the batch, or of its sequences
             values = np.array([[row[key] for key in STATISTICS] for row in team], float)
             is_same = np.allclose(values, values[0], rtol=1e-6, atol=0, equal_nan=True)
-            joined += team[:1] if is_same else team
-            sizes += [0] * (1 if is_same else len(team))
+            distinct = team[:1] if is_same else team
+            joined += distinct
+            sizes += [0] * len(distinct)
     return pa.Table.from_pylist(joined, table.schema), np.array(sizes)
 
 

@@ -30,9 +30,9 @@ def extremes(
     plain = reader.plain_chunks()  # first, so that these hold no step beyond those found next
     steps = np.unique(reader.read([], kind=[STEP], step=span)["step"].to_numpy())
     shift = sizes.shift_for(steps, columns)
-    wanted = {"kind": kinds} | (
-        {} if reader.optimizer is None else {"optimizer": [reader.optimizer]}
-    )
+    wanted = {"kind": kinds}
+    if reader.optimizer is not None:
+        wanted["optimizer"] = [reader.optimizer]
 
     def tops_of(chunk: Chunk) -> pa.Table | None:
         within = range(span.start, min(span.stop, plain[chunk]))

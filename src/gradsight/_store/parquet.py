@@ -18,7 +18,7 @@ DAMAGE = (*layout.DAMAGE, pa.ArrowException)
 
 
 def native(path: Path, mode: str) -> pa.NativeFile:
-    """Given a path, pyarrow would refuse one that is not UTF-8."""
+    """Open a file for pyarrow, which by itself would refuse a path that is not UTF-8."""
     if is_remote(path):
         return pa.PythonFile(path.open("rb"), "r")
     return pa.OSFile(os.fsencode(path), mode)

@@ -57,8 +57,8 @@ class Ranks:
         if "value" in table.column_names:
             with np.errstate(invalid="ignore", over="ignore"):
                 total = np.add.reduceat(table["value"].to_numpy(), starts)
-            losses = _with(losses, {"value": total if self._sums_losses else total / sizes})
-        return self._complete(losses, sizes >= (self._world_size if self._sums_losses else 1))
+            losses = _with_columns(losses, {"value": total if self._sums_losses else total / sizes})
+        return self._only_complete(losses, sizes >= (self._world_size if self._sums_losses else 1))
 
     def _norms(self, table: pa.Table) -> pa.Table:
         """Where ranks share out the weights, each has a part of the gradient's norm."""
@@ -71,8 +71,8 @@ class Ranks:
         if "value" in table.column_names:
             copies = 1 if is_split else self._world_size / len(set(stages.values()))
             whole = np.hypot.reduceat(table["value"].to_numpy(), starts) / np.sqrt(copies)
-            norms = _with(norms, {"value": whole})
-        return self._complete(norms, sizes >= self._world_size)
+            norms = _with_columns(norms, {"value": whole})
+        return self._only_complete(norms, sizes >= self._world_size)
 
     def _activations(self, table: pa.Table) -> pa.Table:
         if (teams := self._teams) is not None:
@@ -80,9 +80,11 @@ class Ranks:
             table, starts, _ = _grouped(table, [*KEYS, "team"])
             table, shards = model_parallel.joined_in_teams(table, starts, self._facts)
             is_whole = (shards == 0) | (shards == self._facts[""]["tensor_parallel"][1])
-            table = self._complete(table.drop_columns("team"), is_whole)
+            table = self._only_complete(table.drop_columns("team"), is_whole)
         table, starts, _ = _grouped(table)
-        return _with(table.take(starts), pooling.pooled(table, starts)) if len(table) else table
+        if not len(table):
+            return table
+        return _with_columns(table.take(starts), pooling.pooled(table, starts))
 
     def _shards(self, table: pa.Table) -> pa.Table:
         names = pc.index_in(table["name"], pa.array(self._sharded)).to_numpy()
@@ -94,14 +96,14 @@ class Ranks:
         table = table.append_column("shards", [counts[names]])
         # Several ranks may hold the same shard.
         table, starts, sizes = _grouped(_of_lowest_rank(table, [*KEYS, "shard"]), then="shard")
-        wholes = _with(table.take(starts), pooling.pooled(table, starts))
+        wholes = _with_columns(table.take(starts), pooling.pooled(table, starts))
         if "shape" in table.column_names:
             shapes = [self._facts[name].get("shape") for name in wholes["name"].to_pylist()]
-            wholes = _with(wholes, {"shape": shapes})
+            wholes = _with_columns(wholes, {"shape": shapes})
         complete = sizes == wholes["shards"].to_numpy()
-        return self._complete(wholes.drop_columns(["shard", "shards"]), complete)
+        return self._only_complete(wholes.drop_columns(["shard", "shards"]), complete)
 
-    def _complete(self, table: pa.Table, complete: Array) -> pa.Table:
+    def _only_complete(self, table: pa.Table, complete: Array) -> pa.Table:
         if not complete.all():
             self._on_partial(table.filter(~complete))
         return table.filter(complete)
@@ -151,7 +153,7 @@ def _of_lowest_rank(table: pa.Table, keys: Sequence[str] = KEYS) -> pa.Table:
     return table.filter(ranks == ranks[starts].repeat(sizes))
 
 
-def _with(table: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
+def _with_columns(table: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
     for name, values in columns.items():
         column = pa.array(values, SCHEMA.field(name).type)
         table = table.set_column(table.column_names.index(name), name, column)

@@ -68,16 +68,12 @@ class Reader:
         return reader
 
     def description(self) -> Description:
-        """Of the attempts that still have rows in view."""
+        """The joined description of the attempts that still have rows in view."""
         parts = self._descriptions()
         shown = {
-            source: part.before(_last_end(parts, source))
+            source: part.before(_all_hidden_from(parts, source))
             for source, part in parts.items()
-            if self._chosen(source)
-            and (
-                not part.first_steps
-                or any(step < _end(parts, source, name) for name, step in part.first_steps.items())
-            )
+            if self._chosen(source) and not _is_all_hidden(parts, source)
         }
         whole = Description.joined(shown.values())
         if self.rank is None and whole.world_size > 1:
@@ -94,7 +90,7 @@ class Reader:
         parts = self._descriptions()
         is_known = source in parts and optimizer in parts[source].first_steps
         is_chosen = self._chosen(source) and self.optimizer in (None, optimizer)
-        return is_known and is_chosen and step < _end(parts, source, optimizer)
+        return is_known and is_chosen and step < _hidden_from(parts, source, optimizer)
 
     def awaits_ranks(self) -> bool:
         """Whether a rank of a job of several has yet to close."""
@@ -133,7 +129,7 @@ class Reader:
         """The files that need no merging of ranks, each with a step below which all is in view."""
         chunks, parts = self._chunks(), self._descriptions()
         ends = {
-            source: min((_end(parts, source, name) for name in part.first_steps), default=0)
+            source: min((_hidden_from(parts, source, name) for name in part.first_steps), default=0)
             for source, part in parts.items()
             if self._is_plain(_of_attempt(parts, source.attempt))
         }
@@ -170,6 +166,7 @@ class Reader:
         wanted: Wanted,
         most_bytes: float,
     ) -> Iterator[pa.Table]:
+        """The rows of each chunk, following merges and skipping damaged files."""
         if self.optimizer is not None:
             wanted = {**wanted, "optimizer": [self.optimizer]}
         waiting = [(chunk, range(chunk.first, chunk.last + 1)) for chunk in chunks]
@@ -179,8 +176,8 @@ class Reader:
             try:
                 found = self._read(chunk, batches, columns, wanted, most_bytes)
             except FileNotFoundError:  # merged since the listing
-                heirs = [heir for heir in self._chunks() if heir.holds(chunk) and heir != chunk]
-                waiting[:0] = [(heir, batches) for heir in heirs]
+                merged = [x for x in self._chunks() if x.holds(chunk) and x != chunk]
+                waiting[:0] = [(each, batches) for each in merged]
             except parquet.DAMAGE as error:
                 self._skip(chunk.path(self.run), error, _WITHOUT_ROWS)
             else:
@@ -211,7 +208,7 @@ class Reader:
         return self.attempt in (None, source.attempt) and self.rank in (None, source.rank)
 
     def _descriptions(self) -> dict[Source, Description]:
-        """Of every rank, since an attempt also hides the rows of a rank that it lacks."""
+        """Every rank's description, since an attempt also hides the rows of a rank it lacks."""
         parts, with_rows = {}, layout.with_rows(self.run)
         for source in sorted({*layout.sources(self.run), *with_rows}):
             if self.attempt not in (None, source.attempt):
@@ -292,7 +289,7 @@ class Reader:
 
 @lru_cache(maxsize=16)
 def _parsed(description: bytes) -> Description:
-    """Each question reads it again, and a large model's takes long to parse. Do not change it."""
+    """Cached, as a large model's description is slow to parse. Do not mutate the result."""
     return Description.parse(description)
 
 
@@ -320,7 +317,7 @@ def _with_keys(columns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*KEYS, *columns]))
 
 
-def _end(parts: dict[Source, Description], source: Source, optimizer: str) -> float:
+def _hidden_from(parts: dict[Source, Description], source: Source, optimizer: str) -> float:
     """The step from which later attempts hide a source's rows of one optimizer."""
     return min(
         (
@@ -332,14 +329,23 @@ def _end(parts: dict[Source, Description], source: Source, optimizer: str) -> fl
     )
 
 
-def _last_end(parts: dict[Source, Description], source: Source) -> float:
-    return max((_end(parts, source, name) for name in parts[source].first_steps), default=math.inf)
+def _all_hidden_from(parts: dict[Source, Description], source: Source) -> float:
+    ends = (_hidden_from(parts, source, name) for name in parts[source].first_steps)
+    return max(ends, default=math.inf)
+
+
+def _is_all_hidden(parts: dict[Source, Description], source: Source) -> bool:
+    """Whether a source took steps, and later attempts hide every one of them."""
+    first_steps = parts[source].first_steps
+    return bool(first_steps) and all(
+        step >= _hidden_from(parts, source, name) for name, step in first_steps.items()
+    )
 
 
 def _in_view(table: pa.Table, parts: dict[Source, Description], source: Source) -> pa.Table:
     if any(later.attempt > source.attempt for later in parts):
         for optimizer in table["optimizer"].unique().to_pylist():
-            end = _end(parts, source, optimizer)
+            end = _hidden_from(parts, source, optimizer)
             table = table.filter((pc.field("optimizer") != optimizer) | (pc.field("step") < end))
     return table
 

@@ -36,7 +36,7 @@ def is_remote(path: object) -> bool:
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Each store's client has errors of its own."""
+    """Turn whatever a store's client raises into an OSError."""
     try:
         yield
     except OSError:
@@ -118,7 +118,7 @@ class RemotePath:
     absolute = expanduser = resolve
 
     def as_root(self) -> "RemotePath":
-        """With a listing of its own, which is fresh."""
+        """The same path, with a fresh listing of its own."""
         return replace(self, root=self.path, _listing=_Listing())
 
     def is_file(self) -> bool:

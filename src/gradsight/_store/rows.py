@@ -155,7 +155,7 @@ def is_ours(schema: pa.Schema) -> bool:
 
 
 def to_table(chunk: Chunk, entries: Sequence[Entry]) -> pa.Table:
-    """In `ORDER`."""
+    """The entries' rows, in `ORDER`."""
     rows = zip_longest(*chain.from_iterable(map(_rows, entries)))
     fields = list(SCHEMA)[SCHEMA.names.index("optimizer") :]
     columns = zip(fields, rows, strict=False)
@@ -166,6 +166,7 @@ def to_table(chunk: Chunk, entries: Sequence[Entry]) -> pa.Table:
 
 
 def _completed(chunk: Chunk, arrays: dict[str, pa.Array]) -> pa.Table:
+    """A table of `SCHEMA`: with the chunk's attempt, rank and batch, and nulls for the rest."""
     length = len(arrays["step"])
     for name, value in zip(SCHEMA.names, (*chunk.source, chunk.first), strict=False):
         arrays[name] = pa.repeat(pa.scalar(value, SCHEMA.field(name).type), length)
@@ -234,7 +235,7 @@ def in_series_order(table: pa.Table) -> pa.Table:
 
 
 def write_table(table: pa.Table, path: Path) -> None:
-    """Of rows in `ORDER`."""
+    """Write rows that are in `ORDER` already."""
     with SortedWriter(path) as writer:
         writer.write(table)
 

@@ -28,7 +28,7 @@ def taken(table: pa.Table, places: Array) -> pa.Table:
 
 
 def taken_from(column: pa.ChunkedArray, places: Array) -> pa.Array | pa.ChunkedArray:
-    """A place of -1 gives a null."""
+    """As `taken`, for one column. A place of -1 gives a null."""
     indices = pa.array(places, mask=places < 0)
     if not pa.types.is_list(column.type) or column.nbytes < _LONG_LIST * len(column):
         return column.take(indices)

@@ -25,7 +25,7 @@ def stored_kinds(kinds: Sequence[str]) -> list[str]:
 
 
 def of_rows(rows: pa.Table, kinds: Sequence[str]) -> pa.Table:
-    """A step's update and weight must be in the same table."""
+    """Each row's RMS, or its update ratio. A step's update and weight must both be in `rows`."""
     own = rows.filter(pc.is_in(rows["kind"], pa.array(kinds, pa.string())))
     root = pc.sqrt(own["count"].cast(pa.float64(), safe=False))
     tables = [_sizes(own, own["kind"], root, own["nans"], own["infs"])]
@@ -49,7 +49,10 @@ def _sizes(
 
 
 def shift_for(steps: Array, most: int) -> int:
-    """Stretches are 2**shift steps wide and begin at multiples of that, so they nest."""
+    """The least shift that cuts the steps into at most `most` stretches.
+
+    Stretches are 2**shift steps wide and begin at multiples of that, so they nest.
+    """
     fits = (s for s in range(63) if np.count_nonzero(np.diff(steps >> s)) < most)
     return next(fits, 63)
 

@@ -32,7 +32,7 @@ class NotFound(GradsightError):
 
 
 class _Latest(Generic[T]):
-    """The answer to the latest question. Several that ask at once share the work."""
+    """A cache of one answer. Threads that ask the same at once share the work."""
 
     def __init__(self) -> None:
         self._known: tuple[object, T] | None = None
@@ -53,7 +53,7 @@ class Answers:
         self._fates, self._compared = _Latest[Fates](), _Latest[Compared]()
 
     def version(self) -> str:
-        """Changes with new rows or a new description, and not when files are merged."""
+        """A hash that changes with new rows or a new description, but not with a merge."""
         run = self._reader.run
         ends = {chunk.source: chunk.last for chunk in layout.chunks(run)[0]}
         digest = hashlib.sha256(ascii((ends, layout.incidents(run))).encode())
@@ -63,7 +63,7 @@ class Answers:
         return digest.hexdigest()[:16]
 
     def idle_seconds(self) -> float | None:
-        """Since it last wrote, which is all that tells a live run from a killed one."""
+        """The time since the last write, which is all that tells a live run from a killed one."""
         times = []
         for folder in (layout.RECORDS, layout.ATTEMPTS):
             for file in (self._reader.run / folder).glob("attempt-*"):
@@ -108,16 +108,15 @@ class Answers:
     def comparison(
         self, other: "Answers", optimizer: str | None, steps: range, detail: Detail
     ) -> Answer:
-        """With the other run's optimizer of that name, or else its first."""
+        """Compare with the other run's optimizer of the same name, or else with its first."""
         reader = self._reader_of(optimizer)
         partner = other._reader_of(
             reader.optimizer if reader.optimizer in other.optimizers() else None
         )
         question = self.version(), other.name, other.version(), reader.optimizer
         try:
-            return self._compared.get(question, lambda: Compared(reader, partner)).answer(
-                steps, detail
-            )
+            compared = self._compared.get(question, lambda: Compared(reader, partner))
+            return compared.answer(steps, detail)
         except GradsightError as refusal:  # runs of different models are laid over each other too
             return {"ok": False, "message": str(refusal), "parting": None, "heat": None}
 

@@ -12,7 +12,7 @@ from .points import Answer, Detail, listed
 
 
 class Compared:
-    """Of one optimizer of each run."""
+    """The comparison of one optimizer of each run, made once and then shown at any zoom."""
 
     def __init__(self, reader: Reader, other: Reader) -> None:
         judge = Judge(reader, other, {}, None)

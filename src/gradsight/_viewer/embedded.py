@@ -32,18 +32,18 @@ _FEWEST_PAGES = 3  # however long the run
 def embedded(reader: Reader, room: int) -> str:
     """At most `room` bytes of JSON. `thinned` tells of all that was left out."""
     run = Answers(reader, reader.run.resolve().name)
-    losses: list[str] = []
-    summary = _cut(run.summary(), ["warnings", "gaps"], room // 50, losses)
-    findings = _cut(run.findings(), ["findings", "unchecked", "incidents"], room // 20, losses)
+    omissions: list[str] = []
+    summary = _cut(run.summary(), ["warnings", "gaps"], room // 50, omissions)
+    findings = _cut(run.findings(), ["findings", "unchecked", "incidents"], room // 20, omissions)
     answers = [_entry("findings/0", findings)]
     faulty = {finding["layer"] for finding in findings["findings"]}
     optimizers = summary["optimizers"]
     for done, optimizer in enumerate(optimizers):
         left = room - room // 100 - _size(summary) - sum(map(len, answers))
-        part = _Part(run, reader.of(optimizer), losses)
+        part = _Part(run, reader.of(optimizer), omissions)
         answers += part.answers(faulty, left // (len(optimizers) - done))
-    if losses:
-        told = "; ".join(list(dict.fromkeys(losses))[:8])
+    if omissions:
+        told = "; ".join(list(dict.fromkeys(omissions))[:8])
         summary["thinned"] = f"This page is thinned: {told}. gradsight view shows everything."
     return f'{{"runs":{as_json([summary])},"answers":{{{"".join(answers)[:-1]}}}}}'
 
@@ -51,8 +51,8 @@ def embedded(reader: Reader, room: int) -> str:
 class _Part:
     """One optimizer's overview and layers."""
 
-    def __init__(self, run: Answers, reader: Reader, losses: list[str]) -> None:
-        self._run, self._optimizer, self._losses = run, reader.optimizer, losses
+    def __init__(self, run: Answers, reader: Reader, omissions: list[str]) -> None:
+        self._run, self._optimizer, self._omissions = run, reader.optimizer, omissions
         self._steps = len(reader.read([], kind=[STEP])["step"].unique())
         self._scalar_steps = len(reader.read([], kind=[SCALAR])["step"].unique())
         self._reader = reader
@@ -74,19 +74,19 @@ class _Part:
                 break
             detail = Detail(max(detail.columns // 2, 8), detail.points // 4, digits=4)
         if len(overview["first"]) < self._steps:
-            self._losses.append("a column of the heat map shows the largest of several steps")
-        self._tell_of(detail, self._scalar_steps)
+            self._omissions.append("a column of the heat map shows the largest of several steps")
+        self._note_thinning(detail, self._scalar_steps)
         if _size(overview) <= room:
             return overview
 
-        cut = _cut(overview | {"clipped": None}, ["scalars"], room // 2, self._losses)
+        cut = _cut(overview | {"clipped": None}, ["scalars"], room // 2, self._omissions)
         total = len(cut["layers"])
         while _size(cut) > room and cut["layers"]:
             kept = len(cut["layers"]) // 2
             cut["layers"], cut["outline"] = cut["layers"][:kept], None
             cut["heat"] = {metric: grid[:kept] for metric, grid in cut["heat"].items()}
         if len(cut["layers"]) < total:
-            self._losses.append(f"it has the first {len(cut['layers']):,} of {total:,} layers")
+            self._omissions.append(f"it has the first {len(cut['layers']):,} of {total:,} layers")
         return cut
 
     def _layers(self, wanted: dict[str, Members], room: int) -> list[str]:
@@ -96,25 +96,25 @@ class _Part:
             return []
         most = min(_MOST_ROWS // max(self._steps, 1), room // self._least_size(_DETAILS[-1]))
         names = list(wanted)[: max(sum(count <= most for count in tensors), _FEWEST_PAGES)]
-        names, details = self._hopeful(names, room)
+        names, details = self._candidates(names, room)
         for detail in details:
             pages, widest = self._pages(names, detail, room)
             if len(pages) == len(names):
                 break
 
-        self._tell_of(detail, self._steps)
+        self._note_thinning(detail, self._steps)
         if self._steps > detail.profiles:
-            self._losses.append("histograms and neurons are shown at some of the steps")
+            self._omissions.append("histograms and neurons are shown at some of the steps")
         if widest > detail.neurons:
-            self._losses.append(f"a wide layer shows {detail.neurons} of its neurons")
+            self._omissions.append(f"a wide layer shows {detail.neurons} of its neurons")
         if len(pages) < len(wanted):
-            self._losses.append(
+            self._omissions.append(
                 f"{len(pages):,} of {len(wanted):,} layers have a page, first those that stand out"
             )
         return pages
 
-    def _hopeful(self, names: list[str], room: int) -> tuple[list[str], list[Detail]]:
-        """The pages that may fit, and at which details. A few tell, as all would take seconds."""
+    def _candidates(self, names: list[str], room: int) -> tuple[list[str], list[Detail]]:
+        """The pages that may fit, and at which details. Judged from a sample, for speed."""
         details = [each for each in _DETAILS[:-1] if len(names) * self._least_size(each) < room]
         details.append(_DETAILS[-1])
         tried = random.Random(0).sample(names, min(len(names), _TRIED_PAGES))
@@ -130,7 +130,7 @@ class _Part:
         return names, details[first:]
 
     def _pages(self, names: list[str], detail: Detail, room: int) -> tuple[list[str], int]:
-        """Those that fit, and their most neurons. With less detail left to try, a miss ends it."""
+        """The pages that fit, and their most neurons. Above the least detail, a miss ends it."""
         read = self._run.layers(self._optimizer, names, EVERY_STEP, detail)
         pages, widest = [], 0
         for name in names:
@@ -148,11 +148,11 @@ class _Part:
         numbers = 6 * min(self._steps, detail.points) + 30 * min(self._steps, detail.profiles)
         return 200 + numbers * ((detail.digits or 15) + 4)
 
-    def _tell_of(self, detail: Detail, steps: int) -> None:
+    def _note_thinning(self, detail: Detail, steps: int) -> None:
         if steps > detail.points:
-            self._losses.append("curves keep only the extremes of each stretch of steps")
+            self._omissions.append("curves keep only the extremes of each stretch of steps")
         if detail.digits:
-            self._losses.append("numbers are rounded")
+            self._omissions.append("numbers are rounded")
 
 
 def _by_worth(overview: Answer) -> list[str]:
@@ -167,7 +167,7 @@ def _by_worth(overview: Answer) -> list[str]:
     return [names[place] for place in sorted(range(len(names)), key=ranks.__getitem__)]
 
 
-def _cut(answer: Answer, keys: list[str], room: int, losses: list[str]) -> Answer:
+def _cut(answer: Answer, keys: list[str], room: int, omissions: list[str]) -> Answer:
     """A copy in which these lists or mappings are shortened until together they fit."""
     cut = dict(answer)
     for key in keys:
@@ -175,7 +175,7 @@ def _cut(answer: Answer, keys: list[str], room: int, losses: list[str]) -> Answe
             half = list(cut[key])[: len(cut[key]) // 2]
             cut[key] = {name: cut[key][name] for name in half} if key == "scalars" else half
         if len(cut[key]) < len(answer[key]):
-            losses.append(f"it has the first {len(cut[key]):,} of {len(answer[key]):,} {key}")
+            omissions.append(f"it has the first {len(cut[key]):,} of {len(answer[key]):,} {key}")
     return cut
 
 

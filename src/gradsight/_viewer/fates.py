@@ -17,6 +17,8 @@ _SILENCE = ["count", "neuron_zeros"]
 
 
 class Fates:
+    """Some layers' dead neurons, lost gradients and first NaN or Inf."""
+
     def __init__(self, reader: Reader, layers: Mapping[str, Members]) -> None:
         self._reader, self._layers = reader, layers
         wanted = dict.fromkeys(each for members in layers.values() for each in members.series)
@@ -36,9 +38,13 @@ class Fates:
             for neuron, step in self._deaths.get((name, kind), {}).items():
                 deaths[neuron] = min(step, deaths.get(neuron, step))
         dead = sorted(deaths)
-        return {"dead": dead, "died": [deaths[x] for x in dead], "no_gradient": self._lack(name)}
+        return {
+            "dead": dead,
+            "died": [deaths[x] for x in dead],
+            "no_gradient": self._no_gradient(name),
+        }
 
-    def _lack(self, name: str) -> Answer | None:
+    def _no_gradient(self, name: str) -> Answer | None:
         """`since` is the step from which all its gradients are 0, or None if it never had any."""
         own = (x for x in self._layers[name].series if x[1].endswith("_grad"))
         if not (gradients := list(filter(None, map(self._counts.get, own)))):
@@ -68,7 +74,10 @@ class Fates:
         return found
 
     def _find_deaths(self, suspects: Mapping[Series, Array]) -> dict[Series, dict[int, int]]:
-        """A wide layer has its neurons at few steps, so its last records may reach far back."""
+        """The step at which each dead neuron fell silent, by series.
+
+        A wide layer has its neurons at few steps, so its last records may reach far back.
+        """
         last_live = {
             each: np.full(silent.sum(), EVERY_STEP[0]) for each, silent in suspects.items()
         }

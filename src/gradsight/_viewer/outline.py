@@ -67,7 +67,8 @@ def _figures(places: Mapping[str, int], grid: Array) -> Iterator[Figure]:
     is_known, is_finite = grid != -np.inf, np.isfinite(grid)
     some = np.asarray(is_finite.any(axis=1))
     names, sizes = list(compress(places, some)), np.where(is_finite, grid, np.nan)[some]
-    for pick in (np.nanmedian, np.nanmax) if names else ():
-        yield dict(zip(names, pick(sizes, axis=1).tolist(), strict=True))
+    if names:
+        for pick in (np.nanmedian, np.nanmax):
+            yield dict(zip(names, pick(sizes, axis=1).tolist(), strict=True))
     for column in np.flatnonzero((is_known & ~is_finite).any(axis=0))[:1]:
         yield {name: grid[x, column] if is_known[x, column] else None for name, x in places.items()}

@@ -65,7 +65,7 @@ def _heat(
 
 
 def _scalars(reader: Reader, steps: range, detail: Detail) -> Answer:
-    """All of the run's, so that a zoom between two points of one does not lose it."""
+    """A curve for every scalar of the run, even if the zoom lies between two of its points."""
     table, whole = reader.read(["value"], kind=[SCALAR]), {}
     for name in sorted(table["name"].unique().to_pylist(), key=lambda name: (name != "loss", name)):
         rows = table.filter(pc.field("name") == name).sort_by("step")
@@ -84,7 +84,7 @@ def _scalars(reader: Reader, steps: range, detail: Detail) -> Answer:
 
 
 def _within(steps: Array, values: Array, span: range, detail: Detail) -> Answer:
-    """With the points on either side, to which its line runs on."""
+    """The curve within the span, and the point on either side to which its line runs on."""
     start, end = steps.searchsorted([span.start, span.stop])
     sides = {"before": slice(max(start - 1, 0), start), "after": slice(end, end + 1)}
     beyond = {

@@ -16,7 +16,7 @@ Series = tuple[str, str]  # a name and a kind
 
 
 class Rows:
-    """As NumPy columns, since a call of Arrow's costs more than a short series' work.
+    """One series' rows as NumPy columns: a call of Arrow's costs more than a short series' work.
 
     A column of lists holds an array or None for each row.
     """
@@ -34,7 +34,7 @@ class Rows:
         return Rows({name: column[chosen] for name, column in self.columns.items()})
 
     def at(self, steps: Array) -> "Rows":
-        """`steps` are sorted."""
+        """The rows at these steps, which must be sorted."""
         is_chosen = steps.take(steps.searchsorted(self["step"]), mode="clip") == self["step"]
         return self if is_chosen.all() else self.where(is_chosen)
 
@@ -60,7 +60,7 @@ def read(
 def pieces(
     reader: Reader, columns: Sequence[str], steps: Mapping[Series, Array | None], within: range
 ) -> Iterator[tuple[Series, Rows]]:
-    """The same a few files at a time."""
+    """As `read`, a few files at a time."""
     if not steps:
         return
     few = [its for its in steps.values() if its is not None]

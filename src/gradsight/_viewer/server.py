@@ -56,7 +56,7 @@ def application(runs: Runs, hosts: Sequence[str]) -> Starlette:
     async def guard(
         request: Request, proceed: Callable[[Request], Awaitable[Response]]
     ) -> Response:
-        if _is_ours(request.headers.get("host", ""), hosts):
+        if _is_our_host(request.headers.get("host", ""), hosts):
             response = await proceed(request)
         else:
             cure = "Open the address that gradsight view printed, or give this name as --host."
@@ -70,8 +70,8 @@ def application(runs: Runs, hosts: Sequence[str]) -> Starlette:
     )
 
 
-def _is_ours(header: str, hosts: Sequence[str]) -> bool:
-    """A foreign name is how another site's page would reach us, by pointing that name here."""
+def _is_our_host(header: str, hosts: Sequence[str]) -> bool:
+    """Whether the Host header names this server. Refusing other names stops DNS rebinding."""
     match = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|([^:]+))(?::[0-9]+)?", header.lower())
     if match is None:
         return False

@@ -21,10 +21,10 @@ _undo: list[Callable[[], None]] = []
 _is_waiting = False
 
 
-def follow(options: dict[str, Any], roll: str) -> None:
-    """In the script's process. A new interpreter finds us through `site/sitecustomize.py`."""
+def follow(options: dict[str, Any], scratch: str) -> None:
+    """Have this process's children wait for training. New interpreters run our `sitecustomize`."""
     stop_waiting()  # this command may itself have been started by one
-    os.environ[VARIABLE] = json.dumps({"options": options, "roll": roll})
+    os.environ[VARIABLE] = json.dumps({"options": options, "scratch": scratch})
     site = os.path.join(os.path.dirname(__file__), "site")  # noqa: PTH118, PTH120
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
     if hasattr(os, "register_at_fork"):  # Windows has no fork
@@ -32,6 +32,7 @@ def follow(options: dict[str, Any], roll: str) -> None:
 
 
 def wait_for_training() -> None:
+    """Wrap each framework's `SIGNS_OF_TRAINING`, so that the first call starts the watch."""
     global _is_waiting
     if not _is_waiting:
         _is_waiting = True
@@ -58,10 +59,10 @@ def _wrap(owner: Any, name: str) -> None:
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not _is_waiting or _is_only_starting():
+        if not _is_waiting or _is_importing_main():
             return original(*args, **kwargs)
         stop_waiting()
-        _begin()
+        _start_watch()
         return getattr(owner, name)(*args, **kwargs)  # which the watch may now have hooked
 
     def undo() -> None:
@@ -72,16 +73,16 @@ def _wrap(owner: Any, name: str) -> None:
     _undo.append(undo)
 
 
-def _is_only_starting() -> bool:
-    """A spawned process first runs the script's top level again, which may make an optimizer."""
+def _is_importing_main() -> bool:
+    """Whether a spawned process is rerunning the script's top level, which may make optimizers."""
     process = sys.modules.get("multiprocessing.process")
     return bool(process and getattr(process.current_process(), "_inheriting", False))
 
 
-def _begin() -> None:
+def _start_watch() -> None:
     given = json.loads(os.environ.get(VARIABLE, "null"))
     try:
         if given:
-            import_module("gradsight._cli.program").watch_worker(given["options"], given["roll"])
+            import_module("gradsight._cli.program").watch_worker(given["options"], given["scratch"])
     except Exception as error:  # noqa: BLE001  # the worker must train all the same
         print(f"gradsight: process {os.getpid()} is not watched ({error}).", file=sys.stderr)

@@ -20,7 +20,7 @@ class Stack:
 
 
 def stacks_of(root: Node, entries: Mapping[str, Entry]) -> list[Stack]:
-    """In forward order. Of those that nest, as a ResNet's stages and blocks do, the squarest."""
+    """Stacks in forward order. Of nested ones, as a ResNet's stages and blocks, the squarest."""
     alike = defaultdict(list)
     for group in root.groups():
         if group.kind == "period":
@@ -39,7 +39,10 @@ def stacks_of(root: Node, entries: Mapping[str, Entry]) -> list[Stack]:
 
 
 def _merit(stack: Stack) -> tuple[int, int]:
-    """A grid with many holes is of things that only share a list, as attention and an MLP may."""
+    """How square and full the grid of blocks by parts is, and then how many layers it has.
+
+    A grid with many holes is of things that only share a list, as attention and an MLP may.
+    """
     cells = [layer is not None for layers in stack.parts.values() for layer in layers]
     side = min(len(stack.blocks), len(stack.parts)) * (sum(cells) / len(cells)) ** 2
     return round(side), sum(len(block.layers) for block in stack.blocks)

@@ -76,8 +76,9 @@ def outline_of(
     else:
         for block in (block for stack in stacks for block in stack.blocks):
             block.is_unit = True
-        for group in root.groups() if are_ops else ():
-            group.is_unit |= not any(child.children for child in group.children)
+        if are_ops:  # a graph's innermost scopes are its layers
+            for group in root.groups():
+                group.is_unit |= not any(child.children for child in group.children)
         _fit(outline, max(ROWS - len(odd), ROWS // 2))
     return outline
 
@@ -111,7 +112,7 @@ def _fit(outline: Outline, room: int) -> None:
 
 
 def _join(group: Node, most: int) -> None:
-    """Into at most `most` children. Only blocks and their like are joined, if that will do."""
+    """Join children into at most `most` ranges. Only blocks are joined, if that will do."""
     children = group.children
     if len(children) <= most:
         return

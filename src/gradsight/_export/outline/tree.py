@@ -38,7 +38,7 @@ class Node:
         return [x for each in self.children for x in each.layers] if self.children else [self.name]
 
     def groups(self) -> Iterator["Node"]:
-        """All below it, each before its own."""
+        """Every group below this node, parents first."""
         for child in self.children:
             if child.children:
                 yield child

@@ -7,4 +7,5 @@ Read in this order:
 3. `replay`: takes a micro-batch again, and checks it against what training saw.
 4. `non_finite` and `spike`: say where it began, from a `case`.
    `examples` reads the rows of a batch.
+5. `writing`: puts the incident on disk.
 """

@@ -13,7 +13,7 @@ _FACTORS = {"loss": 2.5, "grad_norm": 10.0}
 
 
 class Alarms:
-    """For one optimizer's steps."""
+    """Watches one optimizer's loss and gradient norm, and reports each spike once."""
 
     def __init__(self) -> None:
         self._alarms = {name: _Alarm(factor) for name, factor in _FACTORS.items()}
@@ -72,6 +72,5 @@ class _Alarm:
         noise = max(max(self._ratios, default=math.inf), 1)
         bound = min(self._factor * self._level * min(noise, 1e9) ** 1.5, _FARTHEST * high)
         # A model that has all but converged still meets a hard example now and then.
-        return high > 0 and value > max(
-            bound, self._first_level * min(noise - 0.9, self._factor / 2)
-        )
+        floor = self._first_level * min(noise - 0.9, self._factor / 2)
+        return high > 0 and value > max(bound, floor)

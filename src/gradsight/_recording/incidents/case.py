@@ -20,11 +20,11 @@ class Suspect:
         self._obstacle, self._latest = obstacle, (-1, Replay())
 
     def replay(self, place: int) -> Replay:
-        """Only the latest is kept, for its memory."""
+        """The replay of one micro-batch. Only the latest is cached, since each is large."""
         if self._obstacle:
             return Replay(obstacle=self._obstacle)
         if self._latest[0] != place:
-            self._latest = -1, Replay()
+            self._latest = -1, Replay()  # frees the old one first
             self._latest = place, replay(self.micro_batches[place], self.layouts[place])
         return self._latest[1]
 
@@ -35,6 +35,8 @@ class Suspect:
 
 @dataclass
 class Verdict:
+    """The explanation of a suspect step, from which its incident is made."""
+
     cause: Cause
     name: str | None
     message: str

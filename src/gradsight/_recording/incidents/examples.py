@@ -24,7 +24,8 @@ class Layout(NamedTuple):
             return cls(0)
         target = batch.get(TARGET, first)
         is_time_major = first.ndim > 2 and len(first) != len(target) == first.shape[1]
-        return cls(first.shape[is_time_major], int(is_time_major))
+        axis = 1 if is_time_major else 0
+        return cls(first.shape[axis], axis)
 
     def rows(self, values: Array, may_be_flattened: bool = True) -> Array | None:
         """A row for each example, or None if the tensor has no such axis."""
@@ -38,11 +39,16 @@ class Layout(NamedTuple):
         return None
 
     def norms(self, values: Array) -> Array | None:
-        """NaN or Inf for an example that holds any."""
+        """Each example's L2 norm, which is NaN or Inf if the example holds any."""
         if (rows := self.rows(values)) is None or rows.dtype.kind not in "fiub":
             return None
         with np.errstate(all="ignore"):
             return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=float))
+
+
+def input_or_target(name: str) -> str:
+    """The side of the batch that an array such as `:input:0` belongs to."""
+    return INPUT if name.startswith(INPUT) else TARGET
 
 
 def non_finite_in(norms: Array | None) -> list[int]:

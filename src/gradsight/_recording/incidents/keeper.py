@@ -21,19 +21,19 @@ _WORDS = {"loss": "The loss", "grad_norm": "The gradient's norm"}
 
 
 @dataclass
-class _Course:
-    """Of one optimizer."""
+class _History:
+    """What one optimizer's earlier steps showed."""
 
     alarms: Alarms = field(default_factory=Alarms)
-    skips: int = 0
+    skips: int = 0  # by loss scaling, in a row
 
 
 @dataclass
 class Caught:
     incident: Incident
-    is_whole: bool
-    is_dropped: bool
-    is_elsewhere: bool
+    is_whole: bool  # it is within the number that `incidents=` keeps with their batch
+    is_dropped: bool  # the loop dropped the batch without a step
+    is_elsewhere: bool  # another rank's batch brought it
 
 
 class Keeper:
@@ -42,26 +42,30 @@ class Keeper:
             raise GradsightError(f"incidents= takes a number from 0 up, not {most_whole!r}.")
         self.most_whole = most_whole
         self.has_peers = False
-        self._courses: dict[str, _Course] = defaultdict(_Course)
+        self._histories: dict[str, _History] = defaultdict(_History)
         self._poisoned: set[str] = set()  # the optimizers whose latest step was not finite
         self._causes: list[Cause] = []
 
     def examine(self, optimizer: str, step: int, seen: Examination) -> Caught | None:
-        course = self._courses[optimizer]
-        if all(map(math.isfinite, seen.scalars.values())):
-            if seen.is_complete:
-                self._poisoned.discard(optimizer)
-                course.skips = 0
-                leaps = [
-                    f"{_WORDS[name]} leapt to {seen.scalars[name]:.4g} from about {level:.4g}."
-                    for name, level in course.alarms.leaps(seen.scalars).items()
-                ]
-                if leaps:
-                    return self._catch(optimizer, step, seen, " ".join(leaps))
+        if not all(map(math.isfinite, seen.scalars.values())):
+            return self._examine_non_finite(optimizer, step, seen)
+        if not seen.is_complete:
             return None
+        history = self._histories[optimizer]
+        self._poisoned.discard(optimizer)
+        history.skips = 0
+        leaps = [
+            f"{_WORDS[name]} leapt to {seen.scalars[name]:.4g} from about {level:.4g}."
+            for name, level in history.alarms.leaps(seen.scalars).items()
+        ]
+        return self._catch(optimizer, step, seen, " ".join(leaps)) if leaps else None
+
+    def _examine_non_finite(self, optimizer: str, step: int, seen: Examination) -> Caught | None:
+        history = self._histories[optimizer]
         if seen.is_scaled and math.isfinite(seen.scalars.get("loss", 0)):
-            course.skips += not seen.is_dropped
-            if course.skips != _HOPELESS_SKIPS:
+            if not seen.is_dropped:
+                history.skips += 1
+            if history.skips != _HOPELESS_SKIPS:
                 return None
         is_news = not self._poisoned  # once the weights hold NaN, so does every step
         if not seen.is_dropped:
@@ -81,7 +85,7 @@ class Keeper:
             verdict = spike.explain(suspect, leap)
         else:
             verdict = non_finite.explain(suspect, seen.scalars.get("loss"), self.has_peers)
-        if self._courses[optimizer].skips == _HOPELESS_SKIPS:
+        if self._histories[optimizer].skips == _HOPELESS_SKIPS:
             verdict.message += f" Loss scaling has skipped {_HOPELESS_SKIPS} steps in a row."
         incident = _incident(optimizer, step, suspect, verdict, is_kept)
         return Caught(incident, is_kept, seen.is_dropped, verdict.is_elsewhere)
@@ -105,5 +109,13 @@ def _incident(
     )
     if verdict.cause == "spike":
         finding = replace(finding, code="loss-spike", severity="warning")
-    known = verdict.cause, finding, verdict.examples, not obstacle
-    return Incident(step, optimizer, *known, batch, snapshot)
+    return Incident(
+        step,
+        optimizer,
+        verdict.cause,
+        finding,
+        verdict.examples,
+        reproduced=not obstacle,
+        batch=batch,
+        snapshot=snapshot,
+    )

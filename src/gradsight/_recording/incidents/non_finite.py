@@ -6,10 +6,10 @@ import numpy as np
 
 from gradsight._core.ops import Op, OpGraph
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import INPUT, TARGET, Array
+from gradsight._core.tensors import TARGET, Array
 from gradsight._rules.codes.non_finite import first_non_finite, origin_of
 from .case import Suspect, Verdict
-from .examples import Batch, Layout, in_words, non_finite_in
+from .examples import Batch, Layout, in_words, input_or_target, non_finite_in
 from .replay import Replay
 
 _CLEAN = "Drop or fill in the missing and infinite values, and see that no scaling divides by 0."
@@ -18,18 +18,19 @@ _IGNORED = -100  # the default `ignore_index`. Keras's `ignore_class` is commonl
 
 
 def explain(suspect: Suspect, loss: float | None, has_peers: bool) -> Verdict:
-    """`has_peers` says that other ranks add to the gradient."""
+    """Blame an op, a layer, the batch or its labels. With `has_peers`, perhaps another rank."""
     places = range(len(suspect.micro_batches))
     bad = [i for i in places if not math.isfinite(suspect.micro_batches[i].loss or 0)]
     found = Replay(obstacle="its backward pass was not seen")
     for place in bad[:1] or places:
         found = suspect.replay(place)
         if found.snapshot and not found.obstacle and first_non_finite(found.snapshot):
-            return _of_replay(suspect, place, found, found.snapshot)
+            return _blame_op(suspect, place, found, found.snapshot)
         if found.obstacle:
             break
     harmed = "the gradient" if math.isfinite(loss or 0) else "the loss"
-    if verdict := _of_batch(suspect, found, harmed, only_nan=True) or _of_labels(suspect, found):
+    verdict = _blame_batch(suspect, found, harmed, only_nan=True) or _blame_labels(suspect, found)
+    if verdict:
         return verdict
     opening = f"{harmed.capitalize()} is NaN or Inf."
     if has_peers and not bad:
@@ -38,32 +39,33 @@ def explain(suspect: Suspect, loss: float | None, has_peers: bool) -> Verdict:
     if not found.obstacle:
         found.obstacle = "a replay gave the same loss, but a finite gradient"
     fix = "Run the step on the incident's batch under gs.check, which names the op."
-    return _of_batch(suspect, found, harmed) or Verdict("non-finite", None, opening, fix, found)
+    return _blame_batch(suspect, found, harmed) or Verdict("non-finite", None, opening, fix, found)
 
 
-def _of_replay(suspect: Suspect, place: int, found: Replay, snapshot: Snapshot) -> Verdict:
+def _blame_op(suspect: Suspect, place: int, found: Replay, snapshot: Snapshot) -> Verdict:
     finding, layout = first_non_finite(snapshot), suspect.layouts[place]
     is_forward = not math.isfinite(snapshot.loss or 0)
     harmed, origin = "the loss" if is_forward else "the gradient", origin_of(snapshot)
     assert finding
     is_from_outside = origin is None or origin.role in ("input", "constant")
-    if is_from_outside and (verdict := _of_batch(suspect, found, harmed)):
+    if is_from_outside and (verdict := _blame_batch(suspect, found, harmed)):
         return verdict
     is_by_zero = (
         origin is None or origin.role in ("divide", "mean", "other") or "loss" in origin.role
     )
-    if is_forward and is_by_zero and (verdict := _of_labels(suspect, found, place)):
+    if is_forward and is_by_zero and (verdict := _blame_labels(suspect, found, place)):
         verdict.source = finding.source
         return verdict
     if origin is None or snapshot.ops is None:
-        return _of_layers(suspect, place, found, snapshot, is_forward)
+        return _blame_layer(suspect, place, found, snapshot, is_forward)
     verdict = Verdict("non-finite", finding.name, finding.message, finding.fix, found)
     if origin.role == "weight":
         verdict.message += " So the update before this step made it, unless it was loaded so."
         return verdict
-    rows = _rows_of_op(snapshot.ops, origin, layout, may_be_flattened=False)
     rows = (
-        rows or _first_bad_layer(found, is_forward)[1] or _rows_of_op(snapshot.ops, origin, layout)
+        _rows_of_op(snapshot.ops, origin, layout, may_be_flattened=False)
+        or _first_bad_layer(found, is_forward)[1]
+        or _rows_of_op(snapshot.ops, origin, layout)
     )
     verdict.source = finding.source
     return _with_examples(verdict, suspect, suspect.numbered(place, rows))
@@ -86,10 +88,10 @@ def _first_bad_layer(found: Replay, is_forward: bool) -> tuple[str | None, list[
     return None, []
 
 
-def _of_layers(
+def _blame_layer(
     suspect: Suspect, place: int, found: Replay, snapshot: Snapshot, is_forward: bool
 ) -> Verdict:
-    """Where no op is known."""
+    """Name the first weight or layer that is not finite, where no op is known."""
     for weight in snapshot.names("weight"):
         if not snapshot.summary(weight, "weight").moments.is_finite:
             message = (
@@ -110,11 +112,14 @@ def _of_layers(
     return _with_examples(verdict, suspect, suspect.numbered(place, rows))
 
 
-def _of_batch(
+def _blame_batch(
     suspect: Suspect, found: Replay, harmed: str, only_nan: bool = False
 ) -> Verdict | None:
-    """An Inf may be a mask, so it is blamed only for want of a NaN."""
-    for word, test in [("NaN", np.isnan), ("Inf", np.isinf)][: 1 if only_nan else 2]:
+    """Name the batch's array that holds NaN. An Inf may be a mask, so it is tried second."""
+    tests: dict[str, np.ufunc] = {"NaN": np.isnan}
+    if not only_nan:
+        tests["Inf"] = np.isinf
+    for word, test in tests.items():
         for name in dict.fromkeys(name for batch in suspect.batches for name in batch):
             count, examples = 0, []
             for place, batch in enumerate(suspect.batches):
@@ -123,13 +128,14 @@ def _of_batch(
                     examples += suspect.numbered(place, _marked(suspect.layouts[place], marks))
             if count:
                 message = f"The batch brought it: {name} holds {count} {word}. It reaches {harmed}."
-                verdict = Verdict("non-finite", _whole(name), message, _CLEAN, found)
+                verdict = Verdict("non-finite", input_or_target(name), message, _CLEAN, found)
                 return _with_examples(verdict, suspect, examples)
     return None
 
 
-def _of_labels(suspect: Suspect, found: Replay, only: int | None = None) -> Verdict | None:
-    examples, name = [], TARGET
+def _blame_labels(suspect: Suspect, found: Replay, only: int | None = None) -> Verdict | None:
+    """Name the examples whose labels are all ignored. `only` picks one micro-batch."""
+    examples = []
     for place, batch in enumerate(suspect.batches):
         if only in (None, place) and not math.isfinite(suspect.micro_batches[place].loss or 0):
             examples += suspect.numbered(place, _unlabelled(batch, suspect.layouts[place]))
@@ -137,7 +143,7 @@ def _of_labels(suspect: Suspect, found: Replay, only: int | None = None) -> Verd
         return None
     message = "A row of labels is all ignore_index, so its loss is a mean over no element: 0 / 0."
     fix = "Drop such examples, or sum the loss and divide by a count of at least 1."
-    return _with_examples(Verdict("non-finite", name, message, fix, found), suspect, examples)
+    return _with_examples(Verdict("non-finite", TARGET, message, fix, found), suspect, examples)
 
 
 def _unlabelled(batch: Batch, layout: Layout) -> list[int]:
@@ -153,10 +159,6 @@ def _unlabelled(batch: Batch, layout: Layout) -> list[int]:
 def _marked(layout: Layout, marks: Array) -> list[int]:
     rows = layout.rows(marks)
     return [] if rows is None else np.flatnonzero(rows.any(axis=1)).tolist()
-
-
-def _whole(name: str) -> str:
-    return INPUT if name.startswith(INPUT) else TARGET
 
 
 def _with_examples(verdict: Verdict, suspect: Suspect, examples: list[int]) -> Verdict:

@@ -68,7 +68,7 @@ def _is_same(snapshot: Snapshot, loss: float | None) -> bool:
 
 
 class _Draft(WholeDraft):
-    """Also measures each example, which needs no memory."""
+    """Also keeps each example's norm of every activation and gradient, even past the allowance."""
 
     def __init__(self, allowance: Allowance, layout: Layout) -> None:
         super().__init__(allowance)
@@ -89,6 +89,8 @@ class _Draft(WholeDraft):
 
 
 class _Replaying(Collector):
+    """Collects a replay, and notes its first failure in place of a warning."""
+
     def __init__(self, layout: Layout) -> None:
         super().__init__(ops=True, memory=MEMORY)
         self._layout, self._spare = layout, _FIRST_NON_FINITE

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import INPUT, TARGET, Array
+from gradsight._core.tensors import TARGET, Array
 from .case import Suspect, Verdict
-from .examples import Layout, in_words
+from .examples import Layout, in_words, input_or_target
 from .replay import Replay
 
 _OUTLYING = 5  # times the median example
@@ -21,13 +21,13 @@ def explain(suspect: Suspect, leap: str) -> Verdict:
     for place, layout in enumerate(suspect.layouts[:_MOST_REPLAYS]):
         found = suspect.replay(place)
         if found.obstacle or found.snapshot is None:
-            return _of_batch(suspect, leap, found)
+            return _blame_batch(suspect, leap, found)
         shares.append(_shares(found, found.snapshot, layout))
         if shares[-1].sum() >= max(each.sum() for each in shares):
             worst = found
     whole = np.concatenate([np.empty(0), *shares])
     if not whole.any():
-        return _of_batch(suspect, leap, worst)
+        return _blame_batch(suspect, leap, worst)
     if not (examples := _outliers(whole)):
         message = f"{leap} No few examples carry its gradient: the whole batch does."
         fix = "Look at that batch. If it is sound, lower the rate or clip the gradients."
@@ -43,21 +43,25 @@ def explain(suspect: Suspect, leap: str) -> Verdict:
 
 
 def _shares(found: Replay, snapshot: Snapshot, layout: Layout) -> Array:
-    """A kernel's gradient for one example is the outer product of its input and what came back."""
-    total, latest = np.zeros(layout.size), np.ones(layout.size)
+    """An estimate of each example's gradient norm.
+
+    A kernel's gradient for one example is the outer product of its input and its output's gradient.
+    """
+    total, input_norms = np.zeros(layout.size), np.ones(layout.size)
     trained = {facts.get("layer") for facts in snapshot.facts.values()}
     for (name, kind), norms in found.norms.items():
         if kind == "activation" and not name.startswith(TARGET):
-            back = found.norms.get((name, "activation_grad"))
-            if back is not None and name.removesuffix(":logits").partition("#")[0] in trained:
+            grad_norms = found.norms.get((name, "activation_grad"))
+            if grad_norms is not None and name.removesuffix(":logits").partition("#")[0] in trained:
                 is_lookup = snapshot.facts.get(name, {}).get("role") == "lookup"
-                total += (back * (1 if is_lookup else np.hypot(latest, 1))) ** 2
-            latest = latest if name.endswith(":logits") else norms
+                total += (grad_norms * (1 if is_lookup else np.hypot(input_norms, 1))) ** 2
+            if not name.endswith(":logits"):
+                input_norms = norms
     if not total.any() and (ops := snapshot.ops):  # bare weights have no layers
         for op in (op for name in ops.weights for op in ops.consumers[name] if not op.is_backward):
             gradient = ops.gradient(op.outputs[0]) if op.outputs else None
-            if gradient is not None and (back := layout.norms(gradient)) is not None:
-                total += back**2
+            if gradient is not None and (grad_norms := layout.norms(gradient)) is not None:
+                total += grad_norms**2
     return np.sqrt(np.nan_to_num(total))
 
 
@@ -78,11 +82,10 @@ def _odd_rows(suspect: Suspect) -> Iterator[tuple[str, list[int], str]]:
             norms = np.concatenate([part for part in parts if part is not None])
             if rows := _outliers(norms):
                 sizes = f"{norms.max():.3g}, where the median example's is {np.median(norms):.3g}"
-                whole = INPUT if name.startswith(INPUT) else TARGET
-                yield whole, rows, f" The norm of {name} reaches {sizes}."
+                yield input_or_target(name), rows, f" The norm of {name} reaches {sizes}."
 
 
-def _of_batch(suspect: Suspect, leap: str, found: Replay) -> Verdict:
+def _blame_batch(suspect: Suspect, leap: str, found: Replay) -> Verdict:
     fix = "Look at that batch in Run.incidents(). If it is sound, lower the rate or clip."
     for name, rows, text in _odd_rows(suspect):
         return Verdict(

@@ -24,7 +24,7 @@ _SUDDEN = "non-finite", "loss-spike", "replica-drift"
 
 
 class LiveDiagnosis(Sink):
-    """What it tells is kept in the run, so that no later report takes it back."""
+    """Findings that it announces are stored in the run, so that no later report takes them back."""
 
     patience = 60.0
 
@@ -51,7 +51,7 @@ class LiveDiagnosis(Sink):
         self._steps[entry.optimizer] = range(first, entry.step + 1)
 
     def flush(self) -> None:
-        """It writes nothing."""
+        """Nothing to wait for: this sink writes no rows."""
 
     def write(self, entries: list[Entry]) -> None:
         now = time.monotonic()
@@ -64,8 +64,10 @@ class LiveDiagnosis(Sink):
             self._spent += time.thread_time() - began
 
     def finish(self) -> None:
+        if not self._last_listeners:
+            return
         try:
-            for optimizer in self._steps if self._last_listeners else ():
+            for optimizer in self._steps:
                 for key, finding in self._news(optimizer).items():
                     self._tell(key, finding, self._last_listeners)
         except Exception as error:  # noqa: BLE001
@@ -111,7 +113,7 @@ class LiveDiagnosis(Sink):
 
 
 def _is_settled(finding: Finding, steps: int, was_seen_before: bool) -> bool:
-    """A symptom must last through two looks, since a plateau may end."""
+    """Whether to announce it now. A symptom must last through two looks, as a plateau may end."""
     rule = RULES[finding.code]
     if finding.code in _OF_THE_WHOLE_RUN:
         return False

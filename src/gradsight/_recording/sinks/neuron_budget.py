@@ -28,20 +28,19 @@ class NeuronBudget:
         self.has_news = False  # `latest` has changed
 
     def thinned(self, rows: pa.Table) -> pa.Table:
-        """Call with whole steps, in their order."""
+        """The rows, less the neurons that do not fit. Call with whole steps, in their order."""
         widths = pc.list_value_length(rows["neuron_mean"]).fill_null(0).to_numpy()
         steps, is_tensor = rows["step"].to_numpy(), rows["count"].is_valid().to_numpy()
         is_thinned = np.zeros(len(rows), bool)
         for optimizer in rows["optimizer"].unique().to_pylist():
             own = np.flatnonzero(is_tensor & pc.equal(rows["optimizer"], optimizer).to_numpy())
+            if not len(own):
+                continue
             own = own[np.argsort(steps[own], kind="stable")]
-            last = None
-            for places in (
-                np.split(own, np.flatnonzero(np.diff(steps[own])) + 1) if len(own) else ()
-            ):
-                last = places[self._left_out(optimizer, widths[places])]
+            for of_step in np.split(own, np.flatnonzero(np.diff(steps[own])) + 1):
+                last = of_step[self._left_out(optimizer, widths[of_step])]
                 is_thinned[last] = True
-            if last is not None and (len(last) or self.latest.get(optimizer)):
+            if len(last) or self.latest.get(optimizer):
                 self.latest[optimizer], self.has_news = taken(rows, last), True
         if not is_thinned.any():
             return rows
@@ -53,6 +52,7 @@ class NeuronBudget:
         return rows
 
     def _left_out(self, optimizer: str, widths: Array) -> Array:
+        """A mask of one step's tensors whose neurons are not stored this time."""
         room = max(BUDGET - _ROW * len(widths), _LEAST_SHARE * BUDGET) / _NEURON
         if widths.sum() <= room:
             return np.zeros(len(widths), bool)

@@ -115,6 +115,7 @@ class ParquetSink(Sink):
         self._merging.join()
 
     def _describe(self, changed: bool) -> None:
+        """Write the description if it changed or vanished. Rows that vanished too become a gap."""
         vanished = not self.source.description(self.run).exists()
         if changed or vanished:
             with self._lock:

@@ -39,7 +39,7 @@ def local_copy_for(url: Path) -> Path:
 
 
 class UploadSink(Sink):
-    """At each moment the bucket holds a whole run.
+    """Uploads in an order that leaves a readable run in the bucket at each moment.
 
     No row comes before its description, no file is missing between two others, and small files go
     only after the one that they were merged into has come.
@@ -52,10 +52,10 @@ class UploadSink(Sink):
         super().__init__()
 
     def put(self, entry: Entry) -> None:
-        """It reads the files."""
+        """Entries are ignored: this sink reads the local files."""
 
     def flush(self) -> None:
-        """The rows are safe on the local disk, and the bucket may be away."""
+        """Does not wait: the rows are safe on the local disk, and the bucket may be away."""
 
     def write(self, entries: list[Entry]) -> None:
         try:
@@ -73,7 +73,7 @@ class UploadSink(Sink):
     def close(self) -> None:
         self._progressed = time.monotonic()
         if not threading.main_thread().is_alive() and self._remote.fs.async_impl:
-            self._remote.fs.loop.set_default_executor(_Inline())
+            self._remote.fs.loop.set_default_executor(_InlineExecutor())
         self._closing.set()
         self._wake.set()
         while not self._ended.wait(0.1):
@@ -107,7 +107,8 @@ class UploadSink(Sink):
                 self._send(name, (path.stat().st_size, path.stat().st_mtime_ns), path)
             elif self._sent.get(name) != (text := path.read_bytes()):
                 description = json.loads(text)
-                closing += [(name, text)] if description["closed"] else []
+                if description["closed"]:  # which the bucket may say only after the last rows
+                    closing.append((name, text))
                 still_open = json.dumps(description | {"closed": False, "batches": 0}).encode()
                 self._send(name, "open" if description["closed"] else text, still_open)
         if records == layout.chunks(self._local)[0]:  # else the listing may have been torn
@@ -140,7 +141,7 @@ def _order(name: str) -> tuple[int, bool, str]:
 
 
 def _is_replaced(name: str, records: list[layout.Chunk]) -> bool:
-    """Rows that are gone here with no heir, as when the folder was cleaned out, stay there."""
+    """Whether a file that is gone locally was merged or superseded, and so may leave the bucket."""
     if not name.startswith(f"{layout.RECORDS}/"):
         return name.startswith((layout.ROLLUPS, layout.NEURONS))
     return any(each.holds(layout.chunk_named(name.rpartition("/")[2])) for each in records)
@@ -156,8 +157,8 @@ def _put(target: RemotePath, content: Path | bytes) -> None:
             target.fs.put_file(str(content), str(target.path))
 
 
-class _Inline(ThreadPoolExecutor):
-    """Python shuts its executors down before exit handlers run, and a host's lookup needs one."""
+class _InlineExecutor(ThreadPoolExecutor):
+    """Runs work in the caller. DNS lookups need an executor, and at exit Python's are shut down."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()

@@ -11,7 +11,7 @@ _NORM = 5  # its place among the moments
 
 
 class Curves:
-    """Of one optimizer. Its blocks are those of its first recorded step."""
+    """Makes one optimizer's rows. The blocks are fixed at its first recorded step."""
 
     def __init__(self) -> None:
         self._blocks: dict[str, str] = {}  # by weight
@@ -43,7 +43,7 @@ def _norms(entry: Entry) -> Iterator[tuple[str, str, float]]:
 
 
 def _blocks(weights: list[str]) -> dict[str, str]:
-    """By the name up to its first number, as `h.3`, or else by layer. Many are joined in ranges."""
+    """Each weight's block: its name up to a number, as `h.3`, or its layer. Many share a range."""
 
     def stem(weight: str) -> str:
         numbered = re.match(r"(.*?\d+)[./]", weight)

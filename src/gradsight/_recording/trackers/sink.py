@@ -30,7 +30,7 @@ class TrackedRun(Protocol):
     def log(self, rows: Sequence[Row]) -> None: ...
 
     def log_findings(self, findings: Sequence[Finding]) -> None:
-        """All so far."""
+        """Log all findings so far, in place of the earlier ones."""
 
     def log_page(self, html: str) -> None: ...
 
@@ -50,7 +50,10 @@ class Tracker(Protocol):
 
 
 def trackers(log_to: object) -> dict[str, Tracker]:
-    names = [] if log_to is None else log_to if isinstance(log_to, list | tuple) else [log_to]
+    """The module of each tracker that `log_to=` names."""
+    if log_to is None:
+        return {}
+    names = log_to if isinstance(log_to, list | tuple) else [log_to]
     for name in names:
         if not isinstance(name, str) or name not in NAMES:
             raise GradsightError(f"log_to= takes {listing(NAMES)} or a list, not {name!r}.")
@@ -78,11 +81,10 @@ class TrackerSink(Sink):
 
     def put(self, entry: Entry) -> None:
         try:
-            if (run := self._tracker.open_run(self._run, self._before_end)) not in (
-                None,
-                self._run,
-            ):
-                self._sections = {} if self._run else self._sections
+            run = self._tracker.open_run(self._run, self._before_end)
+            if run not in (None, self._run):
+                if self._run:
+                    self._sections = {}
                 self._run, self._findings, self._is_concluded = run, [], False
             plain = f"{PREFIX}/{entry.optimizer}" if self._sections else PREFIX
             section = self._sections.setdefault(entry.optimizer, plain)

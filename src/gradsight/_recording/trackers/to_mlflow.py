@@ -63,7 +63,7 @@ def open_run(known: TrackedRun | None, before_end: Callable[[], None]) -> Tracke
 
 
 def _lightnings_logger() -> Any | None:
-    """It keeps its run to itself."""
+    """The MLFlowLogger of a Lightning trainer on the stack. Its run is not MLflow's active one."""
     frames = (x for x in live_frames() if "lightning" in x.f_globals.get("__name__", ""))
     trainers = (locals_of(frame).get("self") for frame in frames)
     loggers = (each for trainer in trainers for each in getattr(trainer, "loggers", ()))

@@ -26,7 +26,7 @@ class WandbRun:
         self._process = os.getpid()
         self._unsent: dict[tuple[str, int], dict[str, float]] = {}  # by section and step
         self._first: dict[str, int] = {}  # by section: the step from which `on_step` has seen all
-        self._riders: dict[str, int] = {}  # by section: its latest step
+        self._latest_steps: dict[str, int] = {}  # by section. These go out with the program's rows
         self._last_values: dict[str, float] = {}
         self._defined: set[str] = set()
         # Private, but `wandb.log`, `run.log`, `finish` and a block's end all pass through them.
@@ -38,7 +38,7 @@ class WandbRun:
         with self._lock:
             self._first.setdefault(row.section, row.step)
             self._unsent.setdefault(row[:2], {}).update(row.values)
-            self._riders[row.section] = row.step
+            self._latest_steps[row.section] = row.step
 
     def log(self, rows: Sequence[Row]) -> None:
         if self._has_ended:
@@ -50,7 +50,7 @@ class WandbRun:
                     self._unsent[section, step] = {x: values[x] for x in values if x not in curves}
                 if curves:
                     self._unsent[f"{section}/blocks", step] = curves
-                    self._riders[f"{section}/blocks"] = step
+                    self._latest_steps[f"{section}/blocks"] = step
             self._last_values |= self._named(section, step, values)
         self.run.summary.update(dict(self._last_values))
 
@@ -81,7 +81,7 @@ class WandbRun:
     def _log_with_ours(self, data: Any, *args: Any, **kwargs: Any) -> None:
         ours: dict[str, float] = {}
         with suppress(Exception):  # the program's own row goes out whatever happens
-            for section, step in list(self._riders.items()):
+            for section, step in list(self._latest_steps.items()):
                 ours |= self._row(section, step)
         self._log(ours | data if isinstance(data, dict) else data, *args, **kwargs)
 
