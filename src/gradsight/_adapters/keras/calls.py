@@ -30,7 +30,7 @@ from .names import Names
 
 @dataclass(eq=False)
 class Call:
-    """Of a layer, a tap (by its name) or a loss (`TARGET`). Tensors are keyed by their parts."""
+    """A call of a layer, a tap (by its name) or a loss (`TARGET`). Tensors are keyed by part."""
 
     subject: Any
     outputs: dict[str, Any] = field(default_factory=dict)
@@ -48,7 +48,10 @@ class Call:
     is_in_inference: bool = False  # dropout or batch normalisation that was not told to train
 
     def end(self) -> None:
-        """A Functional model may run a shared layer's second call before its first."""
+        """Give the call its turn, and put a shared layer's calls in the order they were written.
+
+        A Functional model may run a shared layer's second call before its first.
+        """
         self.turn = next_turn()
         for layer, places in compat.shared_calls(self.subject):
             calls = [call for call in self.calls if call.subject is layer]
@@ -59,9 +62,10 @@ class Call:
                     call.turn = turn
 
     def note_mode(self, outer: Sequence["Call"]) -> None:
-        """Keras hands `training` down from the calls around it, and at times from one before."""
+        """Set `is_in_inference`. Keras hands `training` down from outer calls, or earlier ones."""
         if layers.facts(self.subject).role in ("dropout", "batch_norm"):
-            is_told = self.arguments[1].get("training") is not None or self.arguments[0][1:]
+            args, kwargs = self.arguments
+            is_told = kwargs.get("training") is not None or len(args) > 1
             around = [] if is_told else [x for call in outer for x in (call, *call.calls)]
             given = (x for x in (self, *around) if x.arguments)
             flags = [measures.argument(x.subject, "training", *x.arguments) for x in given]
@@ -85,6 +89,8 @@ class Output:
 
 @dataclass(eq=False)
 class WiredCall:
+    """A `Call` with slots for its tensors, and with the outputs of other calls that fed it."""
+
     subject: Any
     is_input: bool  # its outputs are what a model was given
     is_outermost: bool
@@ -143,11 +149,9 @@ def add_calls(
     for call in calls:
         subject = call.subject
         name = subject if isinstance(subject, str) else names.of(subject)
-        if (
-            subject is measures.MASK
-            or name is None
-            or (call.is_input and not names.is_root(subject))
-        ):
+        if subject is measures.MASK or name is None:
+            continue
+        if call.is_input and not names.is_root(subject):
             continue
         forward = ForwardPass(observer) if call.is_repeated else whole
         forward.is_replica, backward.forwards[forward] = call.is_repeated, None
@@ -162,7 +166,8 @@ def add_calls(
         elif isinstance(subject, str):
             event = forward.add_call(name)
         else:
-            name += OUTPUT if names.is_root(subject) else ""
+            if names.is_root(subject):
+                name += OUTPUT
             event = added[call] = forward.add_call(name, layers.facts(subject), inputs)
             _measure(event, call, calls, read)
             if observer.wants_layer(name):
@@ -171,8 +176,9 @@ def add_calls(
             sources[output] = event, output.part
             parts = {f"{output.part}:logits": output.logits, output.part: output}
             for part, slots in parts.items():
-                wanted = slots and observer.wants_name(event.name + part)
-                if slots and wanted and (values := read(slots.value)) is not None:
+                if slots is None or not observer.wants_name(event.name + part):
+                    continue
+                if (values := read(slots.value)) is not None:
                     event.add_output(values, part, output.axes)
                     if (gradient := read(slots.gradient)) is not None:
                         backward.add_gradient(event, gradient, part)
@@ -211,7 +217,7 @@ def _keep_ids(event: LayerCall, values: Values | None) -> None:
 
 
 def _classes(loss: Call) -> int | None:
-    """Keras squeezes a last axis of 1 that the targets lack."""
+    """How many classes the predictions have. Keras squeezes a last axis of 1 that targets lack."""
     shapes = [tuple(x.shape) for x in loss.inputs.values() if _rank(x) > 1]
     if len(shapes) != 1 or not isinstance(classes := shapes[0][-1], int):
         return None

@@ -34,12 +34,12 @@ def backend_variable(variable: Any) -> Any:
 
 
 def read_out(variable: Any) -> Any:
-    """NaN while `fit` on JAX holds the values by itself."""
+    """A variable's values as an array. NaN while `fit` on JAX holds them by itself."""
     return np.array(np.nan) if getattr(variable, "_value", True) is None else variable.numpy()
 
 
 def is_in_learning_phase() -> bool:
-    """tf_keras has a global switch that stands in for `training=`."""
+    """Whether tf_keras's global switch is set, which stands in for `training=`."""
     legacy = (keras for keras in flavours() if keras.__name__ == "tf_keras")
     phases = (
         sys.modules[f"{x.__name__}.src.backend"].global_learning_phase_is_set() for x in legacy
@@ -48,7 +48,7 @@ def is_in_learning_phase() -> bool:
 
 
 def moving_variance(layer: Any) -> Any | None:
-    """During `fit` on JAX, variables hold no values."""
+    """None for a layer that has none, and during `fit` on JAX, where variables hold no values."""
     variable = getattr(layer, "moving_variance", None)
     return None if getattr(variable, "_value", variable) is None else read_out(variable)
 
@@ -61,12 +61,12 @@ MAKE_MASK = "_compute_attention_mask"  # of MultiHeadAttention
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Without its loss-scaling wrapper."""
+    """The optimizer without its loss-scaling wrapper."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def batch_counter(optimizer: Any) -> Any:
-    """Counts micro-batches, where `iterations` counts updates."""
+    """The variable that counts micro-batches, where `iterations` counts updates."""
     inner = inner_optimizer(optimizer)
     counter = getattr(inner, "_iterations", None)
     return inner.iterations if counter is None else counter
@@ -96,6 +96,11 @@ def takes_logits(loss: Any) -> bool | None:
 def scales_loss(optimizer: Any) -> bool:
     is_wrapper = inner_optimizer(optimizer) is not optimizer
     return is_wrapper or bool(getattr(optimizer, "loss_scale_factor", None))
+
+
+def takes_scaled_gradients(optimizer: Any) -> bool:
+    """Whether it divides out any loss scale itself, as in Keras 3. In tf_keras the user does."""
+    return hasattr(optimizer, "scale_loss")
 
 
 def weights_of(layer: Any) -> list[Any]:

@@ -46,7 +46,7 @@ def is_stock_cell(cell: object) -> bool:
 
 
 def axes(layer: Any, rank: int, inherited: int) -> Axes:
-    """Of a layer's output. `inherited` is the feature axis of its input, if of the same rank."""
+    """A layer's output's axes. `inherited` is the feature axis of an input of the same rank."""
     batch_axis = 0 if rank > 1 and not getattr(layer, "time_major", False) else None
     return Axes(_feature_axis(layer, inherited) if rank > 2 else -1, batch_axis)
 

@@ -28,7 +28,10 @@ def argument(layer: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def is_in_inference(layer: Any, flags: Sequence[Any]) -> bool:
-    """`flags` are the `training` of the calls around it, and of those before it in them."""
+    """Whether dropout or batch normalisation that would act in training was not told to train.
+
+    `flags` are the `training` of the calls around it, and of those before it in them.
+    """
     role = layers.facts(layer).role
     if role == "dropout":
         is_idle = not (isinstance(rate := getattr(layer, "rate", 0), float) and rate > 0)
@@ -44,14 +47,14 @@ def of_inference(layer: Any) -> Measures:
 
 
 def of_attention(query: Any, key: Any, mask: Any, is_causal: bool) -> Measures:
-    """From its projections, which are (examples, time, heads, width)."""
+    """The heads' measures, from the projections, which are (examples, time, heads, width)."""
     if not isinstance(query, np.ndarray | OnDevice) or len(query.shape) != 4:
         return {}
     if 0 in (*query.shape, *key.shape):
         return {}
     batch, time, heads, _ = query.shape
     examples, queries = sample_of(batch, heads, time, key.shape[1])
-    ours, theirs = _some(query, examples)[:, queries], _some(key, examples)
+    ours, theirs = _sampled_examples(query, examples)[:, queries], _sampled_examples(key, examples)
     logits = ours.transpose(0, 2, 1, 3) @ theirs.transpose(0, 2, 3, 1) * query.shape[-1] ** -0.5
     if mask is not None:
         mask = mask[:, None] if mask.ndim == 3 else mask
@@ -60,7 +63,7 @@ def of_attention(query: Any, key: Any, mask: Any, is_causal: bool) -> Measures:
     return of_heads(logits, queries, is_causal)
 
 
-def _some(values: Any, examples: slice) -> Array:
+def _sampled_examples(values: Any, examples: slice) -> Array:
     if not isinstance(values, OnDevice):
         return values[examples].astype("f4")
     mask = np.zeros(values.shape[0], bool)
@@ -69,7 +72,7 @@ def _some(values: Any, examples: slice) -> Array:
 
 
 def as_ids(values: Values | None) -> Array | None:
-    """A copy, since the program may refill it."""
+    """Ids as a copy on the host, since the program may refill them. None if there are too many."""
     if not isinstance(values, np.ndarray | OnDevice) or math.prod(values.shape) > MOST_IDS:
         return None
     return dense(values) if isinstance(values, OnDevice) else values.copy()

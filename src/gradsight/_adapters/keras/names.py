@@ -21,7 +21,7 @@ class Names(NameTree):
     def __init__(self, observer: Observer, targets: Sequence[Any]) -> None:
         super().__init__(discovering=not targets)
         self.observer = observer
-        self._sighted: IdentityMap[None] = IdentityMap()
+        self._untaped: IdentityMap[None] = IdentityMap()
         self._finished: IdentityMap[None] = IdentityMap()  # the earlier models of a sweep
         self._adopt(targets)
 
@@ -62,12 +62,13 @@ class Names(NameTree):
         return self.observer.wants_layer(name)
 
     def concern(self, weights: Sequence[Any]) -> bool:
+        """Whether any of these weights is watched, or may yet be."""
         return self.discovering or any(self.of(weight) is not None for weight in weights)
 
-    def sight(self, model: Any) -> None:
+    def note_untaped(self, model: Any) -> None:
         """Note a model that ran outside any tape, as a GAN's generator may before its own turn."""
         if self.discovering and not self.roots:
-            self._sighted[model] = None
+            self._untaped[model] = None
 
     def discover(
         self, models: Sequence[Any], weights: Sequence[Any] = (), is_fit: bool = False
@@ -75,30 +76,33 @@ class Names(NameTree):
         """Adopt these models, and the weights that none of them holds."""
         if not self.discovering:
             return
-        if (is_fit or weights) and self._are_strangers(models, weights):
+        if (is_fit or weights) and self._are_unrelated(models, weights):
             self._go_on(models, is_fit)
         new = list({id(model): model for model in models if self.of(model) is None}.values())
         if new and weights and not self.roots:
-            new += [model for model in self._sighted if not any(model is other for other in new)]
+            new += [model for model in self._untaped if not any(model is other for other in new)]
         inside = {id(part) for model in new for part in self.descendants(model)}
         self._adopt([model for model in new if id(model) not in inside])
         self._adopt([weight for weight in weights if self.of(weight) is None])
 
-    def _are_strangers(self, models: Sequence[Any], weights: Sequence[Any]) -> bool:
+    def _are_unrelated(self, models: Sequence[Any], weights: Sequence[Any]) -> bool:
         """Whether they share nothing with the models so far."""
         if not models or any(self.of(each) is not None for each in (*models, *weights)):
             return False
         return all(self.of(part) is None for model in models for part in self.descendants(model))
 
     def _go_on(self, models: Sequence[Any], is_fit: bool) -> None:
-        """With `fit` a new model always follows the last, whose optimizer lives on in it."""
+        """Move on to a sweep's next model, or back to an earlier one.
+
+        With `fit` a new model always follows the last, whose optimizer lives on in it.
+        """
         if any(model in self._finished for model in models):
             if is_fit:  # compiled models that take turns each keep their own names
                 self.taken.clear()
                 self.add_root(models[0], "")
         elif self.go_on_to_model(is_fit):
             self._finished.update((root, None) for root in self.roots)
-            self._sighted.clear()
+            self._untaped.clear()
             self.start_over()
 
     def descendants(self, module: Any) -> list[Any]:

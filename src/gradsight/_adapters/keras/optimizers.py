@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradsight._capture.events import scalars_of_factor
+from .compat import inner_optimizer
 
 UPDATE, FINALIZE = "_backend_apply_gradients", "finalize_variable_values"
 
@@ -25,7 +26,7 @@ def base_class(optimizer: Any, backend: str) -> type | None:
 
 def members(optimizer: Any) -> list[Any]:
     """The optimizers that do the updating for a wrapper, or itself."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_optimizer(optimizer)
     return list(getattr(inner, "_inner_optimizers", [inner]))
 
 
@@ -56,7 +57,11 @@ def accumulated_gradient(optimizer: Any, variable: Any) -> Any | None:
 def norm_scalars(
     optimizer: Any, squares: Iterable[float], handed: Iterable[float], loss_scale: float
 ) -> dict[str, float]:
-    """From each gradient's squared norm: as its passes gave it, and as the optimizer got it."""
+    """The gradient's norm, and what clipping left of it.
+
+    Each gradient's squared norm is in `squares` as its passes gave it, and in `handed` as the
+    optimizer got it.
+    """
     if limit := getattr(optimizer, "clipnorm", None):
         handed = (min(square, limit**2) for square in handed)
     norm, applied = math.sqrt(sum(squares)), math.sqrt(sum(handed))
@@ -66,8 +71,8 @@ def norm_scalars(
 
 
 def wait_with_counting(optimizer: Any) -> None:
-    """In a graph, the step is counted only after what this call waits for."""
-    getattr(optimizer, "inner_optimizer", optimizer)._iterations.assign_add(0)
+    """In a graph, make the step counter wait for the control dependencies around this call."""
+    inner_optimizer(optimizer)._iterations.assign_add(0)
 
 
 def state_of(optimizer: Any, variable: Any) -> Iterator[tuple[Any, int | None]]:
@@ -86,7 +91,7 @@ def state_of(optimizer: Any, variable: Any) -> Iterator[tuple[Any, int | None]]:
 def replacing_state(
     optimizer: Any, variable: Any, stand_in: Callable[[Any], Any], only: list[str] | None = None
 ) -> Iterator[None]:
-    """The variable is replaced in the optimizer's own list too."""
+    """Swap the variable's state for stand-ins, and the variable in the optimizer's own list."""
     attributes, originals = vars(optimizer), {}
     for attribute, key in _places(optimizer, variable):
         is_wanted = only is None or attribute in only
@@ -103,7 +108,10 @@ def replacing_state(
 
 
 def _places(optimizer: Any, variable: Any) -> list[tuple[str, Any]]:
-    """Lists with an entry for each variable, and in a user's optimizer dictionaries too."""
+    """Each attribute and key under which the optimizer holds something for this variable.
+
+    Keras has lists with an entry for each variable. A user's optimizer may have dictionaries too.
+    """
     index, count = optimizer._get_variable_index(variable), len(optimizer._trainable_variables)
     keys = optimizer._var_key(variable), getattr(variable, "path", None), id(variable), index
     places = []

@@ -26,7 +26,7 @@ def on_device(tensor: Any) -> Immutable | None:
 
 @cache
 def _traced(dtype: Any, is_change: bool) -> Any:
-    """Once for all shapes, and without XLA, which would compile for each."""
+    """The tally as a tf.function, traced once for all shapes. XLA would compile for each."""
 
     def tally(after: Any, before: Any, block: Any, start: Any, end: Any) -> Any:
         def piece_of(tensor: Any) -> Any:

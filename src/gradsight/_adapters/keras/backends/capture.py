@@ -31,7 +31,7 @@ def tap(value: object, name: str) -> Any:
 
 
 class Capture(ABC):
-    """Its hooks are in place for the one call only, so that saving and evaluating meet none."""
+    """One call of `train_step`. Hooks are in place only meanwhile, so evaluating meets none."""
 
     def __init__(self, listeners: ModelListeners, recording: bool) -> None:
         self.listeners, self.recording = listeners, recording
@@ -62,7 +62,7 @@ class Capture(ABC):
         """Have its gradient put in the box. Returns the tensor to go on with."""
 
     def unchanging(self, gradient: Any) -> Any:
-        """A backend whose tensors can be changed in place may have to copy it."""
+        """The gradient, safe from changes in place. A backend that allows those may copy it."""
         return gradient
 
     def box(self, tensor: Any = None) -> Box:
@@ -110,7 +110,7 @@ class Capture(ABC):
     def begin_update(
         self, optimizer: Any, variables: Sequence[Any], values: Sequence[Any], handed: Sequence[Any]
     ) -> UpdateNote:
-        """Call where the optimizer's variables can be read."""
+        """Note the state before an update. Call where the optimizer's variables can be read."""
         keys = set(map(id, values))
         fresh = [p for p in self._passes[self._spent :] if keys & p.gradients.keys()]
         passes = fresh or [p for p in self._passes if keys & p.gradients.keys()][-1:]
@@ -162,11 +162,13 @@ class Capture(ABC):
             own = self._as_given[update.passes[0]] if len(update.passes) == 1 else given
             own = {key: own.get(key, gradient) for key, gradient in given.items()}
             is_changed = any(own[key] is not gradient for key, gradient in given.items())
-            first, is_same = squares(own), not (is_changed or inner.clipvalue)
-            update.squares = [first, first if is_same else squares(given, inner.clipvalue)]
+            unclipped = handed = squares(own)
+            if is_changed or inner.clipvalue:
+                handed = squares(given, inner.clipvalue)
+            update.squares = [unclipped, handed]
 
     def _narrow_down(self, update: UpdateNote, given: dict[int, Any]) -> None:
-        """A gradient that is handed on as it is shows its passes. Others must be sampled."""
+        """Keep the passes that gave the gradients, or take probes if identity does not tell."""
         own = [self._given[each] for each in update.passes]
         sources = [[i for i, x in enumerate(own) if x.get(key) is g] for key, g in given.items()]
         if all(sources):

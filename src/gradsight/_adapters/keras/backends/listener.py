@@ -151,8 +151,8 @@ class FitListener(KerasListener):
                 yield new
 
     def _backward_pass(self, note: PassNote, scale: float, is_recorded: bool) -> BackwardPass:
-        loss, scale = float(note.loss.array().sum()), scale if note.is_scaled else 1.0
-        backward = BackwardPass(self.observer, loss, scale, is_recorded)
+        loss = float(note.loss.array().sum())
+        backward = BackwardPass(self.observer, loss, scale if note.is_scaled else 1.0, is_recorded)
         backward.sees_layers = note.calls is not None
         if is_recorded and note.calls:
             with self.observer.guard("reading a training step"):
@@ -162,18 +162,14 @@ class FitListener(KerasListener):
         return backward
 
     def _report_limits(self, call: WiredCall, backward: BackwardPass) -> None:
-        is_tap = isinstance(call.subject, str)
-        name = call.subject if is_tap else self.names.of(call.subject)
-        if (
-            not name
-            or call.is_input
-            or name in (TARGET, MASK)
-            or not self.names.wants(call.subject)
-        ):
+        """Report a wanted layer or tap that was out of sight, and a recurrent layer's states."""
+        subject = call.subject
+        name = subject if isinstance(subject, str) else self.names.of(subject)
+        if not name or call.is_input or name in (TARGET, MASK) or not self.names.wants(subject):
             return
         if not call.outputs:
             backward.hidden.append(name)
-        if layers.is_a(call.subject, "RNN"):
+        if layers.is_a(subject, "RNN"):
             self.observer.warn(
                 "time",
                 f"the states of recurrent layers such as {name!r} are not recorded through time "
@@ -183,14 +179,14 @@ class FitListener(KerasListener):
 
 
 class ModelListeners(Listeners[FitListener]):
-    """Those that listen to one model's `train_function`."""
+    """The listeners of one model's `train_function`."""
 
     def __init__(self, listeners: list[FitListener]) -> None:
         self.listeners = tuple(listeners)
         self._optimizers: IdentityMap[None] = IdentityMap()
 
     def wants_step(self) -> bool:
-        """The first step is always taken, because only then is its number known."""
+        """Whether to record the next step. The first always is, as its number is not yet known."""
         pairs = ((each.steps, known) for each in self.listeners for known in self._optimizers)
         due = (steps.is_counting(known) and steps.wants_step(known) for steps, known in pairs)
         return not self._optimizers or any(due)

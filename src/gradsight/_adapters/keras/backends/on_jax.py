@@ -19,7 +19,7 @@ from .listener import Box, ModelListeners
 
 
 def train_function(model: Any, original: Any, listeners: ModelListeners) -> Callable[..., Any]:
-    """Keras's own function tells only a running mean of the loss, so every step runs in ours."""
+    """A `train_function` for every step, since Keras's own tells only the loss's running mean."""
     if keras.config.is_nnx_enabled() or keras.distribution.distribution() is not None:
         raise GradsightError(
             f"{model.name!r} is not recorded, because it trains with NNX or keras.distribution. "
@@ -90,7 +90,7 @@ class _Step:
         return logs, state, _Traced(capture), _empty(capture.boxes), before
 
     def _take_again(self, weights: Any, batch: Any, listeners: ModelListeners) -> None:
-        """The step is pure. Only its update would need the optimizer's earlier state."""
+        """Replay a step from its weights. Only its update would need the optimizer's old state."""
         capture = _Capture(listeners, True)
         with capture.hooked(self._follows_layers):
             self._model.train_step((*weights, *self._rest_of_state), batch)

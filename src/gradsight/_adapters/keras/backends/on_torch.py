@@ -27,11 +27,10 @@ def train_function(model: Any, original: Any, listeners: ModelListeners) -> Call
     can_be_kept = examining.fits(model)
 
     def step(batch: Any) -> Any:
-        capture = _Capture(listeners, listeners.wants_step())
-        capture.model = model
+        capture = _Capture(model, listeners, listeners.wants_step())
         again: Any = "it runs in torch.compile, or its weights are too large to be kept"
         if listeners.wants_incidents and can_be_kept and not compiled:
-            again = partial(_take_again, model, original, batch, _state_of(model))
+            again = partial(_take_again, model, original, batch, _state_of(model.variables))
         if compiled:
             weights = model.trainable_weights
             unseen = [None] * len(weights)
@@ -52,22 +51,22 @@ def train_function(model: Any, original: Any, listeners: ModelListeners) -> Call
     return steps
 
 
-def _state_of(model: Any, variables: Any = None) -> tuple[list[tuple[Any, Any]], Any]:
-    variables = model.variables if variables is None else variables
+def _state_of(variables: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """Each variable's tensor with a copy of it, and the state of the random generator."""
     return [(x.value, x.value.detach().clone()) for x in variables], torch.get_rng_state()
 
 
 def _load(state: Any) -> None:
-    for tensor, values in state[0]:
+    copies, random_state = state
+    for tensor, values in copies:
         tensor.data.copy_(values)
-    torch.set_rng_state(state[1])
+    torch.set_rng_state(random_state)
 
 
 def _take_again(model: Any, original: Any, batch: Any, state: Any, listeners: Any) -> None:
     everything = [*model.variables, *model.optimizer.variables, *model.metrics_variables]
-    now, capture = _state_of(model, everything), _Capture(listeners, True)
+    now, capture = _state_of(everything), _Capture(model, listeners, True)
     gradients = [(each.value, each.value.grad) for each in model.trainable_weights]
-    capture.model = model
     try:
         _load(state)
         for weight, _ in gradients:
@@ -82,8 +81,10 @@ def _take_again(model: Any, original: Any, batch: Any, state: Any, listeners: An
 
 
 class _Capture(Capture):
-    model: Any
-    _in_backward = False
+    def __init__(self, model: Any, listeners: ModelListeners, recording: bool) -> None:
+        super().__init__(listeners, recording)
+        self.model = model
+        self._in_backward = False
 
     def hook_backend(self) -> None:
         self.hook(torch.Tensor, "backward", self._backward)

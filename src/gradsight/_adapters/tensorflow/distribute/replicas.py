@@ -19,14 +19,14 @@ class Reduction(NamedTuple):
 
 
 @dataclass
-class Round:
+class StrategyRun:
     """One `strategy.run`. Each local replica has a thread, and they take turns."""
 
     graph: Any | None
     step_outputs: list[list[StepOutput]]  # of each local replica
     in_sync: int  # the number of replicas on all workers
     is_part_of_update: bool  # a loss-scaling optimizer runs the replicas again, for its inner one
-    updating: set[int | None] = field(default_factory=set)
+    updating: set[int | None] = field(default_factory=set)  # the replicas inside an optimizer
     reductions: dict[int, Reduction] = field(default_factory=dict)  # by the id of what was given
 
     @property
@@ -35,17 +35,17 @@ class Round:
 
 
 class _Thread(threading.local):
-    round: Round | None = None
+    run: StrategyRun | None = None
     replica: int | None = None  # None on the thread that runs the replicas, and merges for them
 
 
 this_thread = _Thread()
 
 
-def under_way() -> Round | None:
-    """The round that this thread takes part in, if it has several replicas."""
-    found = this_thread.round
-    return found if found and found.in_sync > 1 else None
+def under_way() -> StrategyRun | None:
+    """The `strategy.run` that this thread takes part in, if it has several replicas."""
+    run = this_thread.run
+    return run if run and run.in_sync > 1 else None
 
 
 def is_first() -> bool:
@@ -53,20 +53,20 @@ def is_first() -> bool:
     return not this_thread.replica
 
 
-def is_ahead() -> bool:
-    """Whether this replica has made an update that the watchers have yet to count."""
-    found, replica = under_way(), this_thread.replica
-    waiting = found.step_outputs[replica] if found and replica is not None else []
+def has_uncounted_update() -> bool:
+    """Whether this replica has made an update that the listeners have yet to count."""
+    run, replica = under_way(), this_thread.replica
+    waiting = run.step_outputs[replica] if run and replica is not None else []
     return any(isinstance(step_output.note, UpdateNote) for step_output in waiting)
 
 
 def hold(step_output: StepOutput, graph: Any | None, calls_back: bool) -> bool:
-    """Keep a replica's step output for the round's end. False if it is to travel as usual."""
-    found, replica = under_way(), this_thread.replica
-    if found is None:
+    """Keep a replica's step output for the run's end. False if it is to travel as usual."""
+    run, replica = under_way(), this_thread.replica
+    if run is None:
         return False
-    if replica is not None and graph is found.graph:
-        found.step_outputs[replica].append(step_output)
+    if replica is not None and graph is run.graph:
+        run.step_outputs[replica].append(step_output)
     elif replica is not None and not calls_back:
         return False  # it comes here again, out of the function that is being traced
     else:
@@ -85,7 +85,7 @@ def out_of_reach() -> bool:
     strategy = tf.distribute.get_strategy()
     unknown = (
         strategy.num_replicas_in_sync > 1
-        and this_thread.round is None
+        and this_thread.run is None
         and not tf.distribute.in_cross_replica_context()
     )
     if unknown:

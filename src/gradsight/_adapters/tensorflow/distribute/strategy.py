@@ -16,7 +16,7 @@ from gradsight._core.errors import GradsightError
 from ..tape import compat, functions, hook_set
 from ..tape.hook_set import HOOKS
 from ..tape.step_outputs import BackwardNote, Place, SparsePlace, StepOutput, UpdateNote
-from .replicas import Reduction, Round, this_thread
+from .replicas import Reduction, StrategyRun, this_thread
 
 ONE_REPLICA = (
     "snapshot, check and debug cannot look inside the replicas of a tf.distribute strategy. Build "
@@ -56,8 +56,8 @@ def _run(
         return original(strategy, step, args, kwargs)
     if HOOKS.wants_ops():
         raise GradsightError(ONE_REPLICA)
-    outer = this_thread.round
-    this = Round(
+    outer = this_thread.run
+    run = StrategyRun(
         functions.current_graph(),
         [[] for _ in strategy.extended.worker_devices],
         strategy.num_replicas_in_sync,
@@ -65,13 +65,13 @@ def _run(
     )
 
     def replica(*args: Any, **kwargs: Any) -> Any:
-        this_thread.round, this_thread.replica = this, compat.local_replica()
+        this_thread.run, this_thread.replica = run, compat.local_replica()
         return step(*args, **kwargs)
 
-    with temporarily(this_thread, round=this):
+    with temporarily(this_thread, run=run):
         result = original(strategy, compat.unconverted(replica), args, kwargs)
     with HOOKS.guard("putting the replicas' steps together"), compat.stop_recording():
-        for step_output in _joined(this):
+        for step_output in _joined(run):
             functions.send(step_output)
     return result
 
@@ -85,46 +85,42 @@ def _reduce(
 ) -> Any:
     pairs = list(value_destination_pairs)
     results = original(extended, reduce_op, pairs, options)
-    this = this_thread.round
-    if this and functions.current_graph() is this.graph:
+    run = this_thread.run
+    if run and functions.current_graph() is run.graph:
         with HOOKS.guard("reading an all-reduce"):
             is_mean = getattr(reduce_op, "value", reduce_op).upper() == "MEAN"
             local = tf.distribute.get_strategy().experimental_local_results
             for (values, _), result in zip(pairs, results, strict=True):
                 given = local(values)[0]
                 given = given.values if isinstance(given, tf.IndexedSlices) else given
-                this.reductions.setdefault(id(given), Reduction(given, local(result)[0], is_mean))
+                run.reductions.setdefault(id(given), Reduction(given, local(result)[0], is_mean))
     return results
 
 
-def _joined(this: Round) -> list[StepOutput]:
-    """The first replica's step outputs, each with its like from the others."""
-    if len({tuple(map(_subject, step_outputs)) for step_outputs in this.step_outputs}) > 1:
+def _joined(run: StrategyRun) -> list[StepOutput]:
+    """The first replica's step outputs, each with its counterparts from the others."""
+    if len({tuple(map(_subject, step_outputs)) for step_outputs in run.step_outputs}) > 1:
         hook_set.warn(
             "replicas: unlike",
             "the replicas of one strategy.run take different gradients, so they cannot be matched "
             "up and that step is not recorded. Let every replica train the same weights.",
         )
         return []
-    applied = {
-        id(w)
-        for x in this.step_outputs[0]
-        if isinstance(x.note, UpdateNote)
-        for w in x.note.weights
-    }
+    updates = (each.note for each in run.step_outputs[0] if isinstance(each.note, UpdateNote))
+    applied = {id(weight) for update in updates for weight in update.weights}
     joined = []
     totalled: set[int] = set()  # the weights whose whole gradient is known from the tapes
-    for alike in zip(*this.step_outputs, strict=True):
-        # A note may belong to a trace, and so to later rounds too.
+    for alike in zip(*run.step_outputs, strict=True):
+        # A note may belong to a trace, and so to later runs too.
         first, *others = (
             replace(step_output, note=replace(step_output.note)) for step_output in alike
         )
         first.others = others
         if isinstance(note := first.note, BackwardNote):
-            _total_backward(this, first, note, applied)
+            _total_backward(run, first, note, applied)
             totalled |= _with_gradients(note)
         else:
-            _total_update(this, first, note, totalled)
+            _total_update(run, first, note, totalled)
         joined.append(first)
     return joined
 
@@ -139,29 +135,29 @@ def _with_gradients(note: BackwardNote | UpdateNote) -> set[int]:
 
 
 def _total_backward(
-    this: Round, step_output: StepOutput, note: BackwardNote, applied: set[int]
+    run: StrategyRun, step_output: StepOutput, note: BackwardNote, applied: set[int]
 ) -> None:
     note.over_replicas = "sum"
     for index, place in enumerate(note.gradients):
-        if reduction := _reduction_of(this, step_output, place):
+        if reduction := _reduction_of(run, step_output, place):
             _set_total(step_output, index, step_output.put(reduction.result))
             note.over_replicas = "mean" if reduction.is_mean else note.over_replicas
-        elif this.spans_workers or id(note.weights[index]) not in applied:
+        elif run.spans_workers or id(note.weights[index]) not in applied:
             _set_total(step_output, index, None)  # what the optimizer is handed will have to tell
 
 
 def _total_update(
-    this: Round, step_output: StepOutput, note: UpdateNote, totalled: set[int]
+    run: StrategyRun, step_output: StepOutput, note: UpdateNote, totalled: set[int]
 ) -> None:
     handed = _with_gradients(note) - totalled
     for index, place in enumerate(note.gradients):
         if not note.sums_replicas:
             _set_total(step_output, index, place)
-        elif reduction := _reduction_of(this, step_output, place):
+        elif reduction := _reduction_of(run, step_output, place):
             _set_total(step_output, index, step_output.put(reduction.result))
-        elif this.spans_workers:
+        elif run.spans_workers:
             _set_total(step_output, index, None)
-    if this.spans_workers:
+    if run.spans_workers:
         known = _with_gradients(note)
         _report_unknown([weight for weight in note.weights if id(weight) in handed - known])
         # Unscaling changes them, but not what they mean.
@@ -169,15 +165,17 @@ def _total_update(
             _report_changed([weight for weight in note.weights if id(weight) in handed & known])
 
 
-def _reduction_of(this: Round, step_output: StepOutput, place: Place | None) -> Reduction | None:
+def _reduction_of(
+    run: StrategyRun, step_output: StepOutput, place: Place | None
+) -> Reduction | None:
     if place is None:
         return None
     given = step_output.tensors[place.values if isinstance(place, SparsePlace) else place]
-    return this.reductions.get(id(given))
+    return run.reductions.get(id(given))
 
 
 def _set_total(step_output: StepOutput, index: int, total: Place | None) -> None:
-    """Let this stand for one weight's gradient, in place of the sum of the replicas' own."""
+    """Let `total` stand for one weight's gradient, in place of the sum of the replicas' own."""
     for part in step_output.replicas():
         if gradients := list(part.note.gradients):
             gradients[index] = total if part is step_output else None

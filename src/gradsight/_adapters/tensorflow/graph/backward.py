@@ -101,7 +101,9 @@ class BackwardPass:
         # An import puts its own scope before the names of both directions.
         prefixes = ["", *(self.scope[: slash.end()] for slash in re.finditer("/", self.scope))]
         readings = [owners for prefix in prefixes if (owners := owners_under(prefix))]
-        return max(readings, key=evidence) if len(readings) > 1 else next(iter(readings), {})
+        if len(readings) > 1:
+            return max(readings, key=evidence)
+        return readings[0] if readings else {}
 
     def _candidates(self, seed: Edge) -> list[Edge]:
         if seed.op.type == "Fill" and seed.op.inputs[0].op.type == "Shape":
@@ -133,6 +135,8 @@ class BackwardPass:
         return sorted((e for e in terms if set(terms[e]) == first and _fits(e, seed)), key=rank)
 
     def _first_steps(self, seed: Edge) -> set[Op]:
+        """The forward ops whose backward steps take in the seed itself."""
+
         def unowned(edge: Edge) -> Iterator[Edge]:
             for op in edge.consumers():
                 if op in self.members and op not in self.owner and op.type in ("AddN", "Fill"):

@@ -1,4 +1,4 @@
-"""Every private TensorFlow name that this adapter uses."""
+"""Every use of TensorFlow's private names for graphs, sessions and v1 optimizers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ from tensorflow.python.training.optimizer import _var_key
 
 from gradsight._capture.patches import Patches, temporarily
 
+# A TensorFlow that lacks one of these fails here, on import, and not in the middle of a step.
 BaseSession._run, tf.Graph._get_function, control_flow_ops._Enter  # noqa: B018
 
 Session: Any = BaseSession
@@ -179,7 +180,7 @@ def lending_slots(optimizer: Any, slots: list[tuple[str, Any, Any]]) -> Iterator
 
 
 def read_after(variable: Any, assignment: Any) -> None:
-    """A ref variable is otherwise read by one op, which waits for nothing."""
+    """Make a ref variable's reads wait for the assignment. Its usual snapshot waits for nothing."""
     if variable.op.type != "VarHandleOp":
         variable._snapshot = tf.identity(assignment)
 

@@ -56,7 +56,7 @@ class GraphObjective:
 
     @cached_property
     def identity(self) -> frozenset[Op]:
-        """The same for every run that takes this step, however its train op is grouped."""
+        """The update ops: the same in every run of this step, however its train op is grouped."""
         return frozenset(write.op for write in self.updates)
 
     @cached_property
@@ -79,9 +79,9 @@ class GraphObjective:
         trained = {variable.handle for variable in self.variables}
 
         def further(edge: Edge) -> Iterable[Edge]:
-            return (
-                () if edge.op.type == "StopGradient" else filter(carries_gradient, edge.op.inputs)
-            )
+            if edge.op.type == "StopGradient":
+                return ()
+            return filter(carries_gradient, edge.op.inputs)
 
         def adds_gradient(edge: Edge) -> bool:
             sums = reachable(
@@ -146,10 +146,11 @@ class GraphObjective:
 
     def weight_gradient(self, variable: Variable) -> Gradient:
         """The gradient as the backward pass gave it, before any clipping."""
-        return self._applied.get(variable) or self.gradient(variable.handle) or None
+        return self._traced_gradients.get(variable) or self.gradient(variable.handle) or None
 
     @cached_property
-    def _applied(self) -> dict[Variable, tuple[Term, ...]]:
+    def _traced_gradients(self) -> dict[Variable, tuple[Term, ...]]:
+        """Each variable's gradient, where its update could be traced back to a backward pass."""
         # A function's inputs do not show which of them goes to which variable.
         direct = {
             write: terms

@@ -17,7 +17,7 @@ from .wiring import Op, op_of, prerequisites
 
 
 def ops_named_by(step: Any) -> list[Op]:
-    """The ops that running this would run. None unless it is all made of a graph's elements."""
+    """The ops that running this would run. Empty unless it is all made of a graph's elements."""
     parts = tf.nest.flatten(step) if isinstance(step, list | tuple | dict) else [step]
     elements = [p for p in parts if isinstance(p, tf.Operation | tf.Tensor | tf.Variable)]
     graphs: set[Any] = {getattr(each, "graph", None) for each in elements}  # None if it is eager

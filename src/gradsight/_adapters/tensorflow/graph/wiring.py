@@ -82,7 +82,7 @@ def called_functions(node: Any) -> Iterator[str]:
 
 
 def skipped_inputs(op_type: str) -> int:
-    """A branching op does not pass its condition on to its functions."""
+    """How many first inputs a functional op keeps from its functions: a branch's condition."""
     return int(op_type.endswith(("If", "Case")))
 
 
@@ -115,6 +115,7 @@ def enclosed(ops: Iterable[Op]) -> set[Op]:
 
 
 def _nesting(op: Op) -> int:
+    """1 for an op that enters a v1 loop or branch, -1 for one that leaves it, and else 0."""
     kind = op.type.removeprefix("Ref")
     if kind == "Switch":
         return int(op.inputs[1].op.type != "LoopCond")

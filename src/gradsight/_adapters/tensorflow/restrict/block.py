@@ -17,6 +17,7 @@ from ..shapes import static_shape
 
 
 def classify(item: Any) -> Any:
+    """An item of an index for `Part.of`: a tensor becomes an array, or in a graph a `Late`."""
     if not tf.is_tensor(item):
         return item
     if tf.executing_eagerly() or (isinstance(item, tf.Tensor) and not tf.is_symbolic_tensor(item)):
@@ -26,14 +27,14 @@ def classify(item: Any) -> Any:
 
 
 class Block:
-    """`checks` must run before anything is updated."""
+    """The elements that a `Part` chooses. Its `checks` must run before anything is updated."""
 
     def __init__(self, part: Part, gradient: Any | None) -> None:
         self._part, self._is_padded = part, compat.is_tracing_for_xla()
         self._sizes = [part.shape[axis] for axis in part.picked_axes]
         self.checks: list[Any] = []
         self.keeps_axes = len(self._sizes) <= 1
-        self._valid: Any | None = None
+        self._valid: Any | None = None  # under XLA: which points are no padding
         self._slots: Any | None = None  # where each row of a sparse gradient lies in the block
         positions = {axis: _range(part.shape[axis])[cut] for axis, cut in part.slices.items()}
         if self._sizes:
@@ -79,6 +80,11 @@ class Block:
         return self._without_padding(
             tf.gather_nd(sums, tf.concat([places, self.coordinates[..., 1:]], -1))
         )
+
+    def masked(self, gradient: Any) -> Any:
+        """The whole gradient, dense, with zeros outside the block."""
+        whole = tf.convert_to_tensor(gradient)
+        return tf.where(self.mask, whole, tf.zeros_like(whole))
 
     @cached_property
     def mask(self) -> Any:
@@ -164,7 +170,10 @@ class Block:
         return [points, *reversed(along)]
 
     def _crossed(self, positions: dict[int, Any]) -> Any:
-        """(*the block's leading axes, the variable's). The picked axes share the first's place."""
+        """The coordinates for `gather_nd`, shaped (*the block's leading axes, the variable's).
+
+        The picked axes together make one axis of the block, in the place of the first.
+        """
         picked = self._part.picked_axes
         leaders = [axis for axis in sorted(positions) if axis not in picked[1:]]
 

@@ -22,7 +22,7 @@ from ..tape.hook_set import HOOKS
 from .block import Block, classify
 from .views import Masked, OnesElsewhere, View
 
-EVER_RESTRICTED: IdentityMap[None] = IdentityMap()  # a trace keeps to it after the block
+EVER_RESTRICTED: IdentityMap[None] = IdentityMap()  # a trace stays restricted after the block
 
 
 def restrict(
@@ -46,7 +46,7 @@ class _Restriction:
             if not names.is_variable(variable):
                 raise untrained(getattr(variable, "path", type(variable).__name__))
         self._given = parts
-        self._parts()
+        self._parts()  # raises now if an index does not fit
 
     @contextmanager
     def hooks(self, base: type, model: Any | None) -> Iterator[None]:
@@ -62,7 +62,7 @@ class _Restriction:
             yield
 
     def _parts(self) -> list[tuple[Any, Part]]:
-        """Read anew for each update, since the user may have changed an array or a variable."""
+        """The parts, read anew for each update, since the user may have changed an index."""
 
         def as_index(item: Any) -> Any:
             return classify(backend_variable(item))
@@ -119,10 +119,10 @@ class _Restriction:
                     gradients[place] = block.of_gradient(gradients[place])
                     updated[place] = View(variables[place], block)
                 else:
-                    gradients[place] = _masked(gradients[place], block)
+                    gradients[place] = block.masked(gradients[place])
                     earlier = optimizers.accumulated_gradient(optimizer, variable)
                     if earlier is not None:
-                        earlier.assign(_masked(earlier, block))  # hidden from clipping
+                        earlier.assign(block.masked(earlier))  # hidden from clipping
                 if variables[place].constraint is not None:
                     # Keras goes through this list again to apply constraints, which may need axes.
                     window = block if block.keeps_axes else Masked(block.mask)
@@ -160,16 +160,11 @@ def _keeping_the_rest(optimizer: Any, variable: Any, block: Block) -> Iterator[N
 
 
 def _reaching(optimizer: Any, variable: Any, gradient: Any) -> Any:
-    """Under accumulation, a step's gradient reaches the rows of its earlier micro-batches too."""
+    """A tensor that is nonzero in the rows that the step touches, in earlier micro-batches too."""
     earlier = optimizers.accumulated_gradient(optimizer, variable)
     if earlier is None:
         return gradient
     return tf.abs(tf.convert_to_tensor(gradient)) + tf.abs(tf.cast(earlier, gradient.dtype))
-
-
-def _masked(gradient: Any, block: Block) -> Any:
-    whole = tf.convert_to_tensor(gradient)
-    return tf.where(block.mask, whole, tf.zeros_like(whole))
 
 
 def _name(variable: Any) -> str:

@@ -31,7 +31,10 @@ def state_of(
 
 
 def _follows_elementwise(write: Write, gradient: Edge) -> bool:
-    """A global norm joins all gradients, but only by way of another shape."""
+    """Whether the gradient reaches the write through tensors of the variable's shape alone.
+
+    A global norm joins all gradients, but only by way of another shape.
+    """
     shape: tf.TensorShape = write.variable.shape
 
     def further(edge: Edge) -> Sequence[Edge]:

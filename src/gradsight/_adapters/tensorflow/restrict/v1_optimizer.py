@@ -107,7 +107,10 @@ def _on_scratch(
 
 
 def _scratch(variable: Any, block: Block) -> tuple[Any, Any]:
-    """It is in no collection and is assigned before each use, so nothing has to initialise it."""
+    """A variable for a copy of the block, and the op that loads it.
+
+    It is in no collection and is assigned before each use, so nothing has to initialise it.
+    """
     values, is_resource = block.read(variable), variable.op.type == "VarHandleOp"
     with variable.graph.name_scope(None):
         scratch = v1.Variable(
@@ -137,8 +140,8 @@ def _keeping_the_rest(
 ) -> tuple[Op, list[Any]]:
     with tf.name_scope(RESTRICTING):
         for place, block in blocks.items():
-            gradient = tf.convert_to_tensor(pairs[place][0])
-            pairs[place] = tf.where(block.mask, gradient, tf.zeros_like(gradient)), pairs[place][1]
+            gradient, variable = pairs[place]
+            pairs[place] = block.masked(gradient), variable
         saved = tf.no_op()  # its inputs follow, once the optimizer has made its state
     with tf.control_dependencies([saved]):
         update = apply(pairs)

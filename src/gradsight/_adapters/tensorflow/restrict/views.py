@@ -39,7 +39,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 class View:
-    """Holds no values, so it works inside a `cond` and under XLA too."""
+    """A variable seen through a window. It holds no values, so it works in a `cond` and in XLA."""
 
     def __init__(self, variable: Any, window: Window) -> None:
         self._real, self._window = backend_variable(variable), window

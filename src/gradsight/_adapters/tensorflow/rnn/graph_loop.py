@@ -16,12 +16,15 @@ from ..graph.wiring import Edge, Op
 Slot = tuple[Op, int]  # an input of an op
 
 # The op that differentiates each activation, and where it takes the gradient and the result.
-_DERIVATIVES = {"Tanh": ("TanhGrad", 1, 0), "Sigmoid": ("SigmoidGrad", 1, 0)}
-_DERIVATIVES["Relu"] = ("ReluGrad", 0, 1)
+_DERIVATIVES = {
+    "Tanh": ("TanhGrad", 1, 0),
+    "Sigmoid": ("SigmoidGrad", 1, 0),
+    "Relu": ("ReluGrad", 0, 1),
+}
 
 
 @dataclass(frozen=True)
-class Traces:
+class StateSlots:
     """Where a backward step holds a state's gradient, and the state as a sum of products."""
 
     gradient: Slot
@@ -32,21 +35,21 @@ class Traces:
         return [self.gradient, *(slot for factors in self.products for slot in factors)]
 
 
-def traces(state: Op, backward: Sequence[Op]) -> Traces | None:
+def state_slots(state: Op, backward: Sequence[Op]) -> StateSlots | None:
     def step(name: str) -> Op | None:
         found = [op for op in backward if op.name.endswith(f"/{state.name}_grad/{name}")]
         return found[0] if len(found) == 1 else None
 
     if state.type in _DERIVATIVES:
         name, gradient, result = _DERIVATIVES[state.type]
-        return Traces((op, gradient), [[(op, result)]]) if (op := step(name)) else None
+        return StateSlots((op, gradient), [[(op, result)]]) if (op := step(name)) else None
     if state.type == "Mul" and (left := step("Mul")) and (right := step("Mul_1")):
         other = int(right.inputs[0] is left.inputs[0])
-        return Traces((left, 0), [[(left, 1), (right, other)]])
+        return StateSlots((left, 0), [[(left, 1), (right, other)]])
     if state.type in ("Add", "AddV2"):  # a sum hands its gradient to each term
-        first, second = (traces(term.op, backward) for term in state.inputs)
+        first, second = (state_slots(term.op, backward) for term in state.inputs)
         if first and second:
-            return Traces(second.gradient, first.products + second.products)
+            return StateSlots(second.gradient, first.products + second.products)
     return None
 
 
@@ -71,7 +74,7 @@ def collect(slots: Sequence[Slot], loop: Op | None) -> dict[Slot, Edge]:
 
 
 def _rerun(loop: Op, slots: Sequence[Slot], lists: list[Edge]) -> list[Edge]:
-    """A function cannot be tapped, so run a copy of the loop that also fills the lists."""
+    """Add a copy of a functional loop that also fills the lists. Its body cannot be tapped."""
     graph, variant = loop.graph, tf.variant.as_datatype_enum
     addition = tf.compat.v1.GraphDef(versions=graph.graph_def_versions)
     copy = addition.node.add(name="loop", op=loop.type)

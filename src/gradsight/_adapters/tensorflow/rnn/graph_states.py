@@ -25,6 +25,8 @@ _BACKWARDS = re.compile(r"(^|/)bw/bw(_\d+)?/")  # the scope that bidirectional n
 
 @dataclass(frozen=True)
 class Unrolled:
+    """One state of a cell that has ops of its own for each time step."""
+
     name: str
     states: list[Edge]
     gradients: list[list[Edge]]  # the terms of each step's
@@ -42,7 +44,7 @@ class Unrolled:
 
 @dataclass(frozen=True)
 class Looped:
-    """Its tensors are (time, batch, units), with the step that was computed last first."""
+    """One state of a cell in a loop. Tensors are (time, batch, units), the last computed first."""
 
     name: str
     products: list[list[Edge]]
@@ -155,9 +157,13 @@ class Recurrence:
         if loop is not None:
             reverse = next(op for op in passes[0].steps[loop] if op.type.endswith("While"))
             steps = compat.loop_body(reverse).get_operations()
-        traces = {n: found for n in names if (found := graph_loop.traces(call.states[n].op, steps))}
-        slots = list(dict.fromkeys(slot for found in traces.values() for slot in found.slots))
-        if len(traces) < len(names) or not (loop or compat.loop_context(slots[0][0])):
+        by_state = {
+            name: found
+            for name in names
+            if (found := graph_loop.state_slots(call.states[name].op, steps))
+        }
+        slots = list(dict.fromkeys(slot for found in by_state.values() for slot in found.slots))
+        if len(by_state) < len(names) or not (loop or compat.loop_context(slots[0][0])):
             return None
         stacks = graph_loop.collect(slots, reverse)
         lengths = siblings["CheckSeqLen"].outputs[0] if "CheckSeqLen" in siblings else None
@@ -170,5 +176,5 @@ class Recurrence:
                 lengths,
                 backwards,
             )
-            for name, found in traces.items()
+            for name, found in by_state.items()
         ]

@@ -22,10 +22,10 @@ from ..tape.step_outputs import Loop, Through
 
 
 class _Tap(NamedTuple):
-    """One backward pass, by the body of each forward loop."""
+    """What one backward pass is to read. Both are keyed by the body of a forward loop."""
 
-    states: dict[Any, list[Any]]  # that it makes
-    lists: dict[Any, list[Any]]  # for those, and then for their gradients
+    states: dict[Any, list[Any]]  # that the body makes
+    lists: dict[Any, list[Any]]  # a tensor list for each state, then one for each gradient
 
 
 class _Thread(threading.local):
@@ -63,7 +63,8 @@ def read(layer: Any, stacks: dict[str, list[Array]]) -> Through:
     def in_input_order(stack: Array) -> Array:
         return np.swapaxes(stack if layer.go_backwards else stack[::-1], 0, 1)
 
-    return Through(*([*map(in_input_order, stacks[part])] for part in Through._fields))
+    states = [in_input_order(stack) for stack in stacks["states"]]
+    return Through(states, [in_input_order(stack) for stack in stacks["gradients"]])
 
 
 def _step(original: Original, cell: Any, /, *args: Any, **kwargs: Any) -> Any:

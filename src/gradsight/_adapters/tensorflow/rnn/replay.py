@@ -67,7 +67,10 @@ _traces: IdentityMap[dict[tuple[Any, ...], _Traces]] = IdentityMap()
 def through_time(
     layer: Any, given: dict[str, Any], training: Any, results: list[Any], upstream: list[Any]
 ) -> Through | None:
-    """None if the step cannot be reproduced. `upstream` has the gradient of each result."""
+    """A layer's states and their gradients, or None if its call cannot be reproduced.
+
+    `upstream` has the gradient of each result.
+    """
     if _draws_outside_variables(layer):
         return None
     given = dict(given)
@@ -118,7 +121,7 @@ def _trace(layer: Any, structure: Structure, training: bool, xla: bool) -> Any:
         return tf.TensorSpec([None] * free_axes + tensor.shape[free_axes:].as_list(), tensor.dtype)
 
     given, upstream = structure
-    timed = [
+    timed = [  # these have a time axis, whose size is left free like the batch's
         given["sequences"],
         given["mask"],
         outputs_and_states(layer, given, upstream)[0] if layer.return_sequences else [],

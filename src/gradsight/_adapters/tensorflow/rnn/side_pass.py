@@ -121,7 +121,8 @@ def outputs_and_states(
     layer: Any, given: dict[str, Any], results: list[Any]
 ) -> tuple[list[Any], list[Any]]:
     """The layer's results as its outputs, and the last states if it returns them."""
-    outputs = len(results) - len(tf.nest.flatten(given["state"])) * layer.return_state
+    states = len(tf.nest.flatten(given["state"])) if layer.return_state else 0
+    outputs = len(results) - states
     return results[:outputs], results[outputs:]
 
 

@@ -77,7 +77,7 @@ class Activations:
         return 1 if edge in self._channels_first else last
 
     def facts(self, recorded: Mapping[Edge, str]) -> Iterator[tuple[str, AnyFacts]]:
-        """Of each recorded activation, and of the weights that are not trained in full."""
+        """The facts of each recorded activation, and of the weights not trained in full."""
 
         def unnamed_inputs(edge: Edge) -> list[Edge]:
             return [] if edge in recorded else list(edge.op.inputs)
@@ -104,7 +104,7 @@ class Activations:
             yield variable.name, WeightFacts(recorded.get(user), purpose, -1 if is_kernel else None)
 
     def _kind_of_loss(self) -> str | None:
-        """By the name that Keras has for it."""
+        """The kind of cross-entropy in the loss, by the name that Keras has for it."""
         for op in (edge.op for edge in reversed(self._objective.forward)):
             if op.type in _LOSSES or "logistic_loss" in op.name.split("/"):
                 return _LOSSES.get(op.type, "binary_crossentropy")
@@ -138,7 +138,7 @@ class Activations:
         return set(reachable(edges, lambda edge: filter(_has_values, self._onward[edge])))
 
     def ends_among(self, data: Iterable[Edge]) -> dict[str, list[Edge]]:
-        """The inputs go on to meet weights, and the targets do not."""
+        """Sort data into inputs, which go on to meet weights, and targets, which do not."""
         roles = defaultdict(list)
         for edge in data:
             if edge in self._onward and (edge.dtype.is_floating or edge.dtype.is_integer):
@@ -183,6 +183,8 @@ def _is_activation(edge: Edge) -> bool:
     if op.type == "IdentityN":
         return gradient_override(op) is not None
     # A TensorArray's "flow" is a float that only orders its ops.
+    if op.type.startswith(("TensorArrayWrite", "TensorArrayScatter", "TensorArraySplit")):
+        return False
     return not any(
         user.type.startswith("TensorArray") and user.inputs[-1] is edge for user in edge.consumers()
-    ) and not op.type.startswith(("TensorArrayWrite", "TensorArrayScatter", "TensorArraySplit"))
+    )

@@ -47,7 +47,7 @@ class Fetches:
 
 
 class RunAnatomy:
-    """One combination of fetches and feeds."""
+    """What one combination of fetches and feeds runs and writes, and so what can be added to it."""
 
     def __init__(self, roots: Sequence[Op], fed: Set[Edge]) -> None:
         self.roots = roots
@@ -67,7 +67,7 @@ class RunAnatomy:
         return Fetches(list(early), self.racing(during), during)
 
     def fetchable(self, edges: Iterable[Edge]) -> set[Edge]:
-        """Those that have one value in the run, and need no further feed, draw or side effect."""
+        """The tensors that have one value in the run, and need no further feed, draw or effect."""
         edges = list(edges)
         hidden = enclosed(edge.op for edge in edges)
         return {
@@ -78,7 +78,7 @@ class RunAnatomy:
         }
 
     def usable(self, edges: Iterable[Edge]) -> set[Edge]:
-        """The same for tensors of a backward pass."""
+        """As `fetchable`, for tensors of a backward pass."""
         return {edge for edge in self.fetchable(edges) if not self._leaves_idle_loop(edge)}
 
     def _leaves_idle_loop(self, edge: Edge) -> bool:

@@ -49,6 +49,8 @@ class Request:
 
 @dataclass
 class Step:
+    """One objective's part in a call of `Session.run`, for one listener."""
+
     listener: "SessionListener"
     plan: StepPlan
     optimizer: Hashable
@@ -83,8 +85,9 @@ class SessionListener(Listener):
         )
 
     def plans(self, request: Request) -> list[StepPlan]:
-        """One for each step that this run will take."""
-        leaves = _leaves(request.fetches), _leaves(tuple(request.feeds or ()))
+        """A plan for each step that this run will take."""
+        fetched, fed = _leaves(request.fetches), _leaves(tuple(request.feeds or ()))
+        leaves = fetched, fed
         graph = request.session.graph
         key = graph, *(tuple(x if isinstance(x, str) else id(x) for x in part) for part in leaves)
         with self._lock:
@@ -92,7 +95,7 @@ class SessionListener(Listener):
                 if len(self._plans) >= _MOST_PLANS:
                     del self._plans[next(iter(self._plans))]
                 self._plans[key] = [], leaves  # kept, so that their ids stay theirs
-                self._plans[key] = self._plan(graph, request.fetches, leaves[1]), leaves
+                self._plans[key] = self._plan(graph, request.fetches, fed), leaves
             return self._plans[key][0]
 
     def begin(self, plan: StepPlan, request: Request) -> Step:
@@ -139,7 +142,8 @@ class SessionListener(Listener):
         found = MicroBatch(loss, partial(plan.batch, fed | drawn))
 
         def replay(observer: Observer) -> None:
-            """In a private session. The optimizer's later state matters only to the update."""
+            """Take the step again in a private session, from the weights that it began with."""
+            # The optimizer's state has moved on, which matters only to the update.
             now = Saved.of(request.session, request.read)
             weights = {name: results[reader] for reader, name in plan.state.items()}
             start = replace(now, variables={**now.variables, **weights})

@@ -40,6 +40,8 @@ _ROUNDING = 1e-5
 
 @dataclass(frozen=True)
 class _Probe:
+    """A tensor to record, with the terms of its gradient."""
+
     name: str
     value: Edge
     gradient: tuple[Term, ...]
@@ -50,6 +52,8 @@ class _Probe:
 
 
 class StepPlan:
+    """The fetches of a step: `full` for a recorded one, and `light` for any other."""
+
     def __init__(self, objective: GraphObjective, run: RunAnatomy, steps: StepAssembler) -> None:
         self.objective = objective
         self.run = run
@@ -65,22 +69,32 @@ class StepPlan:
         self._found = Activations(objective, run.fed)
         self._activations = self._find_activations()
         self._weights = self._find_weights()
+        recorded = self._fetches_to_record()
+        self._gradients = self._find_gradients()
+        self._applied = self._find_applied()
+        self.state, self.drawn = self._find_state() if self._observer.wants_incidents else ({}, [])
+        self.light = self._fetches_for_every_step()
+        self.full = recorded + self.light
+        if run.draws_in_functions():  # every step must then run with the same fetches
+            self.light = Fetches(self.light.before, self.full.pinned, self.full.during)
+
+    def _fetches_to_record(self) -> Fetches:
         scalars = [edge for edges in self._scalars.values() for edge in edges]
         gradients = [edge for probe in self._weights for edge in edges_of(probe.gradient)]
         activations = [edge for probe in self._activations for edge in probe.edges()]
         states = [edge for profile in self._recurrence.profiles for edge in profile.edges()]
-        self.full = run.schedule([*scalars, *self._scale, *gradients, *activations, *states])
-        self.full.after = [probe.value for probe in self._weights]
-        self.full.before += self.full.after
-        self._gradients = self._find_gradients()
-        self._applied = self._find_applied()
-        self.state, self.drawn = self._find_state() if self._observer.wants_incidents else ({}, [])
-        every_step = edges_of(*self._gradients.values(), *self._applied.values())
-        every_step += [*self._scale, *self.drawn] if every_step or self.drawn else []
-        always = run.schedule([*scalars, *every_step]) + Fetches(before=list(self.state))
-        self.light, self.full = always, self.full + always
-        if run.draws_in_functions():
-            self.light = Fetches(self.light.before, self.full.pinned, self.full.during)
+        fetches = self.run.schedule([*scalars, *self._scale, *gradients, *activations, *states])
+        fetches.after = [probe.value for probe in self._weights]
+        fetches.before += fetches.after
+        return fetches
+
+    def _fetches_for_every_step(self) -> Fetches:
+        """The scalars, the gradients for their norm, and what a replay needs."""
+        scalars = [edge for edges in self._scalars.values() for edge in edges]
+        others = edges_of(*self._gradients.values(), *self._applied.values())
+        if others or self.drawn:
+            others += [*self._scale, *self.drawn]
+        return self.run.schedule([*scalars, *others]) + Fetches(before=list(self.state))
 
     def gaps(self) -> str | None:
         """A message on what cannot be recorded, if anything."""
@@ -113,7 +127,7 @@ class StepPlan:
         return math.sqrt(squares)
 
     def _find_gradients(self) -> dict[Variable, tuple[Term, ...]]:
-        """Of all the weights, or of none. They are fetched at every step."""
+        """The gradients of all the weights, or of none. They are fetched at every step."""
         variables = self.objective.variables
         if not (self.objective.passes and all(v.shape.is_fully_defined() for v in variables)):
             return {}
@@ -123,7 +137,7 @@ class StepPlan:
         return known if len(known) == len(found) and self.run.usable(edges) == set(edges) else {}
 
     def _find_applied(self) -> dict[Variable, tuple[Term, ...]]:
-        """As the optimizer gets them, if the graph changes them on the way."""
+        """The gradients as the optimizer gets them, if the graph changes them on the way."""
         found = self.objective.applied_gradients()
         edges = edges_of(*found.values())
         is_known = found.keys() == self._gradients.keys() and self.run.usable(edges) == set(edges)
@@ -143,17 +157,14 @@ class StepPlan:
         return readers if is_kept else {}, list(drawn)
 
     def batch(self, values: Mapping[Edge, Array]) -> dict[str, Array]:
-        """Of what was fed and pulled."""
+        """The inputs and targets among what was fed and pulled, by their names."""
         arrays = {edge: np.array(x) for edge, x in values.items() if np.ndim(x)}
         data = [edge for edge in arrays if role_of(edge.op.type) != "random"]
         batch: dict[str, Array] = {}
         for end, edges in self._found.ends_among(data).items():
-            parts = (
-                [""]
-                if len(edges) == 1
-                else [f":{edge.op.name}:{edge.value_index}" for edge in edges]
-            )
-            batch |= {end + part: arrays[edge] for part, edge in zip(parts, edges, strict=True)}
+            for edge in edges:
+                part = "" if len(edges) == 1 else f":{edge.op.name}:{edge.value_index}"
+                batch[end + part] = arrays[edge]
         return dict(sorted(batch.items()))
 
     def activations(self, results: Results) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""The one hook on sessions, in place while anything watches them."""
+"""The hooks on sessions, in place while anything watches them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,7 +24,7 @@ SEEN_GRAPHS: WeakSet[tf.Graph] = WeakSet()  # those in which a listener has seen
 
 
 def attach(observer: Observer, sessions: Sequence[Any], dry_run: Any = None) -> Attachment:
-    """`dry_run` is for replays."""
+    """Watch these sessions, or all if none is given. An incident is replayed through `dry_run`."""
     return _HOOKS.attach(SessionListener(observer, sessions, dry_run), _install)
 
 
@@ -36,7 +36,7 @@ def _install(patches: Patches) -> None:
 
 
 def _compute_gradients(original: Original, optimizer: Any, loss: Any, *args: Any, **kw: Any) -> Any:
-    """`minimize` raises as the graph is built, if no variable has a gradient."""
+    """Explain why no variable has a gradient, before `minimize` raises over that."""
     pairs = original(optimizer, loss, *args, **kw)
 
     def explain(listener: SessionListener) -> None:

@@ -36,8 +36,9 @@ def add_activations(
     reached = {names.of(call.subject) for call in events if _has_gradient(call)}
     trained = (w for w, g in zip(note.weights, note.gradients, strict=True) if g is not None)
     owners = (weight.facts.layer for weight in map(names.weight, trained) if weight)
+    unreached = (owner for owner in owners if owner not in reached)
     hidden = (each if isinstance(each, str) else names.of(each) for each in note.hidden)
-    backward.hidden += filter(None, [*(each for each in owners if each not in reached), *hidden])
+    backward.hidden += filter(None, [*unreached, *hidden])
 
 
 def _has_gradient(call: WiredCall) -> bool:
@@ -76,6 +77,7 @@ def _states(
 
 
 def _through(call: WiredCall, step_output: StepOutput) -> Through | None:
+    """A recurrent layer's states, from its backward loop or else a side pass. None if neither."""
     layer, loop, tensor = call.subject, call.loop, step_output.tensor
     if loop is None:
         return None

@@ -37,7 +37,7 @@ def install(patches: Patches) -> None:
 
 
 def origin_of(gradient: Any) -> BackwardNote | None:
-    """The pass that gave this very tensor."""
+    """The backward pass that gave this very tensor."""
     return _origins[gradient]() if gradient in _origins else None
 
 
@@ -60,53 +60,46 @@ def _gradient(
 
     if log.forward_log:
         log.forward_log.latest = forward_log.this_thread.unused = None
-    note, extras, found, full = None, [], [], False
+    note, extras, extra_gradients, full = None, [], [], False
     with HOOKS.guard("preparing a backward pass"):
         note = _note_for(tape, log, target, sources)
         full = note is not None and functions.needs_tensors(note)
         extras = _extra_sources(log) if full else []
 
-    stoppers: list[str] = []
-    forgiving = compat.forgiving_missing_gradients(stoppers) if log.widened else nullcontext()
+    missing: list[str] = []  # types of op that have no gradient function
+    forgiving = compat.forgiving_missing_gradients(missing) if log.widened else nullcontext()
     # An enclosing tape would have to differentiate the lists that a loop is given.
     may_tap = note is not None and not note.enclosed
     recurrent = [call.loop for call in log.calls if call.loop]
     with forward.unseen(), forgiving, keras_loop.tapping(recurrent, may_tap):
         if extras:
-            given, found = original(tape, target, [sources, extras], output_gradients)
+            given, extra_gradients = original(tape, target, [sources, extras], output_gradients)
         else:
             given = original(tape, target, sources, output_gradients, unconnected_gradients)
     if compat.is_fresh(tape):
         del forward.logs[tape]
 
     with HOOKS.guard("reading a backward pass"), compat.stop_recording():
-        _report_stoppers(stoppers)
+        _warn_of_missing_gradients(missing)
         if note is not None:
-            gradients = _of_weights(note, sources, given)
+            gradients = _register_gradients(note, sources, given)
             this_thread.unconnected = None if note.reached else tf.nest.flatten(target)[0]
-            scalars = _scalars(log, target, output_gradients)
-            step_output = StepOutput(note, scalars, samples.probed(note.weights, gradients))
-            with HOOKS.guard("taking the gradient's norm"):
-                step_output.extras[norms.OWN] = norms.halved_squares(gradients)
-            if log.forward_log:
-                with HOOKS.guard("noting how to take a pass again"):
-                    loss = next((x for scaled, _, x in log.scales if scaled is target), target)
-                    roots = loss, output_gradients
-                    recipe = Recipe.of(log.forward_log, roots, note.weights, gradients)
-                    step_output.extras |= recipe.symbolic()
-                    note.recipe = recipe
+            step_output = _light_output(note, log, target, output_gradients, gradients)
             if full:
                 with HOOKS.guard("reading a backward pass"):  # the loss survives a failure here
-                    by_id = dict(zip(map(id, extras), found, strict=True))
-                    step_output = _filled(step_output, note, log, gradients, by_id)
+                    by_id = dict(zip(map(id, extras), extra_gradients, strict=True))
+                    step_output = _full_output(step_output, note, log, gradients, by_id)
             functions.send(step_output)
     if extras and tf.UnconnectedGradients(unconnected_gradients) is tf.UnconnectedGradients.ZERO:
         # Asked of the tape, zeros would also stand in for the gradients that it cannot reach.
-        pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(given), strict=True)
-        given = tf.nest.pack_sequence_as(
-            given, [tf.zeros_like(x) if g is None else g for x, g in pairs]
-        )
+        given = _with_zeros(sources, given)
     return given
+
+
+def _with_zeros(sources: Any, gradients: Any) -> Any:
+    pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=True)
+    flat = [tf.zeros_like(source) if gradient is None else gradient for source, gradient in pairs]
+    return tf.nest.pack_sequence_as(gradients, flat)
 
 
 def _note_for(tape: Any, log: TapeLog, target: Any, sources: Any) -> BackwardNote | None:
@@ -133,10 +126,27 @@ def _extra_sources(log: TapeLog) -> list[Any]:
     return list({id(value): value for value in values}.values())
 
 
+def _light_output(
+    note: BackwardNote, log: TapeLog, target: Any, output_gradients: Any, gradients: list[Any]
+) -> StepOutput:
+    """What every step sends, recorded or not: the loss, probes, norms, and a recipe's values."""
+    scalars = _scalars(log, target, output_gradients)
+    step_output = StepOutput(note, scalars, samples.probed(note.weights, gradients))
+    with HOOKS.guard("taking the gradient's norm"):
+        step_output.extras[norms.OWN] = norms.halved_squares(gradients)
+    if log.forward_log:
+        with HOOKS.guard("noting how to take a pass again"):
+            loss = next((x.loss for x in log.scales if x.scaled is target), target)
+            recipe = Recipe.of(log.forward_log, (loss, output_gradients), note.weights, gradients)
+            step_output.extras |= recipe.symbolic()
+            note.recipe = recipe
+    return step_output
+
+
 def _scalars(log: TapeLog, target: Any, output_gradients: Any) -> dict[str, Any]:
     scalars: dict[str, Any] = {}
     if log.scales:
-        scaled, scale, loss = next((s for s in log.scales if s[0] is target), log.scales[-1])
+        scaled, scale, loss = next((x for x in log.scales if x.scaled is target), log.scales[-1])
         scalars["scale"] = scale
         if scaled is target:  # in float16 it overflows though the loss is finite
             target = _wide(loss) * _wide(scale)
@@ -151,16 +161,17 @@ def _scalars(log: TapeLog, target: Any, output_gradients: Any) -> dict[str, Any]
 
 
 def _total(term: Any) -> Any:
-    return (
-        term if isinstance(term, tf.Tensor) and term.shape.rank == 0 else tf.reduce_sum(_wide(term))
-    )
+    if isinstance(term, tf.Tensor) and term.shape.rank == 0:
+        return term
+    return tf.reduce_sum(_wide(term))
 
 
 def _wide(term: Any) -> Any:
     return tf.cast(term, tf.float64)
 
 
-def _of_weights(note: BackwardNote, sources: Any, given: Any) -> list[Any]:
+def _register_gradients(note: BackwardNote, sources: Any, given: Any) -> list[Any]:
+    """Remember which weights the pass reached, for their update. Returns their gradients."""
     pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(given), strict=True)
     gradients = [gradient for source, gradient in pairs if as_weight(source) is not None]
     reached = [pair for pair in zip(note.weights, gradients, strict=True) if pair[1] is not None]
@@ -171,13 +182,14 @@ def _of_weights(note: BackwardNote, sources: Any, given: Any) -> list[Any]:
     return gradients
 
 
-def _filled(
+def _full_output(
     light: StepOutput,
     note: BackwardNote,
     log: TapeLog,
     gradients: list[Any],
     found: dict[int, Any],
 ) -> StepOutput:
+    """The light output plus a recorded step's tensors. `found` has gradients by a tensor's id."""
     step_output = StepOutput(note, light.scalars, light.probes, light.extras)
     put = step_output.put
     note.gradients = [None if gradient is None else put(gradient) for gradient in gradients]
@@ -213,7 +225,7 @@ def _filled(
     return step_output
 
 
-def _report_stoppers(op_types: list[str]) -> None:
+def _warn_of_missing_gradients(op_types: list[str]) -> None:
     if op_types:
         hook_set.warn(
             "no gradient function",

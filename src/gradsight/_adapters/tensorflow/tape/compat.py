@@ -12,7 +12,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import distribute_lib, mirrored_run, mirrored_strategy, values
 from tensorflow.python.eager import backprop, context, core, execute, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.framework import auto_control_deps_utils, op_def_registry, ops
+from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import (
     control_flow_util,
     custom_gradient,
@@ -36,7 +36,6 @@ LOOP_GRADIENT = while_v2, while_v2._grad_fn.__name__
 stop_recording = record.stop_recording
 in_save_context = save_context.in_save_context
 EagerTensorBase = ops._EagerTensorBase
-op_definition = op_def_registry.get
 default_strategy = distribute_lib._get_default_strategy
 next_tensor_id = ops.uid
 _call_flat = ConcreteFunction._call_flat
@@ -80,7 +79,7 @@ def on_a_tape(tensors: Sequence[Any]) -> bool:
 
 
 def is_fresh(tape: Any) -> bool:
-    """Whether it holds no record: it is new, was reset, or has given its one gradient."""
+    """Whether the tape holds no record: it is new, was reset, or has given its one gradient."""
     return tape._tape is None
 
 
@@ -102,12 +101,12 @@ def forgiving_missing_gradients(found: list[str]) -> Iterator[None]:
 
 
 def is_branch(graph: Any) -> bool:
-    """Whether it is the body of a loop or of a `cond`."""
+    """Whether the graph is the body of a loop or of a `cond`."""
     return getattr(graph, "is_control_flow_graph", False)
 
 
 def under_xla(graph: Any) -> bool:
-    """The mark of XLA is on the graph that calls a compiled function, for as long as the call."""
+    """Whether XLA compiles this graph. TensorFlow marks the calling graph, while the call lasts."""
     return control_flow_util.GraphOrParentsInXlaContext(graph.outer_graph)
 
 
@@ -128,7 +127,7 @@ def is_compiled_by_xla(concrete: Any) -> bool:
 
 
 def nodes(concrete: Any) -> Iterator[Any]:
-    """Its NodeDefs, and those of every function and branch inside it."""
+    """The function's NodeDefs, and those of every function and branch inside it."""
     waiting, seen = [concrete._inference_function], set()
     while waiting:
         function = waiting.pop()
@@ -150,7 +149,10 @@ def traces_of(function: Any) -> list[Any]:
 
 
 def run_untraced(patches: Patches, function: Any) -> None:
-    """Until the patches close, without keeping it alive. Functions that it calls are traced."""
+    """Run a tf.function as Python until the patches close. Functions that it calls are traced.
+
+    The patches hold it weakly.
+    """
     if "_call" not in vars(function):
         function._call, alive = function.python_function, weakref.ref(function)
         patches.callback(lambda: alive() and vars(alive()).pop("_call"))
@@ -182,7 +184,7 @@ def call_with_captures(concrete: Any, arguments: list[Any], captures: list[Any])
 
 
 def call_with_its_captures(concrete: Any) -> list[Any]:
-    """Past all hooks on functions."""
+    """Run a function that takes no arguments, past all hooks on functions."""
     return list(concrete._inference_function.call_flat(*concrete.captured_inputs))
 
 
@@ -203,7 +205,7 @@ def local_replica() -> int:
 
 
 def handles(variable: Any) -> list[Any]:
-    """A distributed variable has one for each local replica."""
+    """A variable's resource handles. A distributed variable has one for each local replica."""
     copies = variable.values if isinstance(variable, DistributedVariable) else [variable]
     return [copy.handle for copy in copies]
 
@@ -236,6 +238,8 @@ class EagerOp(NamedTuple):
 
 
 def hook_ops(patches: Patches, around: Callable[[Original, EagerOp], Any]) -> None:
+    """Send every eager op to `around(execute, op)`, which runs it."""
+
     def run(original: Original, *args: Any, **kwargs: Any) -> Any:
         return around(lambda op: original(*op), EagerOp(*args, **kwargs))
 
@@ -248,7 +252,10 @@ def hook_ops(patches: Patches, around: Callable[[Original, EagerOp], Any]) -> No
 
 
 def hook_backward_steps(patches: Patches, around: Callable[..., Any]) -> None:
-    """Send each to `around(function, op, *gradients)`. `op.attrs` is the forward op's tuple."""
+    """Send each eager call of an op's gradient function to `around(function, op, *gradients)`.
+
+    `op.attrs` is the very tuple that the forward op was given.
+    """
 
     def lookup(original: Original, registry: Any, op_type: str) -> Any:
         function = original(registry, op_type)
@@ -274,8 +281,8 @@ def hook_numpy_functions(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(script_ops, "py_func_common", around)
 
 
-def hear_ops(callback: Callable[..., None], is_on: bool) -> None:
-    """On this thread, after each eager op that takes the fast path."""
+def set_op_callback(callback: Callable[..., None], is_on: bool) -> None:
+    """Add or remove a callback that runs after each of this thread's fast-path eager ops."""
     callbacks = context.context().op_callbacks
     if is_on and callback not in callbacks:
         callbacks.append(callback)
@@ -283,7 +290,9 @@ def hear_ops(callback: Callable[..., None], is_on: bool) -> None:
         callbacks.remove(callback)
 
 
-def hear_slow_ops(patches: Patches, callback: Callable[..., None]) -> None:
+def hook_slow_path(patches: Patches, callback: Callable[..., None]) -> None:
+    """While an op callback is set, call it for the ops that miss the fast path too."""
+
     def run(original: Original, *args: Any, **kwargs: Any) -> Any:
         outputs = original(*args, **kwargs)
         if callback in context.context().op_callbacks:
@@ -304,17 +313,12 @@ def captured_from(handle: Any) -> Any:
     return handle
 
 
-def is_for_xla() -> bool:
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    return graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)
-
-
 def tensor_id(tensor: Any) -> int:
     return tensor._id
 
 
 def variable_dtype(handle: Any) -> Any | None:
-    """None for the handle of an iterator or a table."""
+    """The dtype of the variable behind a handle. None for the handle of an iterator or a table."""
     held = getattr(handle, "_handle_data", None)
     return tf.as_dtype(held.shape_and_type[0].dtype) if held and held.shape_and_type else None
 

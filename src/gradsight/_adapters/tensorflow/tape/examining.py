@@ -13,7 +13,7 @@ from gradsight._capture import rerun
 from gradsight._capture.rerun import Held
 from gradsight._core.observer import MicroBatch, Observer
 from gradsight._core.tensors import Array
-from . import compat
+from ..compat import is_tracing_for_xla
 from .forward_log import ForwardLog
 
 # A weight that is held is copied by its update. A table of which a step moves few rows must not be.
@@ -22,13 +22,13 @@ _MOST_STATE, _MOST_SPARSE = 2**30, 2**24  # bytes
 
 @dataclass
 class Recipe:
-    """In a trace its `Held` are symbolic, and each run gives their values."""
+    """How to take a backward pass again. In a trace its `Held` are symbolic until it runs."""
 
     roots: Any  # what stands for the loss, without its scale, and for any given gradients
     weights: Sequence[Any]
-    state: Sequence[tuple[Any, Held]]
-    obstacle: str = ""
-    is_for_xla: bool = field(default_factory=compat.is_for_xla)
+    state: Sequence[tuple[Any, Held]]  # each variable's handle, and its value before the pass
+    obstacle: str = ""  # why the pass cannot be taken again
+    is_for_xla: bool = field(default_factory=is_tracing_for_xla)
 
     @classmethod
     def of(
@@ -40,13 +40,14 @@ class Recipe:
         state = list(log.state.values())
         pairs = zip(weights, gradients, strict=True)
         sparse = (weight for weight, gradient in pairs if isinstance(gradient, tf.IndexedSlices))
-        sizes = sum(_size(held.tensor) for _, held in state), sum(map(_size, sparse))
-        if sizes[0] > _MOST_STATE or sizes[1] > _MOST_SPARSE:
+        state_bytes = sum(_size(held.tensor) for _, held in state)
+        sparse_bytes = sum(map(_size, sparse))
+        if state_bytes > _MOST_STATE or sparse_bytes > _MOST_SPARSE:
             return cls(stand_ins, weights, [], "its weights are too large to be kept at each step")
         return cls(stand_ins, weights, state)
 
     def symbolic(self) -> dict[Held, Any]:
-        """What a trace must give out."""
+        """The held tensors that have no value yet, and so must be outputs of the trace."""
         held = [*rerun.held_by(rerun.works_behind(self.roots)), *(x for _, x in self.state)]
         held += [each for each in rerun.stand_ins(self.roots) if isinstance(each, Held)]
         return {each: each.tensor for each in held if tf.is_symbolic_tensor(each.tensor)}
@@ -57,7 +58,7 @@ Replay = Callable[[Recipe, Callable[[Held], Any], float, Observer], None]
 
 
 class Kept:
-    """One run of a pass."""
+    """One run of a backward pass: its loss, its recipe, and the values of the recipe's `Held`."""
 
     def __init__(
         self, recipe: Recipe | None, values: Mapping[Any, Any], loss: float | None, scale: float
@@ -65,7 +66,7 @@ class Kept:
         self._recipe, self._values, self.loss, self._scale = recipe, dict(values), loss, scale
 
     def share_weights_of(self, later: "Kept") -> None:
-        """No update came between, so one copy will do."""
+        """Use a later run's copy of the weights. No update came between, so one copy will do."""
         if self._recipe and later._recipe:
             theirs = {id(handle): later._value_of(held) for handle, held in later._recipe.state}
             for handle, held in self._recipe.state:
@@ -88,9 +89,9 @@ class Kept:
         return self._values.get(held, held.tensor)
 
     def _read(self, leaf: Any) -> Array | None:
-        return (
-            np.array(self._value_of(leaf)) if isinstance(leaf, Held) and not leaf.is_cut else None
-        )
+        if isinstance(leaf, Held) and not leaf.is_cut:
+            return np.array(self._value_of(leaf))
+        return None
 
 
 def _size(tensor: Any) -> int:

@@ -55,26 +55,31 @@ def _make_train_function(original: Original, model: Any, force: bool = False) ->
 
 
 def _call_xla_directly(model: Any) -> None:
-    """As Keras does from 3.16. From inside another trace, a step must always give every tensor."""
+    """Call the XLA step from Python, and not from an outer tf.function, as Keras does from 3.16.
+
+    From inside another trace, a step must always give every tensor.
+    """
     is_xla = type(model).make_train_function.__module__.startswith("keras.") and model.jit_compile
-    if is_xla and model.steps_per_execution == 1 and HOOKS.patches and _listeners(model):
-        if model.distribute_strategy is not compat.default_strategy():
-            return
-        for function in _functions(model.train_function):
-            is_watched = all(
-                functions.Trace.of(x.graph).watched for x in compat.traces_of(function)
-            )
-            if is_watched and not compat.asks_for_xla(function):
-                compat.run_untraced(HOOKS.patches, function)
+    if not (is_xla and model.steps_per_execution == 1 and HOOKS.patches and _listeners(model)):
+        return
+    if model.distribute_strategy is not compat.default_strategy():
+        return
+    for function in _functions(model.train_function):
+        if _are_watched(compat.traces_of(function)) and not compat.asks_for_xla(function):
+            compat.run_untraced(HOOKS.patches, function)
+
+
+def _are_watched(traces: list[Any]) -> bool:
+    return all(functions.Trace.of(trace.graph).watched for trace in traces)
 
 
 def _prepare(model: Any) -> bool:
-    """Whether Keras must trace its step again for us to see inside it."""
+    """Tell the listeners of the model. Returns whether Keras must trace its step again."""
     for listener in HOOKS.listeners:
         listener.names.discover([model], is_fit=True)
     listeners = _listeners(model)
     traces = _traces(model.train_function)
-    unseen = not all(functions.Trace.of(trace.graph).watched for trace in traces)
+    unseen = not _are_watched(traces)
     obstacle = unseen and listeners and _obstacle(model, traces)
     for listener in listeners:
         listener.steps.framework = FIT
@@ -102,7 +107,8 @@ def _obstacle(model: Any, traces: list[Any]) -> str | None:
         return None
     for weight in model.weights:
         moves = id(compat.handles(keras_compat.backend_variable(weight))[0]) in written
-        if moves == (id(weight) in held) != weight.trainable:
+        is_held = id(weight) in held
+        if moves == is_held and is_held != weight.trainable:
             return "layers were frozen or unfrozen after compile"
     return None
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -26,15 +26,23 @@ from .hook_set import HOOKS
 from .step_outputs import Loop
 
 
+class ScaledLoss(NamedTuple):
+    scaled: Any
+    scale: Any
+    loss: Any
+
+
 @dataclass
 class TapeLog:
+    """What was noted while one tape was recording."""
+
     graph: Any | None
     calls: list[Call] = field(default_factory=list)
-    hidden: list[Any] = field(default_factory=list)
+    hidden: list[Any] = field(default_factory=list)  # subjects called in another graph
     widened: bool = False  # we made the tape watch something that it would not have
-    scales: list[tuple[Any, Any, Any]] = field(default_factory=list)  # scaled loss, scale, loss
+    scales: list[ScaledLoss] = field(default_factory=list)
     forward_log: ForwardLog | None = None
-    # Tokens, which outlive its tensors: its own, and each target's by its id.
+    # Tokens that stand for the tape, and for each target by its id. They outlive the tensors.
     token: object = field(default_factory=object)
     targets: dict[int, tuple[Any, object]] = field(default_factory=dict)
 
@@ -94,7 +102,7 @@ def call_of(layer: Any) -> Call | None:
 
 
 def loop_of(cell: Any) -> Loop | None:
-    """That of the recurrent layer which is calling this, its own cell."""
+    """The loop of the recurrent layer that owns this cell, if that layer's call is under way."""
     calls = () if this_thread.unseen else reversed(this_thread.calls)
     return next((each.loop for each in calls if each.loop and each.subject.cell is cell), None)
 
@@ -194,7 +202,7 @@ def _note_result(call: Call, result: Any, first_argument: Any) -> None:
     if not this_thread.tapes:
         if _parts(result):
             for listener in HOOKS.listeners:
-                listener.names.sight(call.subject)
+                listener.names.note_untaped(call.subject)
     elif not any(layers.is_opaque(each.subject) for each in outer):
         call.outputs, call.inputs = _parts(result), _parts(first_argument)
         call.note_mode(outer)
@@ -222,7 +230,8 @@ def _note(call: Call) -> None:
     for tape in this_thread.tapes:
         log = logs[tape]
         if log.graph is not graph:
-            log.hidden += [] if call.subject is MASK else [call.subject]
+            if call.subject is not MASK:
+                log.hidden.append(call.subject)
         elif compat.tapes_are_recording():
             log.calls.append(call)
             # A layer with nothing trainable before it has no gradient unless it is watched.

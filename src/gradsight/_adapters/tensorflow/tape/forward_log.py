@@ -1,7 +1,7 @@
 """Notes, under every tape, how to make its loss again.
 
 The call of a model or of a loss object is noted as a whole. The ops between them are read from the
-graph in a trace, and are heard through an op callback in eager code.
+graph in a trace, and come through an op callback in eager code.
 """
 
 import inspect
@@ -22,8 +22,9 @@ from gradsight._core.errors import GradsightError
 from gradsight._core.guard import is_own_code
 from gradsight._core.source import line_now
 from gradsight._core.walk import reachable
+from ..compat import op_definition
 from ..graph.wiring import is_call, stack_of
-from . import compat
+from . import compat, functions
 from .hook_set import HOOKS
 
 _READS = "ReadVariableOp", "ResourceGather", "ResourceGatherNd"
@@ -31,16 +32,17 @@ _READS = "ReadVariableOp", "ResourceGather", "ResourceGatherNd"
 
 @dataclass
 class ForwardLog:
-    """Of one tape, and of those inside it."""
+    """The calls and ops under one tape, and under the tapes inside it."""
 
     graph: Any | None
     # By a tensor's id: the tensor, and what stands for it. None for one that no weight leads to.
     results: dict[int, tuple[Any, Result | None]] = field(default_factory=dict)
     # By a handle's id: the handle, and the variable's value as the pass found it.
     state: dict[int, tuple[Any, Held]] = field(default_factory=dict)
-    latest: tuple[Result, Any] | None = None  # scalar that no gradient has been asked of
+    latest: tuple[Result, Any] | None = None  # the last scalar, until a gradient is taken
 
     def stand_in(self, leaf: Any) -> Any:
+        """What stands for an argument in a replay: a `Result` of noted work, or a `Held` value."""
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
             return Held(leaf.copy())
         if not isinstance(leaf, tf.Tensor):
@@ -80,6 +82,8 @@ class ForwardLog:
                 self.state.setdefault(id(given[0]), (given[0], Held(outputs[0])))
 
     def _walk(self, tensor: Any) -> None:
+        """Note the ops behind a symbolic tensor that are not noted yet."""
+
         def sources(op: Any) -> Iterator[Any]:
             return (each.op for each in op.inputs if id(each) not in self.results)
 
@@ -87,10 +91,14 @@ class ForwardLog:
             attrs = {name: op.get_attr(name) for name in op.node_def.attr if name[0] != "_"}
             is_opaque = is_call(op) or "_gradient_op_type" in op.node_def.attr
             if not (op.op_def.is_stateful and op.type.startswith("Random")):
-                line = partial(lambda op: next(reversed(stack_of(op)), None) or line_now(), op)
+                line = partial(_line_of, op)
                 self.note_op("" if is_opaque else op.type, op.inputs, attrs, op.outputs, line)
             for output in op.outputs:
                 self.results.setdefault(id(output), (output, None))
+
+
+def _line_of(op: Any) -> Any:
+    return next(reversed(stack_of(op)), None) or line_now()
 
 
 class _Thread(threading.local):
@@ -103,13 +111,13 @@ this_thread = _Thread()
 
 
 def install(patches: Patches) -> None:
-    compat.hear_slow_ops(patches, _on_op)
+    compat.hook_slow_path(patches, _on_op)
     patches.callback(close)
 
 
 def open_log(log: ForwardLog | None) -> None:
     this_thread.log = log
-    compat.hear_ops(_on_op, log is not None and log.graph is None)
+    compat.set_op_callback(_on_op, log is not None and log.graph is None)
 
 
 def close() -> None:
@@ -117,13 +125,11 @@ def close() -> None:
 
 
 def noting_call(callee: Any, is_model: bool, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-    """For an outermost layer, or a loss object."""
+    """Run an outermost layer or a loss object, and note the call as one piece of work."""
     log, work = this_thread.log, None
     if log is None or this_thread.is_inside or is_own_code():
         return run()
-    is_reachable = log.graph is (
-        None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    )
+    is_reachable = log.graph is functions.current_graph()
     with _inside():
         if is_reachable:
             with HOOKS.guard("noting a call"):
@@ -134,7 +140,7 @@ def noting_call(callee: Any, is_model: bool, args: Any, kwargs: Any, run: Callab
         was_built, result = getattr(callee, "built", True), run()
         if work:
             with HOOKS.guard("noting a call"):
-                log.bind(work, _tensors_in(result))
+                log.bind(work, tensors_in(result))
                 if not was_built:
                     _keep_state(log, callee)
     return result
@@ -143,7 +149,7 @@ def noting_call(callee: Any, is_model: bool, args: Any, kwargs: Any, run: Callab
 @contextmanager
 def _inside() -> Iterator[None]:
     this_thread.is_inside = True
-    compat.hear_ops(_on_op, False)
+    compat.set_op_callback(_on_op, False)
     try:
         yield
     finally:
@@ -152,11 +158,11 @@ def _inside() -> Iterator[None]:
 
 
 def _keep_state(log: ForwardLog, callee: Any) -> None:
-    """The weights, which an update is about to change, and the seeds."""
+    """Keep the callee's weights, which an update is about to change, and its seeds."""
+    if not (getattr(callee, "built", True) and _is_module(callee)):
+        return
     with compat.stop_recording():
-        for held in (
-            callee.variables if getattr(callee, "built", True) and _is_module(callee) else ()
-        ):
+        for held in callee.variables:
             variable = backend_variable(held)
             if isinstance(variable, tf.Variable) and (held.trainable or variable.dtype.is_integer):
                 log.keep(variable)
@@ -168,32 +174,33 @@ def _is_module(callee: Any) -> bool:
 
 def _on_op(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **named: Any) -> None:
     log = this_thread.log
-    is_heard = log and log.graph is None and not (this_thread.is_inside or is_own_code())
-    if log and is_heard and outputs and named.get("graph") is None:
+    is_noted = log and log.graph is None and not (this_thread.is_inside or is_own_code())
+    if log and is_noted and outputs and named.get("graph") is None:
         with HOOKS.guard("noting an op"):
             settings = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
             log.note_op(tf.compat.as_str(kind), inputs, settings, outputs, line_now)
 
 
 def _call_again(callee: Any, args: Any, kwargs: Any) -> list[Any]:
-    return _tensors_in(callee(*args, **kwargs))
+    return tensors_in(callee(*args, **kwargs))
 
 
-def _tensors_in(result: Any) -> list[Any]:
+def tensors_in(result: Any) -> list[Any]:
     flat = tf.nest.flatten(result, expand_composites=True)
     return [each for each in flat if isinstance(each, tf.Tensor)]
 
 
 def run_op(kind: str, attrs: dict[str, Any], inputs: list[Any], _: Any) -> list[Any]:
+    """Run a noted op again, through `tf.raw_ops`."""
     if (function := getattr(tf.raw_ops, kind, None)) is None:
         raise GradsightError(
             "a tf.function, loop, branch or custom gradient lies between its layers and its loss"
         )
     given, rest, known = {}, iter(inputs), inspect.signature(function).parameters
-    for name, formal in zip(known, compat.op_definition(kind).input_arg, strict=False):
+    for name, formal in zip(known, op_definition(kind).input_arg, strict=False):
         if formal.number_attr or formal.type_list_attr:
             count = attrs.get(formal.number_attr) or len(attrs[formal.type_list_attr])
             given[name] = [next(rest) for _ in range(count)]
         else:
             given[name] = next(rest)
-    return _tensors_in(function(**{x: y for x, y in attrs.items() if x in known} | given))
+    return tensors_in(function(**{x: y for x, y in attrs.items() if x in known} | given))

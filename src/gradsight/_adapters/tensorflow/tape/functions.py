@@ -33,11 +33,11 @@ class Trace:
     def __init__(self) -> None:
         self.step_outputs: list[StepOutput] = []
         self.watched = False  # a tape was opened in it while the hooks were in place
-        self.calls_back = False
-        self.too_much = False  # XLA could not compile the full function
-        self.pinned: bool | None = None
-        self.unseen_writes: list[int] | None = None
-        self.variants: dict[bool, Any] = {}
+        self.calls_back = False  # its step outputs leave through tf.py_function
+        self.full_failed = False  # XLA could not compile the full function
+        self.pinned: bool | None = None  # to the full function, since it has seeded random ops
+        self.unseen_writes: list[int] | None = None  # the inputs that it trains, if unwatched
+        self.variants: dict[bool, Any] = {}  # the second function, by whether it is the full one
 
     @classmethod
     def of(cls, graph: Any) -> "Trace":
@@ -62,12 +62,12 @@ def enclosing(graph: Any) -> Iterator[Any]:
 
 
 def needs_tensors(note: Note) -> bool:
-    """A trace serves every step, so it always does."""
-    return not tf.executing_eagerly() or replicas.is_ahead() or hook_set.wants([note])
+    """Whether a step output must hold its tensors. In a trace always, as that serves every step."""
+    return not tf.executing_eagerly() or replicas.has_uncounted_update() or hook_set.wants([note])
 
 
 def send(step_output: StepOutput) -> None:
-    """Hand a step output to the watchers: now, or whenever the graph being traced runs."""
+    """Hand a step output to the listeners: now, or whenever the graph being traced runs."""
     graph = current_graph()
     calls_back = graph is not None and (compat.is_branch(graph) or Trace.of(graph).calls_back)
     if replicas.hold(step_output, graph, calls_back):
@@ -91,7 +91,7 @@ def send(step_output: StepOutput) -> None:
 
 
 def drop_probes(notes: Sequence[Note]) -> None:
-    """An update has taken these passes' gradients as they are, so the trace need not give any."""
+    """Leave these passes' probes out of the trace: an update took their gradients as they are."""
     if (graph := current_graph()) is not None:
         for step_output in Trace.of(graph).step_outputs:
             if not step_output.others and any(step_output.note is note for note in notes):
@@ -149,25 +149,28 @@ def _call(
             raise
         # An XLA function that fails has changed nothing. If the fault is the user's, this raises.
         if full:
-            trace.too_much = True
+            trace.full_failed = True
         else:
             trace.step_outputs, trace.variants = [], {}
         result = _call(original, concrete, tensor_inputs, captured_inputs)
-        hook_set.warn(
-            "tensors",
-            f"XLA cannot run the step with its tensors read out ({error.message[:200]}), so "
-            + (
-                "only the loss is recorded. Leave out the layers in question with exclude=."
-                if trace.step_outputs
-                else "it is not recorded. Try incidents=0, or the step without jit_compile."
-            ),
-        )
+        _warn_of_xla_failure(trace, error)
         return result
     with HOOKS.guard("reading a tf.function's results"):
-        _forward(trace.step_outputs, extras, full)
+        _send_results(trace.step_outputs, extras, full)
     if graph is None:
         hook_set.settle()
     return result
+
+
+def _warn_of_xla_failure(trace: Trace, error: Any) -> None:
+    if trace.step_outputs:
+        outcome = "only the loss is recorded. Leave out the layers in question with exclude=."
+    else:
+        outcome = "it is not recorded. Try incidents=0, or the step without jit_compile."
+    hook_set.warn(
+        "tensors",
+        f"XLA cannot run the step with its tensors read out ({error.message[:200]}), so {outcome}",
+    )
 
 
 def _prepare(concrete: Any, trace: Trace, graph: Any | None, inputs: list[Any]) -> None:
@@ -200,7 +203,7 @@ def _report_if_unseen_step(concrete: Any, trace: Trace, inputs: list[Any]) -> No
 
 
 def _runs_full(concrete: Any, trace: Trace) -> bool:
-    if trace.too_much:
+    if trace.full_failed:
         return False
     if trace.pinned is None:
         # Each function has its own random kernels, so changing between two would replay draws.
@@ -208,7 +211,7 @@ def _runs_full(concrete: Any, trace: Trace) -> bool:
         if trace.pinned:
             compat.keep_running(concrete, _variant(concrete, trace, full=True))
     notes = [step_output.note for step_output in trace.step_outputs]
-    return trace.pinned or replicas.is_ahead() or hook_set.wants(notes)
+    return trace.pinned or replicas.has_uncounted_update() or hook_set.wants(notes)
 
 
 def _variant(concrete: Any, trace: Trace, full: bool) -> Any:
@@ -220,7 +223,7 @@ def _variant(concrete: Any, trace: Trace, full: bool) -> Any:
     return trace.variants[full]
 
 
-def _forward(step_outputs: Sequence[StepOutput], extras: Sequence[Any], full: bool) -> None:
+def _send_results(step_outputs: Sequence[StepOutput], extras: Sequence[Any], full: bool) -> None:
     start = 0
     for step_output in step_outputs:
         end = start + len(step_output.contents(full))
@@ -239,6 +242,7 @@ def _switch_to_callbacks(graph: Any) -> None:
 
 
 def _call_back(step_output: StepOutput) -> None:
+    """Add a `tf.py_function` to the graph, which hands the step output to the listeners."""
     if recipe := getattr(step_output.note, "recipe", None):
         recipe.obstacle = "it ran inside a traced loop or branch, which goes on meanwhile"
         weights = {held for _, held in recipe.state}

@@ -21,8 +21,8 @@ from .examining import Kept
 from .samples import Samples
 from .step_outputs import BackwardNote
 
-_MOST_APART = 32  # passes that wait. Older ones are pooled, so that their memory is bounded
-_MOST_KEPT = 224  # of those, with their batches
+_MOST_APART = 32  # waiting passes. Older ones are pooled, so that their memory is bounded
+_MOST_KEPT = 224  # pooled micro-batches that can still be taken again
 _OLDEST = 256  # updates, after which a pass is forgotten. It would keep a finished model alive
 
 
@@ -36,10 +36,10 @@ class TapeGradients:
     kept: list[Kept]  # of each micro-batch
     squares: dict[int, float]  # each gradient's squared norm, without the scale
     gradients: dict[int, tuple[NamedWeight, Values]] = field(default_factory=dict)
-    reduced: dict[int, Draft] = field(default_factory=dict)  # in their place, once another has come
-    applied: set[int] = field(default_factory=set)
+    reduced: dict[int, Draft] = field(default_factory=dict)  # replaces `gradients` while it waits
+    applied: set[int] = field(default_factory=set)  # the weights whose gradient has been applied
     is_passed_over: bool = False  # an update of its weights did not apply it
-    count: int = 1
+    count: int = 1  # of the passes that are pooled in it
     age: int = 0  # in updates of any weights
 
     @property
@@ -52,6 +52,8 @@ class TapeGradients:
 
 
 class Taken(NamedTuple):
+    """The backward passes that one update applied."""
+
     passes: list[TapeGradients] | None  # None if they cannot be told
     is_plain: bool = True  # what was applied is their sum or their mean, as far as is known
 
@@ -61,13 +63,11 @@ class WaitingPasses:
 
     def __init__(self, steps: StepAssembler) -> None:
         self._steps = steps
-        self.dropped: list[
-            TapeGradients
-        ] = []  # not finite, and not applied. For the caller to empty
+        # Passes that were not finite, and were not applied. The caller empties the list.
+        self.dropped: list[TapeGradients] = []
         self._waiting: list[TapeGradients] = []
-        self._habits: dict[
-            int, list[int]
-        ] = {}  # the places last chosen, by the number to choose of
+        # By the number of candidates: the places of those that were last applied.
+        self._last_choices: dict[int, list[int]] = {}
         self._most_taken = 1
 
     def add(self, new: TapeGradients) -> None:
@@ -87,12 +87,15 @@ class WaitingPasses:
         return any(id(weight) in each.note.reached - each.applied for each in self._waiting)
 
     def is_descent(self, moves: Samples) -> bool:
-        """Whether these go down the latest pass's gradient."""
+        """Whether these assignments go down the latest pass's gradient."""
         own = self._waiting[-1].samples.read(moves.keys()) if self._waiting else {}
         return bool(sum(values @ own[key] for key, values in moves.read(own).items()) > 0)
 
     def take(self, weights: set[int], sources: Sequence[BackwardNote], given: Samples) -> Taken:
-        """`sources` are the passes that gave all of its gradients, if that is known."""
+        """The passes that an update of these weights applied. `given` samples what it was handed.
+
+        `sources` are the passes that gave all of its gradients, if that is known.
+        """
         for each in self._waiting:
             each.age += 1
         self._waiting = [each for each in self._waiting if each.age <= _OLDEST]
@@ -101,7 +104,7 @@ class WaitingPasses:
         if sources and all(id(note) in latest for note in sources):
             taken = Taken([latest[id(note)] for note in sources])
         else:
-            taken = self._told_by_values(found, weights, given)
+            taken = self._match_by_values(found, weights, given)
         for each in found:
             if each in (taken.passes or ()):
                 each.applied |= weights
@@ -117,7 +120,7 @@ class WaitingPasses:
         return taken
 
     def give_up(self) -> None:
-        """No update is to come."""
+        """Drop every waiting pass, since no update is to come."""
         for each in self._waiting:
             if not (each.applied or each.is_passed_over):
                 self._note_if_dropped(each)
@@ -127,14 +130,14 @@ class WaitingPasses:
         if not (unused.note.enclosed or all(map(math.isfinite, unused.numbers.values()))):
             self.dropped.append(unused)
 
-    def _told_by_values(
+    def _match_by_values(
         self, found: list[TapeGradients], weights: set[int], given: Samples
     ) -> Taken:
         unused = [each for each in found if not weights <= each.applied] or found
         fresh = [each for each in unused if not each.is_passed_over] or unused
         shares = [each.note.reached & weights for each in fresh]
-        are_apart = sum(map(len, shares)) == len(set[int]().union(*shares))
-        if are_apart and len(fresh) == len(unused):
+        are_disjoint = sum(map(len, shares)) == len(set[int]().union(*shares))
+        if are_disjoint and len(fresh) == len(unused):
             return Taken(fresh)
         # A pass says nothing of a weight that became a probe after it.
         lacking = (each.note.reached - each.samples.keys() for each in unused)
@@ -144,19 +147,24 @@ class WaitingPasses:
         try:
             match = provenance.match(samples, applied, given.rounding, counts=counts)
         except provenance.Mismatch:
-            return Taken(fresh if are_apart else None)
+            return Taken(fresh if are_disjoint else None)
         if match is None:  # zeros, or the NaN of a step that loss scaling skips
-            habit = self._habits.get(len(fresh))
-            if habit is not None:
-                return Taken([fresh[place] for place in habit])
-            return Taken(fresh if are_apart or provenance.are_non_finite(samples) else None)
+            last_choice = self._last_choices.get(len(fresh))
+            if last_choice is not None:
+                return Taken([fresh[place] for place in last_choice])
+            return Taken(fresh if are_disjoint or provenance.are_non_finite(samples) else None)
         chosen = [unused[place] for place in match.passes]
-        self._habits[len(fresh)] = [place for place, each in enumerate(fresh) if each in chosen]
+        self._last_choices[len(fresh)] = [
+            place for place, each in enumerate(fresh) if each in chosen
+        ]
         self._most_taken = max(self._most_taken, sum(each.count for each in chosen))
         return Taken(chosen, match.is_plain)
 
     def events_of(self, passes: Sequence[TapeGradients]) -> list[BackwardPass]:
-        """Losses of one tape add up, as do those of other weights. The rest are micro-batches."""
+        """The events of the passes that an update applied.
+
+        Losses of one tape add up, as do those of other weights. The rest are micro-batches.
+        """
         runs: Counter[int] = Counter()
         by_tape: dict[object, list[TapeGradients]] = defaultdict(list)
         for each in passes:
@@ -168,8 +176,11 @@ class WaitingPasses:
             by_weights[weights].append(self._of_one_tape(alike))
         events = []
         for first, *others in by_weights.values():
-            every = [event for batch in (first, *others) for event in batch]
-            events += [self._steps.combine(every)] if others else first
+            if others:
+                every = [event for batch in (first, *others) for event in batch]
+                events.append(self._steps.combine(every))
+            else:
+                events += first
         return events
 
     def _of_one_tape(self, passes: list[TapeGradients]) -> list[BackwardPass]:
@@ -195,7 +206,7 @@ class WaitingPasses:
         return [each for each in self._waiting if not weights.isdisjoint(each.note.reached)]
 
     def _reduce(self, old: TapeGradients) -> None:
-        """Let go of its tensors."""
+        """Reduce a waiting pass's gradients to statistics, and let go of the tensors."""
         gradients, old.gradients = old.gradients, {}
         old.samples.shrink()
         for key, (weight, values) in gradients.items():

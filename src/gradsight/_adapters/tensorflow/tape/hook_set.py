@@ -15,6 +15,8 @@ from .step_outputs import Note, StepOutput
 
 
 class Receiver(KerasListener, ABC):
+    """What the hooks need of `TapeListener`, which imports them."""
+
     names: Names
 
     @abstractmethod
@@ -25,11 +27,12 @@ class Receiver(KerasListener, ABC):
     def receive(self, step_output: StepOutput) -> None: ...
 
     @abstractmethod
-    def settle(self) -> None: ...
+    def settle(self) -> None:
+        """No more assignments belong to the step under way."""
 
     @abstractmethod
     def note_eager_tape(self, unused: Any | None) -> None:
-        """`unused` is the forward log of the one before, if no gradient was asked of that."""
+        """A tape has opened. `unused` is the last tape's forward log, if it gave no gradient."""
 
     @abstractmethod
     def explain_no_gradient(self, optimizer: Any, weights: Sequence[Any], loss: Any) -> None:
@@ -71,6 +74,7 @@ def warn(topic: str, message: str, weights: Sequence[Any] | None = None) -> None
 
 
 def hook(patches: Patches, owner: Any, attribute: str, around: Callable[..., Any]) -> None:
+    """As `patches.wrap`, with AutoGraph kept out of the wrapper."""
     compat.unconverted(patches.wrap(owner, attribute, compat.unconverted(around)))
 
 

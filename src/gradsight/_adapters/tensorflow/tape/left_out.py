@@ -27,7 +27,7 @@ class LeftOut:
             self._steps.describe(name, WeightFacts(restricted=True))
 
     def report(self) -> None:
-        """The trainable weights that no optimizer has, of a model of which one has some."""
+        """Describe the trainable weights that no optimizer holds, in each partly trained model."""
         if not self._is_due:
             return
         self._is_due = False

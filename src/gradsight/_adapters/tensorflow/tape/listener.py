@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsight._adapters.keras import optimizers
-from gradsight._adapters.keras.compat import inner_optimizer
+from gradsight._adapters.keras.compat import inner_optimizer, takes_scaled_gradients
 from gradsight._adapters.keras.names import short_name
 from gradsight._capture.events import BackwardPass, Update, WeightUpdate
 from gradsight._core.identity import IdentityMap
@@ -36,7 +36,7 @@ from .samples import Samples
 from .step_outputs import BackwardNote, Note, StepOutput, UpdateNote
 
 _ROUNDING_BY_HAND = 1e-2
-_MOST_UNUSED = 64
+_MOST_UNUSED = 64  # non-finite losses without a backward pass, kept until the next update
 
 
 class TapeListener(Receiver):
@@ -90,14 +90,14 @@ class TapeListener(Receiver):
             if is_ours and not self._held.hold(step_output):
                 self._assign(step_output)
         elif self.follows(note.optimizer, note.weights):
-            self._take_in(self._held.release(note.weights))
+            self._process_held(self._held.release(note.weights))
             read = {name: float(value) for name, value in step_output.scalars.items()}
             self._report(self.new_update(note.optimizer, read), [step_output])
         else:
             self._take([step_output], 1.0)
 
     def conclude(self) -> None:
-        """The last batches may have been dropped, or may have ended the program."""
+        """Examine the last batches, which the loop may have dropped or stopped at."""
         self._note_unused(forward_log.this_thread.unused)
         self._passes.give_up()
         self._examine_dropped(None)
@@ -146,13 +146,14 @@ class TapeListener(Receiver):
     def settle(self) -> None:
         # A debugger must stop after the step itself. Sharpness-aware steps begin by climbing.
         is_urgent = self.observer.wants_ops() and self._passes.is_descent(self._held.moves())
-        self._take_in(self._held.release() if is_urgent or self._held.is_overdue else [])
+        self._process_held(self._held.release() if is_urgent or self._held.is_overdue else [])
 
     def flush(self) -> None:
-        self._take_in(self._held.release())
+        self._process_held(self._held.release())
 
-    def _take_in(self, held: Sequence[StepOutput | TapeGradients]) -> None:
-        """The op log cannot tell several steps apart."""
+    def _process_held(self, held: Sequence[StepOutput | TapeGradients]) -> None:
+        """Make steps by hand of the assignments and passes that were held back."""
+        # With a pass among them they span several steps, which the op log cannot tell apart.
         has_ops = all(isinstance(each, StepOutput) for each in held)
         for each in held:
             if isinstance(each, StepOutput):
@@ -230,9 +231,8 @@ class TapeListener(Receiver):
             HOOKS.sync_op_recording()
 
     def _fill(self, update: Update, step_outputs: list[StepOutput]) -> list[TapeGradients]:
-        """Returns the passes that the update applied."""
-        # Keras 3 is handed scaled gradients, and tf_keras unscaled ones.
-        is_scaled = hasattr(update.optimizer, "scale_loss")
+        """Give the update its passes, norms and weights. Returns the passes that it applied."""
+        is_scaled = takes_scaled_gradients(update.optimizer)
         scale = float(update.scalars.get("loss_scale", 1)) if is_scaled else 1.0
         taken = self._take(step_outputs, scale)
         if taken.passes is None:
@@ -258,11 +258,13 @@ class TapeListener(Receiver):
     def _norm_scalars(
         self, update: Update, step_outputs: list[StepOutput], taken: Taken, handed_scale: float
     ) -> dict[str, float]:
+        """The gradient's norm and what clipping left of it. Empty if that cannot be told."""
         if taken.passes is None or self._has_replicas:
             return {}
         first = step_outputs[0]
         vectors = {
-            x: norms.squares_by_weight(y, first.note.weights) for x, y in first.extras.items()
+            stage: norms.squares_by_weight(vector, first.note.weights)
+            for stage, vector in first.extras.items()
         }
         given, squares = vectors.get(norms.UNCLIPPED), {}
         for key in {id(weight) for each in step_outputs for weight in each.note.weights}:
@@ -315,5 +317,6 @@ class TapeListener(Receiver):
         ops = TapeGraphBuilder(log, self.names, updated, notes).build()
         before: dict[str, Any] = {each.weight.name: each.before for each in update.weights or ()}
         for name in before.keys() & ops.weights.keys():
-            ops.values[name] = dense(x) if isinstance(x := before[name], OnDevice) else x
+            values = before[name]
+            ops.values[name] = dense(values) if isinstance(values, OnDevice) else values
         return ops

@@ -21,7 +21,7 @@ _LEFT_OVER = 0.05  # the share of the moves that rounding may leave, when they c
 class HeldAssignments:
     def __init__(self, has_optimizer: Callable[[], bool]) -> None:
         self._held: list[StepOutput | TapeGradients] = []
-        self._have_cancelled = False  # the last time
+        self._have_cancelled = False  # whether the last assignments that were released did
         self._has_optimizer = has_optimizer
         self._is_by_hand: IdentityMap[bool] = IdentityMap()  # by weight
 
@@ -38,14 +38,17 @@ class HeldAssignments:
         return Samples(each.probes for each in self._held if isinstance(each, StepOutput))
 
     def hold(self, event: StepOutput | TapeGradients) -> bool:
-        """An assignment, or a pass that follows one. False if it need not wait."""
+        """Hold an assignment, or a pass that follows one. False if it need not wait."""
         if not self._held and (isinstance(event, TapeGradients) or self._is_step(event)):
             return False
         self._held.append(event)
         return True
 
     def release(self, trained: Sequence[Any] = ()) -> list[StepOutput | TapeGradients]:
-        """All that was held, less the assignments if they cancel. An optimizer has `trained`."""
+        """All that was held, less the assignments if they cancel.
+
+        `trained` are the weights of the optimizer's update that ends the wait, if one does.
+        """
         held, self._held = self._held, []
         assignments = [each for each in held if isinstance(each, StepOutput)]
         if assignments:
@@ -70,4 +73,4 @@ def _cancel_out(assignments: Sequence[StepOutput]) -> bool:
     moves = sum(np.abs(x).sum() for each in parts for x in each.read(each.keys()).values())
     whole = Samples(each.probes for each in assignments)
     left = sum(np.abs(x).sum() for x in whole.read(whole.keys()).values())
-    return bool(left <= _LEFT_OVER * moves > 0)
+    return bool(moves > 0 and left <= _LEFT_OVER * moves)

@@ -8,10 +8,13 @@ import tensorflow as tf
 
 from gradsight._adapters.keras import optimizers
 from gradsight._adapters.keras.compat import backend_variable, inner_optimizer
+from ..compat import is_tracing_for_xla
 from . import compat
 
 # The keys of a step output's vectors. Each has half the sum of squares for each of its weights.
-OWN, UNCLIPPED, HANDED = "own", "unclipped", "handed"
+OWN = "own"  # as a backward pass gave them
+UNCLIPPED = "unclipped"  # what an update applies, before any clipping
+HANDED = "handed"  # the same after the user's clipping, and the optimizer's by value
 
 
 def halved_squares(gradients: Sequence[Any]) -> Any:
@@ -21,7 +24,7 @@ def halved_squares(gradients: Sequence[Any]) -> Any:
 def _halved_square(gradient: Any) -> Any:
     if gradient is None:
         return 0.0
-    if isinstance(gradient, tf.IndexedSlices) and not compat.is_for_xla():
+    if isinstance(gradient, tf.IndexedSlices) and not is_tracing_for_xla():
         rows, places = tf.unique(gradient.indices)  # a row may come several times
         gradient = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
     gradient = tf.convert_to_tensor(gradient)
@@ -38,7 +41,7 @@ def of_update(
     is_from_tape: bool,
     scale: Any | None,
 ) -> dict[str, Any]:
-    """Only those that its passes' own do not tell. `scale` is divided out."""
+    """An update's vectors, where its passes' `OWN` do not tell them. `scale` is divided out."""
     inner, handed = inner_optimizer(optimizer), [gradient for gradient, _ in pairs]
     count = getattr(inner, "gradient_accumulation_steps", None)
     limit = getattr(inner, "clipvalue", None)

@@ -17,7 +17,7 @@ Key = tuple[int, bool]  # a weight's id, and whether its rows are to be summed
 
 
 def choose_probes(weights: Sequence[Any], gradients: Sequence[Any]) -> None:
-    """Call for each backward pass, before `probed`."""
+    """Choose the weights whose gradients are sampled. Call for each pass, before `probed`."""
     reached = [w for w, gradient in zip(weights, gradients, strict=True) if gradient is not None]
     if sum(weight in _probes for weight in reached) < min(len(reached), 2):
         sizes = [weight.shape.num_elements() or 0 for weight in reached]
@@ -33,7 +33,7 @@ def is_probe(weight: Any) -> bool:
 
 
 def probed(weights: Sequence[Any], gradients: Sequence[Any]) -> dict[Key, Any]:
-    """The gradients themselves, so that a step pays nothing unless they are needed."""
+    """The probes' gradients. They stay whole, so a step pays nothing unless samples are needed."""
     found = {}
     for weight, gradient in zip(weights, gradients, strict=True):
         if gradient is not None and weight in _probes:
@@ -44,7 +44,7 @@ def probed(weights: Sequence[Any], gradients: Sequence[Any]) -> dict[Key, Any]:
 
 
 class Samples:
-    """`parts` are as `probed` gave them, and add up. They hold this loss scale."""
+    """Samples of the sum of `parts`, each as `probed` gave it, with `scale` divided out."""
 
     def __init__(self, parts: Iterable[Mapping[Key, Any]], scale: float = 1.0) -> None:
         self._tensors = [pair for part in parts for pair in part.items()]

@@ -103,8 +103,10 @@ class StepOutput:
         return self._places[id(tensor)]
 
     def values(self, place: Place) -> Values:
-        """For statistics. A large tensor on a GPU stays there."""
-        return (isinstance(place, int) and on_device(self.tensors[place])) or self.get(place)
+        """The values for statistics. A large tensor on a GPU stays there."""
+        if isinstance(place, int) and (held := on_device(self.tensors[place])):
+            return held
+        return self.get(place)
 
     def get(self, place: Place) -> Values:
         """The values on the host, as a view of TensorFlow's memory if they are there already."""
@@ -124,7 +126,7 @@ class StepOutput:
         return [self, *self.others]
 
     def gradient(self, index: int) -> Values | None:
-        """That of the note's weight at this index, summed over the replicas."""
+        """The gradient of the note's weight at this index, summed over the replicas."""
         places = [(part, part.note.gradients[index]) for part in self.replicas()]
         terms = [part.values(place) for part, place in places if place is not None]
         return reduce(total, terms) if terms else None
@@ -133,7 +135,7 @@ class StepOutput:
         return [self.scalars, self.probes, self.extras]
 
     def contents(self, full: bool) -> list[Any]:
-        """The light form, which every step sends, is a prefix of the full."""
+        """Its tensors, flat. The light form, which every step sends, is a prefix of the full."""
         parts = self.replicas()
         light = [x for part in parts for each in part._light() for x in each.values()]
         return light + [tensor for part in parts for tensor in part.tensors] if full else light

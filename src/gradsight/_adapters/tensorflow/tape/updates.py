@@ -71,7 +71,7 @@ def _scale_loss(original: Original, optimizer: Any, loss: Any) -> Any:
         with HOOKS.guard("reading the loss scale"), compat.stop_recording():
             scale = original(optimizer, tf.ones([]))
             for log in forward.open_logs():
-                log.scales.append((scaled, scale, loss))
+                log.scales.append(forward.ScaledLoss(scaled, scale, loss))
     return scaled
 
 
@@ -168,14 +168,14 @@ def pretend_to_apply(gradients: Sequence[Any], weights: Sequence[Any]) -> None:
 
 
 def _is_updating() -> bool:
-    this = replicas.this_thread.round
-    return _this_thread.updating or bool(this and this.is_part_of_update)
+    run = replicas.this_thread.run
+    return _this_thread.updating or bool(run and run.is_part_of_update)
 
 
 @contextmanager
 def _updating() -> Iterator[None]:
-    this, replica = replicas.this_thread.round, replicas.this_thread.replica
-    busy = this.updating if this else set()
+    run, replica = replicas.this_thread.run, replicas.this_thread.replica
+    busy = run.updating if run else set()
     with temporarily(_this_thread, updating=True), ExitStack() as afterwards:
         busy.add(replica)
         afterwards.callback(busy.discard, replica)
@@ -188,8 +188,9 @@ def _before(
     weights = [keras_compat.backend_variable(variable) for _, variable in pairs]
     note = UpdateNote(optimizer, weights, sums_replicas=sums_replicas)
     step_output = StepOutput(note)
-    gradients, together = [gradient for gradient, _ in pairs], replicas.under_way()
-    if not (together and together.spans_workers and sums_replicas):  # else only these are summed
+    gradients, run = [gradient for gradient, _ in pairs], replicas.under_way()
+    # Across workers only the gradients as handed are summed, so the unclipped have no total.
+    if not (run and run.spans_workers and sums_replicas):
         gradients = list(map(clipping.unclipped, gradients))
     if optimizer is not None:
         for weight in weights:
@@ -203,10 +204,8 @@ def _before(
         else:
             step_output.probes = samples.probed(weights, gradients)
         if optimizer is not None and replicas.under_way() is None:
-            # Keras 3 is handed scaled gradients, and tf_keras unscaled ones.
-            scale = (
-                step_output.scalars.get("loss_scale") if hasattr(optimizer, "scale_loss") else None
-            )
+            is_scaled = keras_compat.takes_scaled_gradients(optimizer)
+            scale = step_output.scalars.get("loss_scale") if is_scaled else None
             is_direct = bool(note.sources)
             step_output.extras = norms.of_update(optimizer, pairs, gradients, is_direct, scale)
         if functions.needs_tensors(note):
@@ -220,6 +219,7 @@ def _before(
 
 
 def _sources(gradients: Sequence[Any]) -> list[BackwardNote]:
+    """The passes that gave these gradients. Empty unless each came straight from a tape."""
     found = [backward.origin_of(gradient) for gradient in gradients if gradient is not None]
     return list({id(note): note for note in found if note}.values()) if all(found) else []
 

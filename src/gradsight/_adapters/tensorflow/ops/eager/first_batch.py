@@ -16,7 +16,7 @@ _OPTIONS = "batch_size", "class_weight"  # the others of `fit` do not change a b
 def first_batch(
     model: Any, x: Any = None, y: Any = None, sample_weight: Any = None, **options: Any
 ) -> dict[str, Any]:
-    """By the names of `fit`'s arguments. Arrays are one batch, unless `batch_size` is given."""
+    """The batch, by the names of `fit`'s arguments. Arrays are one batch, without `batch_size`."""
     if getattr(model, "optimizer", None) is None:
         raise GradsightError(
             f"The model {model.name!r} is not compiled. Call its compile method, or pass a "
@@ -28,7 +28,9 @@ def first_batch(
     if unknown := sorted(options.keys() - inspect.signature(keras.Model.fit).parameters.keys()):
         raise GradsightError(f"{unknown[0]}= is no argument of fit, nor of this function.")
     options = {name: options[name] for name in _OPTIONS if options.get(name) is not None}
-    parts = [x, y, sample_weight][: 3 if sample_weight is not None else 2 if y is not None else 1]
+    parts = [x, y, sample_weight]
+    while parts[-1] is None:
+        parts.pop()
     if options or not _is_in_memory(parts):
         first = _from_fit(keras, dict(zip(_PARTS, parts, strict=False)) | options)
         parts = list(first) if isinstance(first, tuple) else [first]

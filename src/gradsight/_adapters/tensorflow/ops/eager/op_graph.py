@@ -21,8 +21,9 @@ from .op_log import Gradient, OpLog
 
 
 class TapeGraphBuilder(OpGraphBuilder):
-    """`updated` are the variables of the step, each with the gradient that it was given.
+    """Builds the `OpGraph` of one optimizer's step.
 
+    `updated` are the variables of the step, each with the gradient that it was given.
     `applied` are the passes that gave those gradients, as far as is known.
     """
 
@@ -124,7 +125,7 @@ class TapeGraphBuilder(OpGraphBuilder):
             self.graph.values[name] = variable.numpy()
 
     def _models(self, nodes: list[Node]) -> Iterator[tuple[Any, str | None]]:
-        """Those that ran, then those that were watched. A lone layer is no model."""
+        """The models that ran, then the watched ones, with their labels. A lone layer has none."""
         outermost = (node.layers[0] for node in nodes if node.layers)
         called = list({id(model): model for model in outermost}.values())
         self._names.discover(called)

@@ -24,7 +24,7 @@ from gradsight._core.ops import Spec
 from gradsight._core.roles import Role
 from gradsight._core.tensors import Array
 from ...shapes import full_shape
-from ...tape import backward, compat, forward, functions, hook_set
+from ...tape import backward, compat, forward, forward_log, functions, hook_set
 from ...tape.hook_set import HOOKS
 from ...tape.step_outputs import BackwardNote
 from ..roles import role_of
@@ -46,13 +46,15 @@ class TapePass:
 
 
 def came_from_numpy(value: Value, first_id: int) -> bool:
-    """NumPy can read a tensor unseen. What it hands back is then a new constant."""
+    """Whether the value is a constant made since `first_id`, as what NumPy hands back is."""
     while value.node and value.node.type in ("Identity", "Cast"):
         value = value.node.inputs[0]
     return value.node is None and value.origin > first_id
 
 
 def on_arrays(f: Any, args: Any, kwargs: Any) -> Callable[..., list[Array]]:
+    """The forward half of a custom gradient's function, from arrays to arrays."""
+
     def run(*arrays: Array) -> list[Array]:
         pairs = zip(tf.nest.flatten(args), arrays, strict=False)
         flat = [tf.constant(new, old.dtype) if tf.is_tensor(old) else old for old, new in pairs]
@@ -85,8 +87,8 @@ class OpLog:
         self._pass: TapePass | None = None
         self._differentiating: Node | None = None
         self._custom: tuple[Any, ...] = ()  # the call of a custom gradient's function under way
-        self._functions: list[Any] = []
-        self._escapes = 0
+        self._functions: list[Any] = []  # the tf.functions that are running as Python
+        self._escapes = 0  # how often a float tensor has gone to NumPy
         self._thread = threading.get_ident()
 
     def install(self, patches: Patches) -> None:
@@ -180,11 +182,12 @@ class OpLog:
             result = functions.run_as_python(original, function, *args, **kwargs)
         if not self._functions:
             hook_set.settle()
-            self.arguments = self.arguments if self.is_dry_run else {}
+            if not self.is_dry_run:
+                self.arguments = {}
         return result
 
     def _report_other_draws(self, attrs: Any) -> None:
-        """A traced function has random kernels of its own, and XLA another algorithm."""
+        """Warn if a tf.function would have drawn other numbers, by its own kernels or by XLA."""
         is_seeded = any(value for key, value in pairwise(attrs or ()) if str(key) in _SEEDS)
         if self._functions and (is_seeded or any(map(compat.asks_for_xla, self._functions))):
             hook_set.warn(
@@ -199,8 +202,7 @@ class OpLog:
     ) -> Any:
         result = original(concrete, tensor_inputs, captured_inputs)
         with HOOKS.guard("noting a function's call"):
-            flat = tf.nest.flatten(result, expand_composites=True)
-            outputs = [each for each in flat if isinstance(each, tf.Tensor)]
+            outputs = forward_log.tensors_in(result)
             self._add(CALL, concrete.graph.name, [*tensor_inputs, *captured_inputs], outputs, None)
         return result
 
@@ -258,7 +260,7 @@ class OpLog:
         if (args[0] if args else kwargs.get("output_gradients")) is not None:
             losses = []  # no tensors add up to what is differentiated
         scales = forward.logs[tape].scales if tape in forward.logs else []
-        taken = TapePass(losses, tf.nest.flatten(sources), scales[-1][1] if scales else 1)
+        taken = TapePass(losses, tf.nest.flatten(sources), scales[-1].scale if scales else 1)
         self._in_step = True
         with temporarily(self, _pass=taken):
             result = original(tape, target, sources, *args, **kwargs)
@@ -267,7 +269,8 @@ class OpLog:
                 if gradient := self._as_gradient(given):
                     taken.note = backward.origin_of(given) or taken.note
                     is_tensor = isinstance(source, tf.Tensor)
-                    taken.gradients[(self.value if is_tensor else self.handle)(source)] = gradient
+                    value = self.value(source) if is_tensor else self.handle(source)
+                    taken.gradients[value] = gradient
             self.passes.append(taken)
         return result
 

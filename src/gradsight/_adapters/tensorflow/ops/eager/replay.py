@@ -39,7 +39,8 @@ def replay(
             loss, seeds = rerun.run_again(recipe.roots, value_of)
             if scale != 1:
                 unscaled, loss = loss, loss * scale
-                forward.logs[tape].scales.append((loss, tf.constant(scale), unscaled))
+                scaled = forward.ScaledLoss(loss, tf.constant(scale), unscaled)
+                forward.logs[tape].scales.append(scaled)
         gradients = as_if_at(None, tape.gradient, loss, list(recipe.weights), seeds)
         if all(gradient is None for gradient in gradients):
             raise GradsightError("the way from its weights to its loss could not be followed")
@@ -47,7 +48,7 @@ def replay(
 
 
 def _drawing_as_xla_does(original: Original, op: compat.EagerOp) -> Any:
-    """XLA has another algorithm, and would give other dropout masks from the same seed."""
+    """Run stateless random ops through XLA, which gives other dropout masks from the same seed."""
     kind = tf.compat.as_str(op.op_name)
     if not kind.startswith(("StatelessRandom", "StatelessTruncated")):
         return original(op)

@@ -67,7 +67,7 @@ class Undo(ExitStack):
         return original(thing, *args, **kwargs)
 
     def _keep_contents(self, thing: Any) -> None:
-        """An optimizer that builds its state at its first step is left unbuilt."""
+        """Restore its attributes on exit, so an optimizer that the step built is unbuilt again."""
         thing = getattr(thing, "__wrapped__", thing) if isinstance(thing, dict) else thing
         if id(thing) in self._seen:
             return

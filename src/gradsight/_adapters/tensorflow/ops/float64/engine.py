@@ -106,9 +106,8 @@ class Engine:
         fetches = list(dict.fromkeys(place for place in places.values() if place not in known))
         with explained():
             self._assign({n: known[n] for n in self._setters if self._held.get(n) is not known[n]})
-            self._held = (
-                {} if self._writes else {n: variables[n] for n in variables.keys() - replaced}
-            )
+            if not self._writes:  # else `_assign` has left it empty
+                self._held = {name: variables[name] for name in variables.keys() - replaced}
             feeds = {k: v for k, v in replaced.items() if k not in variables and self._has(k)}
             known.update(zip(fetches, self._run(fetches, feeds) if fetches else (), strict=True))
         return {name: _wide(known[place]) for name, place in places.items()}

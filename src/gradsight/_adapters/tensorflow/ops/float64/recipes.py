@@ -75,7 +75,8 @@ class _BatchNorm:
             variance = unbiased / bessel
         gain = scale * tf.math.rsqrt(variance + self._epsilon)
         y = (x - self._spread(mean)) * self._spread(gain) + self._spread(offset)
-        return [y, mean, unbiased, mean, variance, *[variance] * self._has_reserve]
+        outputs = [y, mean, unbiased, mean, variance]
+        return [*outputs, variance] if self._has_reserve else outputs
 
     def backward(self, dy: Any, x: Any, scale: Any, mean: Any, variance: Any, *_: Any) -> list[Any]:
         shrink = self._spread(tf.math.rsqrt(variance + self._epsilon))

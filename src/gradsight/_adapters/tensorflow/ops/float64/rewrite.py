@@ -40,6 +40,7 @@ def widen(graph: Any) -> tuple[Body, list[str]]:
 
 
 def _widen_function(function: Any) -> bool:
+    """Rewrite a FunctionDef in place. Returns whether any of its nodes still rounds to float32."""
     for formal in (*function.signature.input_arg, *function.signature.output_arg):
         formal.type = _DOUBLE.get(formal.type, formal.type)
         formal.ClearField("experimental_full_type")
@@ -61,7 +62,7 @@ def _widen_nodes(nodes: Iterable[Node], body: Body) -> list[str]:
 
 
 def _widen_node(node: Node, body: Body) -> bool:
-    """Whether it now runs in full precision."""
+    """Rewrite a node in place. Returns whether it now runs in full precision."""
     _strip(node)
     definition = compat.op_definition(node.op)
     if definition is None:  # a call of a function by its name
@@ -79,7 +80,10 @@ def _widen_node(node: Node, body: Body) -> bool:
     is_fixed = any(formal.type in _DOUBLE for formal in formals)
     if has_narrow and not recipe and (is_bound or is_fixed or not _has_wide_kernel(node)):
         is_array = node.op.startswith("TensorArray")  # only its flow, a mere token, is float32
-        _retype(node, _DOUBLE if is_array else {} if is_bound else _SINGLE)
+        if is_array:
+            _retype(node, _DOUBLE)
+        elif not is_bound:
+            _retype(node, _SINGLE)
         narrow_inputs = dtypes(node, definition.input_arg)
         body.replace(node, wide_inputs, recipes.between_casts(node, narrow_inputs, _DOUBLE))
         return is_array

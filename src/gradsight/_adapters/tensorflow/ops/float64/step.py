@@ -19,7 +19,7 @@ _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
 def of_graph(graph: tf.Graph, variables: Mapping[str, Array], ops: OpGraph) -> Engine:
-    """Of a session's step. `variables` holds each variable op's value before the step."""
+    """A session's step in float64. `variables` holds each variable op's value before the step."""
     with explained():
         definition = graph.as_graph_def()
         blueprint = Blueprint(
@@ -37,7 +37,7 @@ def of_graph(graph: tf.Graph, variables: Mapping[str, Array], ops: OpGraph) -> E
 
 
 def of_ops(ops: OpGraph) -> Engine:
-    """Of an eager step, from its record alone."""
+    """An eager step in float64, from its record alone."""
     with explained():
         return Engine(_Transcript(ops).blueprint, ops)
 

@@ -22,7 +22,7 @@ Terms = tuple[Term, ...]
 
 
 class OpCapture:
-    """Serves every step that one combination of fetches and feeds takes on one objective."""
+    """The fetches for one objective's ops. Serves every run with the same fetches and feeds."""
 
     def __init__(self, objective: GraphObjective, run: RunAnatomy) -> None:
         self._objective, self._run = objective, run
@@ -89,7 +89,7 @@ class OpCapture:
         return {edge: terms for edge, terms in known.items() if usable.issuperset(edges_of(terms))}
 
     def _trustworthy(self, edges: list[Edge]) -> list[Edge]:
-        """A view of a ref variable that cannot be read beforehand might show it updated."""
+        """The fetchable tensors, less views of a ref variable that might show it updated."""
         run = self._run
         fetchable = run.fetchable(edges)
         return [

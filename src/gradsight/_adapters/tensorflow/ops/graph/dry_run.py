@@ -28,9 +28,9 @@ Feeds = Mapping[Any, Any]
 
 def dry_run(observer: Observer, call: StepCall) -> DryRun | None:
     if not (roots := ops_named_by(call.step)):
-        return (
-            nullcontext(partial(_refusing_sessions, call)) if inspect.isroutine(call.step) else None
-        )
+        if inspect.isroutine(call.step):
+            return nullcontext(partial(_refusing_sessions, call))
+        return None
     if call.optimizers:
         raise GradsightError("With a train op, optimizer= takes a name, as gs.objectives gives it.")
     return _dry_run(observer, roots, *_feed_and_session(call))
@@ -72,7 +72,7 @@ def _dry_run(
 
 
 def _refusing_sessions(call: StepCall) -> None:
-    """What a function does to the user's own session could not be undone."""
+    """Call the function, but stop it if it runs a session, since that could not be undone."""
 
     def refuse(*_: Any, **__: Any) -> None:
         raise GradsightError(

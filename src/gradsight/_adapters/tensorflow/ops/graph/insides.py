@@ -144,7 +144,10 @@ class Insides:
         return name
 
     def _is_intact(self, node: str, op: neutral.Op) -> bool:
-        """The optimiser reuses names: the `Sub` under a `Square` becomes the squared difference."""
+        """Whether the running node still computes this op.
+
+        Grappler reuses names: the `Sub` under a `Square` becomes the squared difference.
+        """
         nodes = self.dumps.nodes if self.dumps else {}
         if (running := nodes.get(node)) is None:
             return False

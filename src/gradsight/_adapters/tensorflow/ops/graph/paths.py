@@ -98,8 +98,12 @@ def _wholes(edge: Edge) -> list[Edge]:
         # One read of a variable has only its own share of the gradient.
         source = op.inputs[_whole_at(op)]
         variable = variable_behind(source) if _picks(op) else None
-        read = source.op.type == "ReadVariableOp"
-        chain.append(variable.handle if variable else source.op.inputs[0] if read else source)
+        if variable:
+            chain.append(variable.handle)
+        elif source.op.type == "ReadVariableOp":
+            chain.append(source.op.inputs[0])
+        else:
+            chain.append(source)
     return chain if any(_picks(part.op) for part in chain) else [edge]
 
 
@@ -108,6 +112,7 @@ def _picks(op: Op) -> bool:
 
 
 def _whole_at(op: Op) -> int:
+    """The place, among the op's inputs, of the tensor that it picks from."""
     return int(op.type == "Split")  # which takes its axis first
 
 
