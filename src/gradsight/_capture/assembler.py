@@ -54,11 +54,11 @@ class StepAssembler:
         self._weights: dict[str, NamedWeight] = {}  # as they were last described
         self._taps: dict[str, bool] = {}  # whether each was seen in a step
         self._missing: set[str] = set()  # the layers that were warned of
-        self._suspected = ""
+        self._suspected = ""  # the likely cause, if a step or a pass is missed
         self._dropped: Counter[str] = Counter()  # batches since each optimizer's last step
         self._latest = "", 0  # the latest optimizer, and its next step
         self._logged: set[str] = set()  # the metrics of the latest step
-        self._model_began = 0  # the steps that all optimizers had taken by then
+        self._model_began = 0  # all optimizers' steps before the current model's first
 
     # What an adapter asks, to spare the work for a step that nobody records.
 
@@ -80,7 +80,7 @@ class StepAssembler:
     # What an adapter tells.
 
     def expect_optimizer(self, optimizer: object, is_certain: bool = False) -> None:
-        """It has yet to step, so any forward pass may belong to its first step."""
+        """Note an optimizer that has yet to step: any forward pass may be for its first."""
         with self._lock:
             self._counter.expect(optimizer, is_certain)
 
@@ -118,7 +118,7 @@ class StepAssembler:
         sizes: Mapping[str, int],
         reader_of: Callable[[str], Callable[[], Array]],
     ) -> None:
-        """A job that resumes from the last weights is known by a few small ones of these."""
+        """Let the observer read a few small weights, by which a resumed job is known."""
         small = [name for name, size in sizes.items() if size <= _SMALL_WEIGHT]
         chosen = choose_probes(small, [sizes[name] for name in small])
         readers = {name: reader_of(name) for name in chosen}
@@ -161,7 +161,7 @@ class StepAssembler:
         self.observer.describe_settings(key, dict, settings)
 
     def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
-        """Each is kept once for a step, however often it is reported."""
+        """Log each metric once for a step, however often it is reported."""
         for name in [name for name in metrics if name not in self._logged]:
             self._logged.add(name)
             self.observer.log(name, float(metrics[name]))
@@ -252,9 +252,8 @@ class StepAssembler:
 
     def _end_step(self, updates: list[Update]) -> None:
         last, draft = updates[-1], None
-        is_whole = len(updates) == last.micro_batches and all(
-            u.weights is not None for u in updates
-        )
+        has_weights = all(each.weights is not None for each in updates)
+        is_whole = len(updates) == last.micro_batches and has_weights
         if is_whole and self.wants_step(last.optimizer):
             with self.observer.guard("putting a step together"):
                 self._fold(updates)
@@ -296,10 +295,8 @@ class StepAssembler:
         if update.facts:
             self.describe(optimizer_key(optimizer), update.facts)
         if optimizer != self._latest[0]:
-            is_back = (
-                optimizer_key(optimizer),
-                OptimizerFacts(alternates=False),
-            ) in self._described
+            first_seen = optimizer_key(optimizer), OptimizerFacts(alternates=False)
+            is_back = first_seen in self._described  # so the two take turns
             for name in (optimizer, self._latest[0]) if is_back else [optimizer]:
                 self.describe(optimizer_key(name), OptimizerFacts(alternates=is_back))
 
@@ -390,7 +387,7 @@ class StepAssembler:
     def _report_gaps(
         self, updates: list[Update], called: set[str], trained: list[str | None]
     ) -> None:
-        """Warn of the passes and layers that a recorded step lacks. `trained` own its weights."""
+        """Warn of the passes and layers that a step lacks. `trained` are its weights' layers."""
         passes, wording = [each for u in updates for each in u.passes], self.framework.wording
         optimizer = self._counter.name_of(updates[-1].optimizer)
         if trained and not all(update.passes for update in updates):

@@ -39,14 +39,18 @@ def _measure(
 
 
 def _shifts(labels: Array, ids: Array) -> Iterator[list[float]]:
-    """For each way in which the labels may be laid out. Time may come first, or lack its last."""
+    """The "shifts" measure under each layout of the labels that fits the ids.
+
+    Time may come first, and the labels may lack the last position.
+    """
     for axis in (0, 1):
         for length in (ids.shape[axis], ids.shape[axis] - 1):
             if length > len(_SHIFTS) and labels.size == length * ids.shape[1 - axis]:
                 wanted = labels.reshape(length, -1) if axis == 0 else labels.reshape(-1, length).T
                 given = np.moveaxis(ids, axis, 0)
                 shares = [_share_equal(wanted, given[shift:]) for shift in _SHIFTS]
-                yield [*shares, float((wanted[0] < 0).mean()) * (max(shares) > 1 / 2)]
+                with_prompt = float((wanted[0] < 0).mean()) if max(shares) > 1 / 2 else 0.0
+                yield [*shares, with_prompt]
 
 
 def _share_equal(labels: Array, ids: Array) -> float:

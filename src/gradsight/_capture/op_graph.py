@@ -78,7 +78,7 @@ class OpGraphBuilder(ABC):
             self.graph.arguments[label] = [self.tensors[value] for value in values]
 
     def excuse_arguments(self, measured: Iterable[Value], applied: Iterable[Value]) -> None:
-        """One that serves only losses whose gradients were `measured` is not unused."""
+        """Drop the arguments that serve only `measured` losses, lest they be called unused."""
 
         def behind(losses: Iterable[Value]) -> set[str | None]:
             values = reachable(losses, lambda value: value.node.inputs if value.node else ())

@@ -30,8 +30,10 @@ class Mismatch(Exception):
 
 
 def stride_for(size: int) -> int:
-    """Odd, so that a sample does not keep to a few columns."""
-    return size // _ELEMENTS - 1 | 1 if size >= 2 * _ELEMENTS else 1
+    """The stride at which to sample a gradient. Odd, so that it does not keep to a few columns."""
+    if size < 2 * _ELEMENTS:
+        return 1
+    return (size // _ELEMENTS - 1) | 1
 
 
 def choose_probes(weights: Sequence[T], sizes: Sequence[int]) -> list[T]:
@@ -51,8 +53,9 @@ def match(
     likely: Sequence[int] = (),
     counts: Sequence[int] = (),
 ) -> Match | None:
-    """None if the samples say nothing, as when they are zeros or NaN. May raise `Mismatch`.
+    """The passes that the applied gradient was made of. Raises `Mismatch` if no sum of them fits.
 
+    None if the samples say nothing, as when they are zeros or NaN.
     `likely` are the passes to try first. `counts` are other numbers that a mean may divide by.
     """
     if not applied:
@@ -78,7 +81,8 @@ def match(
             sums.append((solved, terms[solved].sum(axis=0)))
         if chosen := _best([(x, plain_error(total, len(x))) for x, total in sums], rounding):
             return Match(chosen, True)
-        for groups in (0 * weight_of, weight_of):  # clipped all together, or weight by weight
+        # Clipped by norm: all together, or weight by weight.
+        for groups in (np.zeros_like(weight_of), weight_of):
             errors = [(x, _error_but_for_factors(total, target, groups)) for x, total in sums]
             if chosen := _best(errors, rounding):
                 return Match(chosen, False)
@@ -96,7 +100,7 @@ def are_non_finite(passes: Sequence[Sample]) -> bool:
 
 
 def _usual(count: int, likely: Sequence[int]) -> list[list[int]]:
-    """One pass alone, or all since some were thrown away."""
+    """The usual choices of passes: one alone, or all since some were thrown away."""
     alone = [[place] for place in reversed(range(count))]
     since = [list(range(first, count)) for first in range(count - 1)]
     return [list(likely), *alone, *since] if likely else [*alone, *since]
@@ -114,7 +118,7 @@ def _error(found: Array, target: Array) -> float:
 
 
 def _error_but_for_factors(total: Array, target: Array, groups: Array) -> float:
-    """With a factor for each group of elements."""
+    """The error that is left once each group of elements is scaled by its best factor."""
     if np.count_nonzero(target) <= len(np.unique(groups)):
         return np.inf  # anything would fit
     factors = np.bincount(groups, total * target) / np.bincount(groups, total * total)
@@ -130,7 +134,8 @@ def _is_clamped(total: Array, target: Array, rounding: float) -> bool:
         return False
     if np.count_nonzero(target[free]) < 2:
         return True
-    return _error_but_for_factors(total[free], target[free], 0 * free[free]) <= rounding
+    one_group = np.zeros(free.sum(), int)
+    return _error_but_for_factors(total[free], target[free], one_group) <= rounding
 
 
 def _solve(terms: Array, target: Array, rounding: float) -> list[int]:

@@ -116,14 +116,12 @@ def batch_of(works: Sequence[Work], read: Read) -> dict[str, Array]:
         return values
 
     takers = [work for work in works if work.model is not None]
-    takers = (
-        takers or [work for work in works if parts_of(work.arguments, partial(_array, read))][:1]
-    )
+    if not takers:  # then the first op that is given data stands for the model
+        takers = [work for work in works if parts_of(work.arguments, partial(_array, read))][:1]
     given = filter(None, (dict(_named(work, read, unseen)) for work in takers))
     for call, parts in enumerate(given, 1):
         batch |= {name.replace(INPUT, numbered(INPUT, call), 1): x for name, x in parts.items()}
-    # Time may come first.
-    sizes = {n for x in list(batch.values())[:1] for n in x.shape[: 1 + (x.ndim > 2)] if n}
+    sizes = _batch_sizes(next(iter(batch.values()))) if batch else set()
     seen.clear()  # a target may equal the input
     ops = sorted((x for x in works if x not in takers), key=lambda work: not work.is_loss)
     others = (x for work in ops for x in parts_of(work.arguments, unseen).values())
@@ -132,6 +130,12 @@ def batch_of(works: Sequence[Work], read: Read) -> dict[str, Array]:
             names = (f"{TARGET}:{place}" if place else TARGET for place in count())
             batch[next(name for name in names if name not in batch)] = values
     return batch
+
+
+def _batch_sizes(first_input: Array) -> set[int]:
+    """The lengths that may be the batch's. In a sequence, time may come first."""
+    axes = 2 if first_input.ndim > 2 else 1
+    return {length for length in first_input.shape[:axes] if length}
 
 
 def _array(read: Read, leaf: Any) -> Array | None:

@@ -21,7 +21,10 @@ class _Count:
 
 
 class StepCounter:
-    """An optimizer is any object, which is not kept alive, or else a string that stands for one."""
+    """Counts the steps of each optimizer.
+
+    An optimizer is any object, which is not kept alive, or else a string that stands for one.
+    """
 
     def __init__(self, observer: Observer) -> None:
         self.is_due = True  # whether the next step may be wanted, whoever takes it

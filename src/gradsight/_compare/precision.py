@@ -11,12 +11,13 @@ from gradsight._core.tensors import Array
 # Bits of mantissa, with the leading one.
 BFLOAT16, FLOAT16, FLOAT32 = 8, 11, 24
 NAMES = {BFLOAT16: "bfloat16", FLOAT16: "float16", FLOAT32: "float32"}
-_SIMPLE = 5  # numbers such as 0.75 or 1/32 say nothing
-_SAMPLE = 2048
-_SOME = 0.2
+_SIMPLE = 5  # bits. Numbers such as 0.75 or 1/32 fit any precision, and so say nothing
+_SAMPLE = 2048  # elements
+_SOME = 0.2  # the share of numbers in half precision that marks a mixed-precision model
 
 
 def bits_of(values: Array) -> int:
+    """The fewest bits of mantissa that hold a sample of the tensor. FLOAT32 if in doubt."""
     sample = values.flat[:: max(values.size // _SAMPLE, 1) | 1].astype(np.float64)
     sample = sample[np.isfinite(sample)]
     if fits(sample, _SIMPLE).all() or (sample == sample.round()).all():
@@ -25,7 +26,10 @@ def bits_of(values: Array) -> int:
 
 
 def bits_of_some(numbers: Array) -> int:
-    """Of numbers from many tensors, of which those of a mixed-precision model's norms are wide."""
+    """The precision that a good share of these numbers have.
+
+    They come from many tensors, and a mixed-precision model keeps some of those in float32.
+    """
     telling = numbers[np.isfinite(numbers) & ~fits(numbers, _SIMPLE)]
     shares = {
         bits: fits(telling, bits).sum() / max(len(telling), 1) for bits in (BFLOAT16, FLOAT16)

@@ -71,13 +71,13 @@ class Comparison:
         if self.first and len(around := self._around_first()):
             parts.append(_aligned(around))
         if len(ranked := self._ranked()):
-            parts += ["The layers that behave most differently, with b's size over a's:"]
-            parts[-1] += f"\n{_aligned(ranked)}"
+            heading = "The layers that behave most differently, with b's size over a's:"
+            parts.append(f"{heading}\n{_aligned(ranked)}")
         return "\n\n".join([*parts, *map(_wrapped, self._remarks())])
 
     def _repr_html_(self) -> str:
         texts = "".join(map(notebook.paragraph, [self.verdict, *self._remarks()]))
-        rows = self.table if len(self.table) <= _NOTEBOOK_ROWS else self._around_first(100)
+        rows = self.table if len(self.table) <= _NOTEBOOK_ROWS else self._around_first(100, 100)
         tables = (self._ranked(), rows[COLUMNS])
         return texts + "".join(notebook.table(list(x), x.to_numpy().tolist()) for x in tables)
 
@@ -85,13 +85,12 @@ class Comparison:
         unpaired = [f"Without a partner: {listing(self.unpaired, 8)}."] if self.unpaired else []
         return [*self._notes, *unpaired]
 
-    def _around_first(self, reach: int = 0) -> pd.DataFrame:
+    def _around_first(self, before: int = _ROWS_BEFORE, after: int = _ROWS_AFTER) -> pd.DataFrame:
         place = int((self.table["verdict"] == PARTS).to_numpy().argmax())
-        start = max(place - (reach or _ROWS_BEFORE), 0)
-        return self.table[COLUMNS].iloc[start : place + 1 + (reach or _ROWS_AFTER)]
+        return self.table[COLUMNS].iloc[max(place - before, 0) : place + 1 + after]
 
     def _ranked(self) -> pd.DataFrame:
-        """Only where the runs are far apart, as those of two seeds or two rates are."""
+        """The top of `ranking`, if the runs are far apart, as with two seeds or two rates."""
         if self.first is None or self.ranking.empty:
             return pd.DataFrame()
         far = self.ranking[self.ranking["difference"] > 0.01]

@@ -17,11 +17,14 @@ MORE_MEMORY = "Raise it with memory_budget= or --memory-budget, or use a smaller
 
 
 class OverBudget(GradsightError):
-    """Some work was left out. It says why, and how to have it done."""
+    """Some work was left out. The message says why, and how to have it done."""
 
 
 class Budget:
-    """The time is the rules', and counts from `start`. Costly work asks before each piece."""
+    """Limits on a check's time and memory. Costly work asks before each piece.
+
+    The time is that of the rules, and counts from `start`.
+    """
 
     def __init__(self, seconds: float = DEFAULT_SECONDS, memory: float = DEFAULT_BYTES) -> None:
         for name, given, example in (
@@ -55,7 +58,7 @@ class Budget:
 
     @contextmanager
     def half_of_the_time(self) -> Iterator[None]:
-        """Of what is left, so that the work after the block gets its turn."""
+        """Allow the block half of the time that is left, so that later work gets its turn."""
         end, self._end = self._end, time.monotonic() + self.seconds_left / 2
         try:
             yield

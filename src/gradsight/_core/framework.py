@@ -54,8 +54,6 @@ class Framework:
     wording: Wording = Wording()
     micro_batch_losses: Literal["sum", "mean"] = "mean"  # how they make a step's loss
     records_ops: bool = False  # its activations are single ops, those of the loss included
-    captures_ops: bool = (
-        True  # if not, its op graph has only the weights, the loss and the gradients
-    )
+    captures_ops: bool = True  # if not, its op graph has only weights, loss and gradients
     needs_tape: bool = True  # only work inside a tape's block can be differentiated
     sees_leftovers: bool = False  # it records `leftover_gradient` where gradients are not zeroed

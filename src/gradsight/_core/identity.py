@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class OwnReference(weakref.ref[Any]):
-    """Ours can be told from the program's."""
+    """An entry of an `IdentityMap`. Its class tells it from the program's weak references."""
 
     __slots__ = ("place", "value")
     place: int
@@ -41,7 +41,7 @@ class IdentityMap(MutableMapping[Any, V], Generic[V]):
         keys = [reference() for reference in list(self._entries.values())]
         return (key for key in keys if key is not None)
 
-    # The inherited ones raise and catch.
+    # The inherited versions of these raise and catch a KeyError, which is slow.
 
     def get(self, key: Any, default: Any = None) -> Any:
         entry = self._entries.get(id(key))

@@ -18,7 +18,7 @@ from .source import depth_of_user
 from .tensors import Array, Tensor
 from .walk import leaves
 
-PATIENCE = 1.0  # seconds
+PATIENCE = 1.0  # seconds after which a report is made, even if that means waiting for a device
 
 
 class Backlog:

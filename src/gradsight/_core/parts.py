@@ -30,7 +30,7 @@ class Pick:
 
 @dataclass(frozen=True)
 class Part:
-    """The picks, broadcast together, name points. Each goes with all of each slice."""
+    """Some elements of a variable: the points that the picks name, times all of each slice."""
 
     name: str
     shape: tuple[int, ...]
@@ -53,7 +53,8 @@ class Part:
         slices: dict[int, slice] = {}
         axis = 0
         for item, width in zip(items, _widths(items, name, shape), strict=True):
-            axes = tuple(range(axis, axis := axis + width))
+            axes = tuple(range(axis, axis + width))
+            axis += width
             if isinstance(item, slice):
                 slices[axes[0]] = item
             elif item is not ...:
@@ -114,8 +115,9 @@ def _picks(item: Any, axes: tuple[int, ...], name: str, shape: tuple[int, ...]) 
     if isinstance(item, Late):
         return [Pick(axes, item.tensor)]
     [size], positions = sizes, item.astype(np.int64)
-    for outside in positions[(positions < -size) | (positions >= size)][:1]:
-        cause = f"the index {outside} is out of range on axis {axes[0]}"
+    outside = positions[(positions < -size) | (positions >= size)]
+    if len(outside):
+        cause = f"the index {outside[0]} is out of range on axis {axes[0]}"
         raise _refusal(name, shape, cause, f"Keep it from {-size} to {size - 1}")
     return [Pick(axes, np.where(positions < 0, positions + size, positions))]
 

@@ -141,11 +141,13 @@ class Snapshot:
         values = self._find(name, kind)
         shape = "not kept" if values is None else str(values.shape)
         try:
-            of = self.summary(name, kind).moments
+            moments = self.summary(name, kind).moments
         except GradsightError:  # it holds no real numbers, or did not fit
             return [shape, *[None] * 6]
-        sizes = [of.norm / math.sqrt(of.finite), of.min, of.max] if of.finite else [None] * 3
-        return [shape, *sizes, int(of.zeros), int(of.nans), int(of.infs)]
+        sizes: list[float | None] = [None] * 3
+        if moments.finite:
+            sizes = [moments.norm / math.sqrt(moments.finite), moments.min, moments.max]
+        return [shape, *sizes, int(moments.zeros), int(moments.nans), int(moments.infs)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,10 @@ def live_frames() -> Iterator[FrameType]:
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
-    """Up to Python 3.12 a frame keeps the dict that it made, and so all that its names held."""
+    """A copy of the frame's local variables, which leaves the frame holding none of them.
+
+    Up to Python 3.12 a frame keeps the dict that `f_locals` made, and so all that its names held.
+    """
     made = frame.f_locals
     found = dict(made)
     is_unshared = sys.getrefcount(made) <= 3  # by the frame, by us, and as the argument
@@ -84,7 +87,7 @@ def as_if_at(line: Frame | None, function: Callable[..., Any], *args: Any) -> An
 
 
 def call_site() -> int:
-    """Stands for the very instructions that led here, in libraries too."""
+    """A hash of the instructions that led here, those in libraries too."""
     return hash(tuple((id(frame.f_code), frame.f_lasti) for frame in live_frames()))
 
 

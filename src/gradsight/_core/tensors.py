@@ -28,6 +28,11 @@ def require_kind(kind: str) -> None:
         raise GradsightError(f"{kind!r} is not a kind. Use one of {listing(KINDS, len(KINDS))}.")
 
 
+def is_data(name: str, kind: str) -> bool:
+    """Whether the tensor is a model's input or a loss's target."""
+    return kind == "activation" and (INPUT in name or name.startswith(TARGET))
+
+
 @dataclass(frozen=True, slots=True)
 class Sparse:
     """A tensor that is zero except at some positions of its leading axes."""

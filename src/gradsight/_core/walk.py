@@ -33,7 +33,7 @@ def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node
 
 
 def all_objects(start: Any) -> list[Any]:
-    """Those that the garbage collector lists, and what `gc.freeze()` hides behind `start`."""
+    """The objects that the collector lists, and those that `gc.freeze()` hides behind `start`."""
     gc.collect()
     found = {id(each): each for each in gc.get_objects()}
     seen: set[int] = set()
@@ -48,7 +48,7 @@ def all_objects(start: Any) -> list[Any]:
 
 
 def _may_be_users(thing: Any) -> bool:
-    """A library's module leads to every other. A function leads to its module's dict."""
+    """Whether to walk into it. Libraries' modules and their dicts would lead to everything."""
     if issubclass(type(thing), ModuleType):
         thing = vars(thing)
     if type(thing) is dict and "__spec__" in thing:

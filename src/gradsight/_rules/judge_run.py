@@ -44,10 +44,11 @@ def _said_earlier(history: History, found: list[Finding], ignore: Set[str]) -> l
     """What was told during training stays in the report, even if the run has got over it."""
     standing = {each.code for each in found if each.severity != "note"}
     earlier = []
-    for said in (
-        each for each in history.description.said if each["optimizer"] == history.optimizer
-    ):
-        if (finding := Finding(**said["finding"])).code not in {*standing, *ignore}:
+    for said in history.description.said:
+        if said["optimizer"] != history.optimizer:
+            continue
+        finding = Finding(**said["finding"])
+        if finding.code not in standing and finding.code not in ignore:
             standing.add(finding.code)
             message = f"As the run stood at step {said['step']}: {finding.message}"
             earlier.append(replace(finding, severity="warning", message=message))
@@ -83,6 +84,7 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
 
 
 def _absorbed(cause: Finding, symptom: Finding) -> Finding:
+    """The cause's finding, with the severity and a mention of a symptom that it explains."""
     # What `check` finds too keeps the severity that it has there, unless it did further damage.
     if not (RULES[cause.code].for_step and RULES[symptom.code].misleads):
         cause = replace(cause, severity=min(cause.severity, symptom.severity, key=SEVERITIES.index))

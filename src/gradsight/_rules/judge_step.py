@@ -72,6 +72,7 @@ def _note_what_was_left_out(case: Case) -> None:
 
 
 def _add(findings: list[Finding], new: Finding, form: Form) -> None:
+    """Append a finding, or join its message to an earlier error that caused it."""
     for index, cause in enumerate(findings):
         if cause.code in form.caused_by and cause.severity == "error":
             findings[index] = replace(cause, message=f"{cause.message} As a result: {new.message}")

@@ -37,7 +37,7 @@ class Form:
     caused_by: Collection[str] = ()  # the codes of errors that take in what it finds
 
     def apply(self, subject: Case | History) -> list[Finding]:
-        """A form that fails is listed as unchecked, and the others go on."""
+        """Its findings. A form that fails is listed as unchecked, and the others go on."""
         found: list[Finding] = []
         try:
             with np.errstate(all="ignore"):  # faulty training overflows in our sums too
@@ -57,7 +57,7 @@ class Rule:
     code: str
     symptom: Literal["any", "fading", "stuck", "runaway"] | None = None
     explains: Collection[str] = ()  # codes, and kinds of symptom
-    is_damage: bool = False  # to follow a mere note, it shows that the note's cause did harm
+    is_damage: bool = False  # if it comes after a note that explains it, that cause did harm
     misleads: bool = False  # as a symptom it would point away from the cause, so it is not named
     without_loss: str | None = None  # what it cannot tell of a step whose loss was not found
     names_an_argument: bool = False  # which need only serve one of a step's optimizers
@@ -111,6 +111,7 @@ def in_order(forms: Callable[[Rule], list[Form]], ignore: Collection[str]) -> li
 def as_codes(codes: str | Iterable[str]) -> set[str]:
     """The codes given as `ignore=`."""
     chosen = {codes} if isinstance(codes, str) else set(codes)
-    for code in chosen.difference(all_rules()):
+    if unknown := chosen.difference(all_rules()):
+        code = next(iter(unknown))
         raise GradsightError(f"ignore=: {code!r} is not a code. {nearest(str(code), RULES)}")
     return chosen

@@ -9,11 +9,11 @@ import pandas as pd
 
 from gradsight._core.errors import GradsightError, counted, listing
 from gradsight._core.facts import optimizer_key
-from gradsight._core.tensors import WEIGHT_KINDS, Array
-from gradsight._store.layers import homes_of, is_gate, layers
+from gradsight._core.tensors import Array, is_data
+from gradsight._store.layers import homes_of, layers
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR
-from .. import result, wording
+from .. import result, settings, wording
 from ..result import Comparison, Parting
 from .allowances import EQUAL, Allowances
 from .records import Record, paired
@@ -22,11 +22,11 @@ _LEAST_PAIRED = 0.5  # of the weights of the run that recorded fewer
 _BLIND = 0.05  # a usual difference from which a break would no longer stand out
 
 
-class _Place(NamedTuple):
-    """Sorts in the order of cause."""
+class _Row(NamedTuple):
+    """A row of the comparison's table. Rows sort by step, and then in the order of cause."""
 
     step: int
-    order: float
+    order: float  # a series' column in the grids. A scalar lies between two columns
     name: str
     other_name: str
     kind: str
@@ -56,7 +56,7 @@ def compare_runs(a: Reader, b: Reader, names: Mapping[str, str], rtol: float | N
 
 
 def optimizer_pairs(a: Reader, b: Reader) -> list[tuple[Reader, Reader]]:
-    """By name, or else in order."""
+    """A reader of each run for each optimizer. They pair by name, or else in order."""
     own, other = (
         [x.optimizer] if x.optimizer else list(x.description().first_steps) for x in (a, b)
     )
@@ -73,7 +73,7 @@ def optimizer_pairs(a: Reader, b: Reader) -> list[tuple[Reader, Reader]]:
 
 
 class Judge:
-    """Of one optimizer of each run."""
+    """Compares one optimizer's steps in a with one optimizer's in b."""
 
     def __init__(self, a: Reader, b: Reader, names: Mapping[str, str], rtol: float | None) -> None:
         self._rtol = rtol
@@ -81,17 +81,16 @@ class Judge:
             self.pairs = pairs = paired(Record(a), Record(b), names)
             self._scalars = _scalar_errors(pairs.a, pairs.b)
             self._require_common(a, b)
-            telling = [x for name, x in self._scalars.items() if name in ("loss", "grad_norm")]
-            self._allowances = Allowances(
-                pairs, pd.concat(telling) if telling else pd.Series(dtype=float)
-            )
-            self._places = sorted(self._of_tensors() + self._of_scalars(), key=lambda x: x.order)
+            drift = [x for name, x in self._scalars.items() if name in ("loss", "grad_norm")]
+            scalar_errors = pd.concat(drift) if drift else pd.Series(dtype=float)
+            self._allowances = Allowances(pairs, scalar_errors)
+            rows = self._tensor_rows(rtol) + self._scalar_rows(rtol)
+            self._rows = sorted(rows, key=lambda row: row.order)
 
     def _require_common(self, a: Reader, b: Reader) -> None:
         pairs, start = self.pairs, f"'{a.run}' and '{b.run}' have nothing in common:"
-        if all(name.startswith(":") for name, _ in pairs.own) and (
-            pairs.a.series or pairs.b.series
-        ):
+        has_tensors = pairs.a.series or pairs.b.series
+        if has_tensors and all(name.startswith(":") for name, _ in pairs.own):
             raise GradsightError(
                 f"{start} no layer or weight has the same name or values in both. If they are of "
                 "one model, pair some names with gs.compare(a, b, names=...)."
@@ -99,50 +98,51 @@ class Judge:
         if not len(pairs.steps) and not any(map(len, self._scalars.values())):
             raise GradsightError(f"{start} they share no step. Number them alike with start_step=.")
 
-    def _of_tensors(self) -> list[_Place]:
+    def _tensor_rows(self, rtol: float | None) -> list[_Row]:
         """For each series, the first step at which it goes too far, or else its largest error."""
         pairs, errors = self.pairs, self.pairs.errors
         if not errors.size:
             return []
-        allowed = (
-            self._allowances.of_tensors()
-            if self._rtol is None
-            else np.full(errors.shape, self._rtol)
-        )
+        allowed = self._allowances.of_tensors() if rtol is None else np.full(errors.shape, rtol)
         allowed[self._allowances.is_noise & np.isfinite(errors)] = np.inf
         exceeds = errors > allowed
-        rows = np.where(exceeds.any(0), exceeds.argmax(0), np.nan_to_num(errors, nan=-1).argmax(0))
-        return [
-            _Place(
-                int(pairs.steps[row]), x, own[0], other[0], own[1], errors[row, x], allowed[row, x]
-            )
-            for x, (row, own, other) in enumerate(zip(rows, pairs.own, pairs.other, strict=True))
-            if not np.isnan(pairs.errors[:, x]).all()
-        ]
+        worst = np.where(exceeds.any(0), exceeds.argmax(0), np.nan_to_num(errors, nan=-1).argmax(0))
+        rows = []
+        for column, (name, kind) in enumerate(pairs.own):
+            if not np.isnan(errors[:, column]).all():
+                step, other_name = int(pairs.steps[worst[column]]), pairs.other[column][0]
+                cell = worst[column], column
+                rows.append(_Row(step, column, name, other_name, kind, errors[cell], allowed[cell]))
+        return rows
 
-    def _of_scalars(self) -> list[_Place]:
+    def _scalar_rows(self, rtol: float | None) -> list[_Row]:
+        """The same for each scalar. The loss goes before the gradients, and their norm after."""
         kinds = [kind for _, kind in self.pairs.own]
-        backward = sum(not kind.endswith("_grad") and kind != "update" for kind in kinds)
-        orders = {"loss": backward - 0.5, "grad_norm": len(kinds) - kinds.count("update") - 0.5}
-        places = []
+        first_gradient = sum(not kind.endswith("_grad") and kind != "update" for kind in kinds)
+        first_update = len(kinds) - kinds.count("update")
+        orders = {"loss": first_gradient - 0.5, "grad_norm": first_update - 0.5}
+        rows = []
         for name, errors in self._scalars.items():
-            if len(errors):
-                allowed = (
-                    self._allowances.of_scalar(name, errors)
-                    if self._rtol is None
-                    else np.full(len(errors), self._rtol)
-                )
-                exceeds = errors.to_numpy() > allowed
-                row = exceeds.argmax() if exceeds.any() else errors.to_numpy().argmax()
-                where = int(errors.index[row]), orders.get(name, len(kinds)), name, name, SCALAR
-                places.append(_Place(*where, errors.iloc[row], allowed[row]))
-        return places
+            if not len(errors):
+                continue
+            if rtol is None:
+                allowed = self._allowances.of_scalar(name, errors)
+            else:
+                allowed = np.full(len(errors), rtol)
+            exceeds = errors.to_numpy() > allowed
+            worst = exceeds.argmax() if exceeds.any() else errors.to_numpy().argmax()
+            step, order = int(errors.index[worst]), orders.get(name, len(kinds))
+            rows.append(_Row(step, order, name, name, SCALAR, errors.iloc[worst], allowed[worst]))
+        return rows
 
     def comparison(self) -> Comparison:
-        first = min((x for x in self._places if x.error > x.allowed), default=None)
-        rows = [(x.step, *x[2:], _verdict(x, first)) for x in self._places]
+        first = min((x for x in self._rows if x.error > x.allowed), default=None)
+        rows = [
+            (x.step, x.name, x.other_name, x.kind, x.error, x.allowed, _verdict(x, first))
+            for x in self._rows
+        ]
         table = pd.DataFrame(rows, columns=result.COLUMNS).assign(optimizer=self.pairs.a.optimizer)
-        parting = first and Parting(first.step, *first[2:5], float(first.error), self._tell(first))
+        parting = self._parting(first) if first else None
         shortfall = self._shortfall()
         summary = shortfall or self._agreement()
         return Comparison(
@@ -151,7 +151,7 @@ class Judge:
 
     @property
     def errors(self) -> Array:
-        """By step and series, without those of a bias whose gradient is only rounding."""
+        """The errors by step and series. NaN for a bias whose gradient is only rounding."""
         return self._allowances.errors
 
     def _ratios(self) -> Array:
@@ -161,7 +161,10 @@ class Judge:
             return np.where(a == b, 0, np.log10(b / a))
 
     def _ranking(self) -> pd.DataFrame:
-        """`difference` is in decades. Each quarter is averaged first, against batches' noise."""
+        """Each layer's tensor whose size differs most. `difference` is in decades.
+
+        Each quarter of the run is averaged first, against the noise of batches.
+        """
         ratios = pd.DataFrame(
             np.where(self._allowances.is_noise, np.nan, self._ratios().clip(-6, 6))
         )
@@ -173,38 +176,35 @@ class Judge:
         frame = frame.dropna().sort_values("difference", ascending=False, kind="stable")
         return frame.drop_duplicates("layer", ignore_index=True)
 
-    # Telling.
+    # The words of the answer.
 
-    def _tell(self, first: _Place) -> str:
-        name, other_name, kind = first[2:5]
-        stage, steps = wording.stage(name, kind), self.pairs.steps
-        is_start = (
-            first.step == min(x.index.min() for x in self._scalars.values())
-            if self._scalars
-            else False
-        )
-        stage = "the initial weights" if kind == "weight" and is_start else stage
-        is_recorded = first.step in steps
+    def _parting(self, first: _Row) -> Parting:
+        name, other_name, kind = first.name, first.other_name, first.kind
+        stage = wording.stage(name, kind)
+        starts = [errors.index.min() for errors in self._scalars.values()]
+        if kind == "weight" and starts and first.step == min(starts):
+            stage = "the initial weights"
+        is_recorded = first.step in self.pairs.steps
         where = f" in {stage}," if is_recorded or name != "loss" else ""
         said = [
-            f"They part at step {first.step},{where} at {wording.noun(name, other_name, kind)}."
+            f"They part at step {first.step},{where} at {wording.noun(name, other_name, kind)}.",
+            self._numbers(first),
         ]
-        said.append(self._numbers(first))
-        if settings := self._settings(first):
-            said.append(f"The settings differ: {settings}.")
+        if differing := self._differing_settings(first):
+            said.append(f"The settings differ: {differing}.")
         if self._rtol is not None and self._is_only_rounding(first):
             said.append("That is no break, but rounding that has grown beyond rtol.")
         said.append(self._basis(first, is_recorded))
-        return " ".join(said)
+        return Parting(first.step, name, other_name, kind, float(first.error), " ".join(said))
 
-    def _is_only_rounding(self, first: _Place) -> bool:
-        self._rtol, rtol = None, self._rtol
+    def _is_only_rounding(self, first: _Row) -> bool:
+        """Whether nothing would part up to this row's step, if no `rtol` were given."""
         with np.errstate(all="ignore"):
-            places = self._of_tensors() + self._of_scalars()
-        self._rtol = rtol
-        return not any(x.error > x.allowed and x.step <= first.step for x in places)
+            rows = self._tensor_rows(rtol=None) + self._scalar_rows(rtol=None)
+        return not any(x.error > x.allowed and x.step <= first.step for x in rows)
 
-    def _numbers(self, first: _Place) -> str:
+    def _numbers(self, first: _Row) -> str:
+        """Says how large the difference is, and of what kind where the statistics show that."""
         limit = "rtol is" if self._rtol is not None else "rounding explains"
         size = f"The error is about {first.error:.2g}, where {limit} {first.allowed:.2g}."
         if first.kind == SCALAR:
@@ -219,37 +219,38 @@ class Judge:
         if not (a["rms"] and b["rms"]):
             return f"It is all zeros in {'b' if a['rms'] else 'a'}."
         factor, slack = b["rms"] / a["rms"], first.error * b["rms"] / 100
-        if all(
+        is_multiple = all(
             abs(b[x] - factor * a[x]) <= slack * (1 + abs(a[x]) / a["rms"])
             for x in ("mean", "min", "max")
-        ):
-            if abs(factor - 1) < first.error / 100:
-                return f"{size} The statistics agree and the fingerprints do not: a permutation."
-            if (
-                not abs(a["fingerprint"] - b["fingerprint"]) > first.error / 100
-                or not self.pairs.has_order[column]
-            ):
-                return f"{size} {wording.factor_words(factor)}"
-        return size
+        )
+        if not is_multiple:
+            return size
+        if abs(factor - 1) < first.error / 100:
+            return f"{size} The statistics agree and the fingerprints do not: a permutation."
+        prints_differ = abs(a["fingerprint"] - b["fingerprint"]) > first.error / 100
+        if prints_differ and self.pairs.has_order[column]:
+            return size
+        return f"{size} {wording.factor_words(factor)}"
 
-    def _settings(self, first: _Place) -> str:
+    def _differing_settings(self, first: _Row) -> str:
         a, b = self.pairs.a, self.pairs.b
         if first.kind in ("activation", "state"):
-            own = wording.settings(a.description.facts, first.name)
-            return wording.differing(own, wording.settings(b.description.facts, first.other_name))
+            own = settings.of_layer(a.description.facts, first.name)
+            return settings.differing(own, settings.of_layer(b.description.facts, first.other_name))
         if first.kind != "update":
             return ""
         own, other = (
-            wording.optimizer_settings(
+            settings.of_optimizer(
                 x.description.facts,
                 x.optimizer,
                 {name: its[first.step] for name, its in x.scalars.items() if first.step in its},
             )
             for x in (a, b)
         )
-        return wording.differing(own, other)
+        return settings.differing(own, other)
 
-    def _basis(self, first: _Place, is_recorded: bool) -> str:
+    def _basis(self, first: _Row, is_recorded: bool) -> str:
+        """Says which recorded numbers the parting rests on, and what they cannot show."""
         steps = self.pairs.steps
         earlier, later = steps[steps < first.step], steps[steps > first.step]
         if is_recorded and first.kind != SCALAR:
@@ -264,13 +265,14 @@ class Judge:
             return f"{basis} The tensors recorded at that step do not show it sooner."
         if first.name == "loss":
             basis += " The cause is that step's data or forward pass, or the update before it."
-        around = [
-            f"{word} at step {x[i]}"
-            for word, x, i in (("last", earlier, -1), ("next", later, 0))
-            if len(x)
-        ]
-        basis += f" Tensors were recorded {' and '.join(around)}." if around else ""
-        data = (x for x in self._places if wording.is_data(x.name, x.kind) and x.error > x.allowed)
+        around = []
+        if len(earlier):
+            around.append(f"last at step {earlier[-1]}")
+        if len(later):
+            around.append(f"next at step {later[0]}")
+        if around:
+            basis += f" Tensors were recorded {' and '.join(around)}."
+        data = (x for x in self._rows if is_data(x.name, x.kind) and x.error > x.allowed)
         if found := min(data, default=None):
             basis += f" At step {found.step} the data differ, in {found.name!r}."
         return basis
@@ -279,7 +281,7 @@ class Judge:
         steps = self.pairs.steps
         count = max(map(len, [steps, *self._scalars.values()]))
         basis = f"in the scalars of {counted(count, 'step')} and the tensors of {len(steps)}"
-        if all(not place.error > EQUAL for place in self._places):
+        if not any(row.error > EQUAL for row in self._rows):
             return f"The runs agree exactly, {basis}."
         every = np.unique(np.concatenate([steps, *(x.index for x in self._scalars.values())]))
         levels = self._allowances.level(every + 1)
@@ -297,15 +299,12 @@ class Judge:
         found = []
         for record, series in ((self.pairs.a, self.pairs.own), (self.pairs.b, self.pairs.other)):
             names = {name for name, _ in series}
-            own = (
-                x
-                for x in record.series
-                if x[1] not in WEIGHT_KINDS or not is_gate(*x, record.description)
-            )
+            own = (x for x in record.series if not record.is_gate(x))
             found += [name for name, _ in own if name not in names]
         return list(dict.fromkeys(found))
 
     def _shortfall(self) -> str:
+        """Why agreement would mean little, or ""."""
         pairs = self.pairs
         fewer = min(len(pairs.a.weights), len(pairs.b.weights))
         count = sum(kind == "weight" for _, kind in pairs.own)
@@ -326,7 +325,7 @@ class Judge:
         pairs = zip(self.pairs.own, self.pairs.other, strict=True)
         named = {own[0]: other[0] for own, other in pairs if own[1] == "activation"}
         named[optimizer_key(a.optimizer)] = optimizer_key(b.optimizer)
-        notes = wording.settings_note(named.items(), a.description.facts, b.description.facts)
+        notes = settings.note(named.items(), a.description.facts, b.description.facts)
         ends = [
             max((int(x.index.max()) for x in each.scalars.values()), default=0) for each in (a, b)
         ]
@@ -344,6 +343,7 @@ class Judge:
 
 
 def _scalar_errors(a: Record, b: Record) -> dict[str, pd.Series]:
+    """The relative error at each common step of the loss, `grad_norm` and each rate."""
     found = {}
     for name in (x for x in a.scalars if x in b.scalars):
         if name in ("loss", "grad_norm") or name.startswith("learning_rate"):
@@ -354,11 +354,11 @@ def _scalar_errors(a: Record, b: Record) -> dict[str, pd.Series]:
     return found
 
 
-def _verdict(place: _Place, first: _Place | None) -> str:
-    if place is first:
+def _verdict(row: _Row, first: _Row | None) -> str:
+    if row is first:
         return result.PARTS
-    if place.error <= EQUAL:
+    if row.error <= EQUAL:
         return result.SAME
-    if first and place > first:
+    if first and row > first:
         return result.FOLLOWS
-    return result.ROUNDING if place.allowed < 0.5 else result.UNCLEAR
+    return result.ROUNDING if row.allowed < 0.5 else result.UNCLEAR

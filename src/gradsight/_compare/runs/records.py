@@ -10,16 +10,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gradsight._core.tensors import INPUT, KINDS, OUTPUT, TARGET, WEIGHT_KINDS, Array
+from gradsight._core.tensors import INPUT, KINDS, OUTPUT, TARGET, WEIGHT_KINDS, Array, is_data
 from gradsight._store.layers import is_gate, layer_of
 from gradsight._store.reader import Reader
 from gradsight._store.rows import SCALAR
 from .. import precision
-from ..wording import is_data
 
 Series = tuple[str, str]  # a name and a kind
 _NUMBERS = ["count", "mean", "std", "min", "max", "norm", "nans", "infs", "fingerprint"]
-_SAME_VALUES, _SAME_IN_HALF = 1e-4, 2e-2
+_SAME_VALUES, _SAME_IN_HALF = 1e-4, 2e-2  # relative differences at which tensors pair by value
 
 
 class Record:
@@ -31,6 +30,7 @@ class Record:
         self.optimizer, self.framework = reader.optimizer or "", self.fact("", "framework")
         names = pa.array(list(description.kinds), pa.string())
         table = table.filter(pc.is_in(table["name"], names))
+        # One number for each name and kind, so that series sort in forward order.
         codes = pc.index_in(table["name"], names).to_numpy() * len(KINDS)
         codes = codes + pc.index_in(table["kind"], pa.array(KINDS)).to_numpy()
         distinct, firsts, columns = np.unique(codes, return_index=True, return_inverse=True)
@@ -45,7 +45,7 @@ class Record:
         for name in _NUMBERS:
             self.grids[name] = np.full((len(self.steps), len(distinct)), np.nan)
             self.grids[name][rows, columns] = table[name].to_numpy()
-        self._firsts = rows[firsts]
+        self._first_rows = rows[firsts]
         scalars = reader.read(["value"], kind=[SCALAR]).to_pandas()
         self.scalars: dict[str, pd.Series] = {
             str(name): its.drop_duplicates("step", keep="last").set_index("step")["value"]
@@ -58,19 +58,27 @@ class Record:
     @cached_property
     def weights(self) -> list[str]:
         named = (name for name, kind in self.series if kind == "weight")
-        return [name for name in named if not is_gate(name, "weight", self.description)]
+        return [name for name in named if not self.is_gate((name, "weight"))]
+
+    def is_gate(self, series: Series) -> bool:
+        """Whether the series is of one gate of a recurrent weight."""
+        return series[1] in WEIGHT_KINDS and is_gate(*series, self.description)
 
     def at_first(self, series: Series, *numbers: str) -> Array:
+        """Some statistics of a series, at the first step that has it."""
         column = self.series[series]
-        return np.array([self.grids[name][self._firsts[column], column] for name in numbers])
+        return np.array([self.grids[name][self._first_rows[column], column] for name in numbers])
 
     def parts(self, series: Series) -> int:
-        """How many micro-batches and ranks were pooled into it."""
+        """How many micro-batches and ranks were pooled into the series."""
         size = math.prod(self.shapes[self.series[series]])
         return round(self.at_first(series, "count")[0] / size) if size else 1
 
     def gradient_factor(self, series: Series) -> float:
-        """An activation's gradient is of its own part's loss, and the step's is their mean."""
+        """What to divide a series by, to make it a gradient of the whole step's loss.
+
+        An activation's gradient is of its own part's loss, and the step's is their mean.
+        """
         if series[1] not in ("activation_grad", "state_grad"):
             return 1
         ranks = self.description.world_size
@@ -101,6 +109,11 @@ class Pairs:
     @cached_property
     def steps(self) -> Array:
         return np.intersect1d(self.a.steps, self.b.steps)
+
+    @cached_property
+    def columns(self) -> dict[Series, int]:
+        """The column of each of a's series in the grids."""
+        return {series: column for column, series in enumerate(self.own)}
 
     @cached_property
     def grids(self) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -150,7 +163,7 @@ class Pairs:
 def paired(a: Record, b: Record, names: Mapping[str, str]) -> Pairs:
     partners = _partners(a, b, names)
     shared = [x for x in a.series if x[0] in partners and (partners[x[0]], x[1]) in b.series]
-    shared = [x for x in shared if x[1] not in WEIGHT_KINDS or not is_gate(*x, a.description)]
+    shared = [x for x in shared if not a.is_gate(x)]
     data = [x for x in shared if is_data(*x)]
     own = [
         *data,
@@ -163,7 +176,7 @@ def paired(a: Record, b: Record, names: Mapping[str, str]) -> Pairs:
 
 
 def _partners(a: Record, b: Record, given: Mapping[str, str]) -> dict[str, str]:
-    """By name where most weights share theirs. Else by the first values, and then by order."""
+    """b's name for each of a's: the same, if most weights share theirs, or else found by value."""
     own, other = ([name for name, _ in record.series] for record in (a, b))
     partners = dict(given)
     for name in own:  # a layer's name stands for all below it
@@ -177,46 +190,58 @@ def _partners(a: Record, b: Record, given: Mapping[str, str]) -> dict[str, str]:
         return same | partners
     partners = {name: name for name in same if name.startswith((INPUT, TARGET))} | partners
     _pair_by_value(a, b, a.weights, b.weights, "weight", partners)
-    left = (
-        [x for x in a.weights if x not in partners],
-        [x for x in b.weights if x not in partners.values()],
-    )
-    sizes = [
-        [x.at_first((name, "weight"), "count")[0] for name in y]
-        for x, y in zip((a, b), left, strict=True)
-    ]
-    if sizes[0] == sizes[1]:
-        partners |= dict(zip(*left, strict=True))
-    outputs = ([name for name, kind in x.series if kind == "activation"] for x in (a, b))
-    _pair_by_value(a, b, next(outputs), next(outputs), "activation", partners)
-    for weight in (name for name in a.weights if name in partners):
-        layers = layer_of(weight, a.description), layer_of(partners[weight], b.description)
-        is_free = layers[0] not in partners and layers[1] not in partners.values()
-        is_alike = a.fact(layers[0], "activation") == b.fact(layers[1], "activation")
-        if is_free and is_alike and a.fact(layers[0], "role") == b.fact(layers[1], "role"):
-            partners[layers[0]] = layers[1]
+    _pair_weights_in_order(a, b, partners)
+    own, other = ([name for name, kind in x.series if kind == "activation"] for x in (a, b))
+    _pair_by_value(a, b, own, other, "activation", partners)
+    _pair_layers_by_weights(a, b, partners)
     if a.framework == b.framework and OUTPUT in same and OUTPUT not in partners.values():
         partners.setdefault(OUTPUT, OUTPUT)
     return partners
 
 
+def _pair_weights_in_order(a: Record, b: Record, partners: dict[str, str]) -> None:
+    """Add the weights that are left to `partners`, if their sizes match one for one."""
+
+    def sizes(record: Record, names: list[str]) -> list[float]:
+        return [record.at_first((name, "weight"), "count")[0] for name in names]
+
+    own = [name for name in a.weights if name not in partners]
+    other = [name for name in b.weights if name not in partners.values()]
+    if sizes(a, own) == sizes(b, other):
+        partners.update(zip(own, other, strict=True))
+
+
+def _pair_layers_by_weights(a: Record, b: Record, partners: dict[str, str]) -> None:
+    """Add the layers of paired weights to `partners`, if they have one role and activation."""
+    for weight in (name for name in a.weights if name in partners):
+        own, other = layer_of(weight, a.description), layer_of(partners[weight], b.description)
+        is_free = own not in partners and other not in partners.values()
+        if is_free and all(a.fact(own, x) == b.fact(other, x) for x in ("activation", "role")):
+            partners[own] = other
+
+
 def _pair_by_value(
     a: Record, b: Record, own: list[str], other: list[str], kind: str, partners: dict[str, str]
 ) -> None:
-    """Equal ones, such as biases of zeros, go in order, after those whose gradients agree too."""
+    """Add to `partners` the tensors whose statistics agree at their first step.
+
+    Equal tensors, such as biases of zeros, go in order, after those whose gradients agree too.
+    """
     limit = _SAME_VALUES if min(a.bits(kind), b.bits(kind)) == precision.FLOAT32 else _SAME_IN_HALF
 
-    def marks(record: Record, name: str) -> Array:
+    def statistics(record: Record, name: str) -> Array:
         gradient = name, f"{kind}_grad"
         size = record.at_first(gradient, "norm") if gradient in record.series else [np.nan]
         return np.append(record.at_first((name, kind), "count", "norm", "min", "max"), size)
 
-    others = np.array([marks(b, name) for name in other]).reshape(-1, 5)
+    others = np.array([statistics(b, name) for name in other]).reshape(-1, 5)
     is_free = np.array([name not in partners.values() for name in other], bool)
-    for compared in (5, 4):
+    for compared in (5, 4):  # with the gradient's norm, and then without
         for name in (name for name in own if name not in partners):
-            its = marks(a, name)
-            scales = np.array([0, its[1], *[np.abs(its[2:4]).max()] * 2, its[4]])
+            its = statistics(a, name)
+            _, norm, low, high, gradient_norm = its
+            extreme = np.abs([low, high]).max()
+            scales = np.array([0, norm, extreme, extreme, gradient_norm])
             is_near = (np.abs(others - its) <= limit * scales)[:, :compared].all(axis=1)
             if len(found := np.flatnonzero(is_near & is_free)):
                 partners[name], is_free[found[0]] = other[found[0]], False

@@ -11,8 +11,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array
-from ..wording import is_data
+from gradsight._core.tensors import INPUT, OUTPUT, TARGET, Array, is_data
 from .functions import FORMS, Function, slope
 from .layouts import Layout, error_between, layouts
 from .matching import Item, layout_for, matches, nearness
@@ -20,7 +19,7 @@ from .side import Key, Side
 from .weights import WeightPair, same_model
 
 _GROSS = 0.05  # two different things differ by more than this
-_MOST_OPS = 4
+_MOST_OPS = 4  # that a layer of a graph may run after its last weight
 _HEALED = 0.01  # what follows must differ by less than this share of the guess's error
 
 
@@ -29,31 +28,33 @@ class OutputPair:
     own: Key
     other: Key
     layout: Layout | None  # None if the sizes differ
-    is_certain: bool = False
+    is_certain: bool = False  # paired by name, and so never dropped
     # An activation function that only the other side's layer includes, to be applied to this one.
     own_function: Function | None = None
     other_function: Function | None = None
 
     def outputs(self, a: Side, b: Side) -> tuple[Array, Array]:
-        own, other = self._before(a, b)
+        """Both outputs in a's layout, after any activation function that one of them lacks."""
+        own, other = self._as_recorded(a, b)
         if self.own_function:
-            return self.own_function(own.astype(np.float64)), other
-        return own, self.other_function(other.astype(np.float64)) if self.other_function else other
+            own = self.own_function(own.astype(np.float64))
+        elif self.other_function:
+            other = self.other_function(other.astype(np.float64))
+        return own, other
 
     def gradients(self, a: Side, b: Side) -> tuple[Array, Array] | None:
-        """With a function on one side, those before the function."""
-        own = a.tensors.get((self.own[0], f"{self.own[1]}_grad"))
-        other = b.tensors.get((self.other[0], f"{self.other[1]}_grad"))
+        """Both gradients in a's layout, before any activation function that one output lacks."""
+        own, other = a.gradient(self.own), b.gradient(self.other)
         if own is None or other is None or other.shape != b.tensors[self.other].shape:
             return None
         other = self.layout(other) if self.layout else other
         if self.own_function:
-            return own, other * slope(self.own_function, self._before(a, b)[0].astype(np.float64))
-        if self.other_function:
-            return own * slope(self.other_function, self._before(a, b)[1].astype(np.float64)), other
+            other = other * slope(self.own_function, a.tensors[self.own].astype(np.float64))
+        elif self.other_function:
+            own = own * slope(self.other_function, self._as_recorded(a, b)[1].astype(np.float64))
         return own, other
 
-    def _before(self, a: Side, b: Side) -> tuple[Array, Array]:
+    def _as_recorded(self, a: Side, b: Side) -> tuple[Array, Array]:
         other = b.tensors[self.other]
         return a.tensors[self.own], self.layout(other) if self.layout else other
 
@@ -61,29 +62,34 @@ class OutputPair:
 def pair_outputs(
     a: Side, b: Side, weights: Sequence[WeightPair], names: Mapping[str, str]
 ) -> list[OutputPair]:
-    """In a's forward order."""
-    pairing = _Pairing(a, b, weights)
+    """The pairs of outputs and states, in a's forward order."""
+    matcher = _OutputMatcher(a, b, weights)
     for name, other in names.items():
-        pairing.by_layers(a.outputs_of(name), b.outputs_of(other), is_certain=True)
+        matcher.by_layers(a.outputs_of(name), b.outputs_of(other), is_certain=True)
     if same_model(a, b):
-        pairing.by_name()
+        matcher.by_name()
     else:
-        pairing.by_value()
-        pairing.by_weights()
+        matcher.by_value()
+        matcher.by_weights()
         for key in a.outputs:
-            pairing.by_layers([key], [key] if key in b.tensors and key[0][0] != ":" else [])
-        pairing.ends()
-        pairing.by_place()
-    return pairing.without_wrong_guesses()
+            if key in b.tensors and not key[0].startswith(":"):
+                matcher.by_layers([key], [key])
+        matcher.by_ends()
+        matcher.by_place()
+    return matcher.without_wrong_guesses()
 
 
-class _Pairing:
+class _OutputMatcher:
+    """Each `by_` method adds pairs among the outputs that are still free."""
+
     def __init__(self, a: Side, b: Side, weights: Sequence[WeightPair]) -> None:
         self.a, self.b, self._weights = a, b, weights
         self._pairs: dict[Key, OutputPair] = {}  # by a's key
         self._taken: set[Key] = set()  # b's
+        # The permutations that paired weights needed along some axis.
         self._orders = [x for each in weights if each.layout for _, x in each.layout.orders]
-        self._owners = {
+        # The outputs of the layers that have weights.
+        self._weighted = {
             side: {key for x in side.weights for key in side.outputs_of(side.weight(x).layer)}
             for side in (a, b)
         }
@@ -99,7 +105,10 @@ class _Pairing:
         return error_between(*pair.outputs(self.a, self.b))
 
     def _guess(self, own: Key, other: Key) -> OutputPair:
-        """In the layout that fits best. Features may be in the order of the next kernel's rows."""
+        """The pair in the layout that fits best.
+
+        Features may be in the order of the next kernel's rows.
+        """
         layout = layout_for(_item(self.a, own), _item(self.b, other))[1]
         pair = OutputPair(own, other, layout)
         if not (layout and layout.shape):
@@ -116,12 +125,12 @@ class _Pairing:
                 self._add(OutputPair(key, key, plain or self._guess(key, key).layout, True))
 
     def by_value(self) -> None:
-        """Data with data first, since a layer may hand on its input as it is."""
-        for kind, data in (("activation", True), ("activation", False), ("state", False)):
+        """Pair equal tensors. Data goes first, since a layer may hand on its input as it is."""
+        for kind, only_data in (("activation", True), ("activation", False), ("state", False)):
             own = [x for x in self.a.outputs if x not in self._pairs]
             other = [x for x in self.b.outputs if x not in self._taken]
             own, other = (
-                [x for x in keys if x[1] == kind and (is_data(*x) or not data)]
+                [x for x in keys if x[1] == kind and (is_data(*x) or not only_data)]
                 for keys in (own, other)
             )
             items = [_item(self.a, x) for x in own], [_item(self.b, x) for x in other]
@@ -129,7 +138,10 @@ class _Pairing:
                 self._add(OutputPair(own[i], other[j], layout))
 
     def by_weights(self) -> None:
-        """A graph has an op for each weight of a layer, and the last of them gives its output."""
+        """Pair the outputs of layers whose weights are paired.
+
+        A graph has an op for each weight of a layer, and the last of them gives its output.
+        """
         partners: dict[str | None, list[str | None]] = {}
         fused = set()  # layers that do the work of several on the other side
         for pair in self._weights:
@@ -149,7 +161,10 @@ class _Pairing:
                 self.by_layers(own, its)
 
     def _ends_of_layers(self, own: Key, other: Key) -> tuple[list[Key], list[Key]]:
-        """A normalisation in a graph goes on for some ops after its last weight."""
+        """The two outputs, with one of them moved on by a few ops if that fits better.
+
+        A normalisation in a graph goes on for some ops after its last weight.
+        """
         ways = [(x, other) for x in self._ops_after(self.a, own)]
         ways += [(own, x) for x in self._ops_after(self.b, other)]
         free = [way for way in [(own, other), *ways] if self._is_free(*way)]
@@ -159,50 +174,60 @@ class _Pairing:
 
     def _ops_after(self, side: Side, key: Key) -> list[Key]:
         following = side.outputs[side.places[key] + 1 :][:_MOST_OPS]
-        own = takewhile(lambda each: each not in self._owners[side], following)
+        own = takewhile(lambda each: each not in self._weighted[side], following)
         return [each for each in own if side.layer(each[0]).role in ("add", "subtract", "multiply")]
 
     def by_layers(self, own: list[Key], other: list[Key], is_certain: bool = False) -> None:
+        """Pair each of `own` with the free one of `other` that differs least from it."""
         for key in own:
             fitting = [x for x in other if x[1] == key[1] and x not in self._taken]
             if len(own) > 1 or len(other) > 1:
-                fitting = [x for x in fitting if _fit(self.a.tensors[key], self.b.tensors[x])]
+                fitting = [
+                    x for x in fitting if _shapes_fit(self.a.tensors[key], self.b.tensors[x])
+                ]
             if key not in self._pairs and fitting:
                 pairs = filter(None, (self._across_activation(key, x) for x in fitting))
                 if pair := min(pairs, key=self._error, default=None):
                     self._add(replace(pair, is_certain=is_certain))
 
     def _across_activation(self, own: Key, other: Key) -> OutputPair | None:
-        """One of the layers may include the activation function that follows the other."""
-        own_function, other_function = _included(self.a, own), _included(self.b, other)
+        """A pair of two layers, of which only one may include its activation function.
+
+        Where the other is followed by an activation layer, that layer's output may be paired too.
+        """
+        own_function, other_function = (
+            _fused_activation(self.a, own),
+            _fused_activation(self.b, other),
+        )
         if bool(own_function) == bool(other_function):
             return self._guess(own, other)
         bare, key = (self.b, other) if own_function else (self.a, own)
         function = bare.layer(key[0]).then
         if following := _activation_layer_after(bare, key):
             function = bare.layer(following[0]).activation
-            after = self._guess(*((own, following) if own_function else (following, other)))
+            after = self._guess(own, following) if own_function else self._guess(following, other)
             if own_function or function != other_function or function not in FORMS:
                 return after if self._is_free(after.own, after.other) else None
             if self._is_free(following, other):  # a slip in the layer itself then shows there first
                 self._pairs[following] = after
-        elif function is None and any(key[0] in _given(bare, x) for x in self._owners[bare]):
+        elif function is None and any(key[0] in _inputs_of(bare, x) for x in self._weighted[bare]):
             return self._guess(own, other)  # it goes on to the next layer as it is
         forms = FORMS.get(function or own_function or other_function or "", [])
         shapes = self.a.tensors[own].shape, self.b.tensors[other].shape
         ways: Sequence[Layout | None] = layouts(*shapes) or [None]
-        pairs = (
-            OutputPair(own, other, way, False, *((None, form) if own_function else (form, None)))
-            for way in ways
-            for form in forms
-        )
+        plain = [OutputPair(own, other, way) for way in ways]
+        if own_function:
+            pairs = [replace(pair, other_function=form) for pair in plain for form in forms]
+        else:
+            pairs = [replace(pair, own_function=form) for pair in plain for form in forms]
         return min(pairs, key=self._error, default=None)
 
-    def ends(self) -> None:
+    def by_ends(self) -> None:
+        """Pair the models' inputs, targets and outputs, in order."""
         for end in (INPUT, TARGET, OUTPUT):
             own, other = ([x for x in side.outputs if end in x[0]] for side in (self.a, self.b))
             for key in own:
-                fitting = [x for x in other if _fit(self.a.tensors[key], self.b.tensors[x])]
+                fitting = [x for x in other if _shapes_fit(self.a.tensors[key], self.b.tensors[x])]
                 if end == INPUT and len(own) == len(other) == 1:
                     fitting = other
                 self.by_layers([key], [x for x in fitting if x not in self._taken][:1])
@@ -211,9 +236,9 @@ class _Pairing:
         """A layer without weights goes with the like one that comes next after the same pair."""
         place = -1
         for key in self.a.outputs:
-            if key not in self._pairs and key not in self._owners[self.a] and not is_data(*key):
+            if key not in self._pairs and key not in self._weighted[self.a] and not is_data(*key):
                 for other in self.b.outputs[place + 1 :]:
-                    if other in self._owners[self.b] or other in self._taken:
+                    if other in self._weighted[self.b] or other in self._taken:
                         break
                     if self._is_free(key, other) and self._are_alike(key, other):
                         self._add(self._guess(key, other))
@@ -225,9 +250,10 @@ class _Pairing:
         one, two = self.a.layer(own[0]), self.b.layer(other[0])
         if is_data(*other) or (one.role and two.role and one.role != two.role):
             return False
-        return _fit(self.a.tensors[own], self.b.tensors[other])
+        return _shapes_fit(self.a.tensors[own], self.b.tensors[other])
 
     def without_wrong_guesses(self) -> list[OutputPair]:
+        """The pairs in a's order, less the guesses that differ while what follows agrees."""
         pairs = sorted(self._pairs.values(), key=lambda pair: self.a.places[pair.own])
         if all(pair.is_certain for pair in pairs):
             return pairs
@@ -238,7 +264,9 @@ class _Pairing:
 
         def is_wrong(pair: OutputPair) -> bool:
             near = nearness(self.a.tensors[pair.own], self.b.tensors[pair.other])
-            has_weights = pair.own in self._owners[self.a] and pair.other in self._owners[self.b]
+            has_weights = (
+                pair.own in self._weighted[self.a] and pair.other in self._weighted[self.b]
+            )
             is_likely = has_weights or is_data(*pair.own)
             if pair.is_certain or errors[pair] <= max(near, _GROSS * is_likely):
                 return False
@@ -253,11 +281,10 @@ class _Pairing:
 
 
 def _item(side: Side, key: Key) -> Item:
-    gradient = side.tensors.get((key[0], f"{key[1]}_grad"))
-    return Item(side.tensors[key], gradient, side.places[key] / len(side.outputs))
+    return Item(side.tensors[key], side.gradient(key), side.places[key] / len(side.outputs))
 
 
-def _fit(own: Array, other: Array) -> bool:
+def _shapes_fit(own: Array, other: Array) -> bool:
     return bool(layouts(own.shape, other.shape))
 
 
@@ -265,11 +292,11 @@ def _last_place(side: Side, layer: str | None) -> int:
     return max(map(side.places.__getitem__, side.outputs_of(layer)), default=-1)
 
 
-def _given(side: Side, key: Key) -> tuple[str, ...]:
+def _inputs_of(side: Side, key: Key) -> tuple[str, ...]:
     return tuple(side.snapshot.facts.get(key[0], {}).get("inputs", ()))
 
 
-def _included(side: Side, key: Key) -> str | None:
+def _fused_activation(side: Side, key: Key) -> str | None:
     """The activation function that a dense or convolutional layer ends with."""
     facts = side.layer(key[0])
     is_fused = facts.role in ("product", "convolution", "separable") and ":logits" not in key[0]

@@ -18,45 +18,53 @@ _TIES = 50  # times the forward error: the share of elements whose maximum may b
 
 
 def of_given(a: Array, b: Array) -> float:
-    """Data and weights are not computed. One may only be the other, rounded."""
+    """The allowance for data and weights, which are not computed: one may be the other, rounded."""
     if a.shape != b.shape or (own := bits_of(a)) == (other := bits_of(b)):
         return 4 * unit(FLOAT32)
     finer, bits = (a, other) if own > other else (b, own)
     return 4 * unit(FLOAT32) + 1.1 * error_between(finer, rounded(finer, bits))
 
 
-def own_rounding(a: Array, b: Array, least: float) -> float:
+def _own_rounding(a: Array, b: Array, least: float) -> float:
     return max(least, _HALF * unit(min(bits_of(a), bits_of(b))))
 
 
 class Allowances:
-    """Is told each error that was explained, since it explains later ones in turn."""
+    """The relative error that rounding explains in each pair, asked in the order of cause.
+
+    `forward` and `backward` are the largest errors explained so far, which explain later ones.
+    """
 
     def __init__(self) -> None:
         self.forward = self.backward = 0.0
         self._at_loss = 0.0  # the error that the forward pass gives the first gradient
 
     def of_output(self, a: Array, b: Array, layers: int) -> float:
-        """`layers` have run since the last output that was compared."""
-        return math.sqrt(layers) * own_rounding(a, b, _FORWARD) + _GROWTH * self.forward
+        """For an output, where `layers` have run since the last one that was compared."""
+        return math.sqrt(layers) * _own_rounding(a, b, _FORWARD) + _GROWTH * self.forward
 
     def of_loss(self, a: Array, b: Array, effect: float) -> float:
-        """`effect` is what the outputs' difference does to the loss, to first order."""
+        """For the loss. `effect` is what the outputs' difference does to it, to first order."""
         size = max(norm(a), norm(b))
         carried = max(_GROWTH * self.forward, 2 * effect / size if size else 0)
         # A loss near 0 is the difference of numbers near 1.
-        return own_rounding(a, b, _FORWARD) + carried + (unit(FLOAT32) * 4 / size if size else 0)
+        return _own_rounding(a, b, _FORWARD) + carried + (unit(FLOAT32) * 4 / size if size else 0)
 
     def note_predictions(self, a: Array, b: Array, target: Array | None) -> None:
-        """A loss's gradient follows the residual, or with logits their absolute difference."""
+        """Note the error that the predictions' difference gives the first gradient.
+
+        A loss's gradient follows the residual, or with logits their absolute difference.
+        """
         apart = norm(a - b)
-        is_residual = target is not None and target.size == a.size
-        scale = norm(a.ravel() - target.ravel()) if target is not None and is_residual else 0
+        scale = 0.0
+        if target is not None and target.size == a.size:
+            scale = norm(a.ravel() - target.ravel())
         self._at_loss = max(self._at_loss, apart / (scale or math.sqrt(a.size) or 1))
 
     def of_gradient(self, a: Array, b: Array, outputs: tuple[Array, Array] | None = None) -> float:
+        """For a gradient. `outputs` show where a ReLU or a maximum has flipped."""
         carried = _GRADIENT_GROWTH * max(self.backward, self._at_loss)
-        allowed = own_rounding(a, b, _BACKWARD) + max(carried, _KINKS * math.sqrt(self.forward))
+        allowed = _own_rounding(a, b, _BACKWARD) + max(carried, _KINKS * math.sqrt(self.forward))
         if outputs is None or not a.shape == b.shape == outputs[0].shape:
             return allowed
         size = max(norm(a), norm(b))
@@ -77,7 +85,7 @@ class Allowances:
         gradients: tuple[Array, Array] | None,
         epsilon: float,
     ) -> float:
-        """An adaptive optimizer gives a tiny gradient a full step, and so its noise too.
+        """For an update. An adaptive optimizer gives a tiny gradient, and its noise, a full step.
 
         `epsilon` is how far apart the two optimizers may take a gradient to be by their formulas.
         """

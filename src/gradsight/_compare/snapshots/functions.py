@@ -26,7 +26,7 @@ def _elu(alpha: float, x: Array) -> Array:
 
 @cache
 def _normal_cdf() -> tuple[Array, Array]:
-    """NumPy has no erf. Between these points a line errs by 1e-9."""
+    """A table of the normal CDF, as NumPy has no erf. Interpolation in it errs by 1e-9."""
     points = np.linspace(-8, 8, 2**17 + 1)
     return points, np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in points.tolist()])
 
@@ -51,7 +51,10 @@ FORMS: dict[str, list[Function]] = {
 
 
 def slope(function: Function, x: Array) -> Array:
-    """From the left, as frameworks take it at a ReLU's corner. The step keeps to one side of 0."""
+    """The derivative by finite differences, whose step keeps to one side of 0.
+
+    At 0 it is taken from the left, as frameworks take it at a ReLU's corner.
+    """
     step = np.minimum(_STEP, np.where(x == 0, _STEP, np.abs(x) / 2))
     high, low = np.where(x == 0, 0, x + step), x - step
     return (function(high) - function(low)) / (high - low)

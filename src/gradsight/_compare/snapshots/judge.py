@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import TARGET, Array
+from gradsight._core.tensors import TARGET, Array, is_data
 from .. import result, wording
 from ..result import Comparison, Parting
 from . import telling
@@ -21,7 +21,7 @@ from .side import Side
 from .weights import WeightPair
 
 _UNCLEAR = 0.5  # an allowance from which even a factor of 2 would pass
-_GRADIENTS_AGREE = 0.05
+_GRADIENTS_AGREE = 0.05  # of a guessed pair's error, which the weights' gradients may show
 _ADAM_EPSILON = 32  # Keras adds it before the first step's bias correction, and PyTorch after
 
 
@@ -31,9 +31,13 @@ class _Pair(NamedTuple):
     kind: str
     own: Array
     other: Array
-    allowed: Callable[[], float]
+    allowed: Callable[[], float]  # may be costly, and is not called once a pair has parted
     least_norm: float = 0.0  # for a sum that cancels, the size of its terms
     is_guess: bool = False
+
+
+def _fixed(allowed: float) -> Callable[[], float]:
+    return lambda: float(allowed)
 
 
 def compare_snapshots(
@@ -51,8 +55,10 @@ class _Judge:
         self._allowances = Allowances()
 
     def comparison(self) -> Comparison:
-        pairing, (rows, first) = self._pairing, self._walk()
-        if first and (suspect := self._suspect(first)):
+        pairing = self._pairing
+        rows, first = self._walk()
+        if first and (suspect := self._mislaid_weight(first)):
+            # Walk again with the layout that its axes call for, so that the weight parts first.
             self._weights[self._weights.index(suspect)] = replace(suspect, layout=suspect.expected)
             self._allowances = Allowances()
             rows, first = self._walk()
@@ -64,7 +70,7 @@ class _Judge:
         return Comparison(parting, table, pairing.unpaired(), summary, notes, not shortfall)
 
     def _parting(self, first: _Pair, table: pd.DataFrame) -> Parting:
-        name, other_name, kind = first[:3]
+        name, other_name, kind = first.name, first.other_name, first.kind
         row = table[table["verdict"] == result.PARTS].iloc[0]
         said = [
             f"They part in {wording.stage(name, kind)}, at {wording.noun(name, other_name, kind)}."
@@ -72,15 +78,19 @@ class _Judge:
         if math.isfinite(row.error):
             limit = "rounding explains" if self._rtol is None else "rtol is"
             said.append(f"The error is {row.error:.2g}, where {limit} {row.allowed:.2g}.")
-        message = " ".join([*said, *telling.cause(self._pairing, *first[:5])])
+        said += telling.cause(self._pairing, name, other_name, kind, first.own, first.other)
+        message = " ".join(said)
         return Parting(self.a.snapshot.step, name, other_name, kind, float(row.error), message)
 
     def _walk(self) -> tuple[list[tuple[object, ...]], _Pair | None]:
+        """The table's rows, and the first pair that parts."""
         rows: list[tuple[object, ...]] = []
         first, carried = None, self._allowances
         for pair in self._in_order_of_cause():
             error = error_between(pair.own, pair.other, pair.least_norm)
-            allowed = math.nan if first else pair.allowed() if self._rtol is None else self._rtol
+            allowed = math.nan
+            if first is None:
+                allowed = pair.allowed() if self._rtol is None else self._rtol
             if not error:
                 verdict = result.SAME
             elif first:
@@ -95,11 +105,12 @@ class _Judge:
                 continue  # equal outputs, of which one also feeds something else
             else:
                 verdict, first = result.PARTS, pair
-            rows.append((self.a.snapshot.step, *pair[:3], error, allowed, verdict))
+            step = self.a.snapshot.step
+            rows.append((step, pair.name, pair.other_name, pair.kind, error, allowed, verdict))
         return rows, first
 
     def _in_order_of_cause(self) -> Iterator[_Pair]:
-        data = [pair for pair in self._pairing.outputs if wording.is_data(*pair.own)]
+        data = [pair for pair in self._pairing.outputs if is_data(*pair.own)]
         computed = [pair for pair in self._pairing.outputs if pair not in data]
         for pair in data:
             yield self._given(
@@ -111,15 +122,7 @@ class _Judge:
             yield self._given(weight.own.name, weight.other.name, "weight", own, other)
         yield from self._forward(computed)
         yield from self._loss(computed)
-        waiting = list(self._weights)
-        for pair in reversed(computed):
-            while (
-                waiting and self.a.place_of_weight(waiting[-1].own.name) > self.a.places[pair.own]
-            ):
-                yield from self._weight_gradient(waiting.pop())
-            yield from self._output_gradient(pair)
-        for weight in reversed(waiting):
-            yield from self._weight_gradient(weight)
+        yield from self._backward(computed)
         for weight in self._weights:
             yield from self._update(weight)
         yield from self._trained_alone()
@@ -136,7 +139,7 @@ class _Judge:
             # A function that we applied hides the digits of what was computed.
             raw = self.a.tensors[pair.own], self.b.tensors[pair.other]
             allowed = self._allowances.of_output(*raw, layers)
-            yield _Pair(pair.own[0], pair.other[0], pair.own[1], own, other, allowed.__float__)
+            yield _Pair(pair.own[0], pair.other[0], pair.own[1], own, other, _fixed(allowed))
 
     def _loss(self, computed: list[OutputPair]) -> Iterator[_Pair]:
         effect = 0.0
@@ -153,7 +156,18 @@ class _Judge:
         if self.a.snapshot.loss is not None and self.b.snapshot.loss is not None:
             own, other = (np.array(side.snapshot.loss) for side in (self.a, self.b))
             allowed = self._allowances.of_loss(own, other, effect)
-            yield _Pair("loss", "loss", "scalar", own, other, allowed.__float__)
+            yield _Pair("loss", "loss", "scalar", own, other, _fixed(allowed))
+
+    def _backward(self, computed: list[OutputPair]) -> Iterator[_Pair]:
+        """The gradients from the loss back, each weight's after that at its layer's output."""
+        waiting = list(self._weights)
+        for pair in reversed(computed):
+            place = self.a.places[pair.own]
+            while waiting and self.a.place_of_weight(waiting[-1].own.name) > place:
+                yield from self._weight_gradient(waiting.pop())
+            yield from self._output_gradient(pair)
+        for weight in reversed(waiting):
+            yield from self._weight_gradient(weight)
 
     def _output_gradient(self, pair: OutputPair) -> Iterator[_Pair]:
         if gradients := pair.gradients(self.a, self.b):
@@ -165,10 +179,10 @@ class _Judge:
             yield _Pair(*names, *gradients, allowed, is_guess=not pair.is_certain)
 
     def _both(self, pair: WeightPair, kind: str) -> tuple[Array, Array] | None:
-        """A gradient that one side lacks is zero there. One that was not kept is not known."""
+        """The pair's tensors of this kind, with zeros where one side has none. None if unkept."""
         own, other = pair.tensors(self.a, self.b, kind)
-        unkept = (pair.own.name, kind) in self.a.snapshot._summaries
-        if unkept or (pair.other.name, kind) in self.b.snapshot._summaries:
+        unkept = self.a.snapshot._is_summarised(pair.own.name, kind)
+        if unkept or self.b.snapshot._is_summarised(pair.other.name, kind):
             return None
         if own is None:
             return None if other is None else (np.zeros_like(other), other)
@@ -177,13 +191,17 @@ class _Judge:
     def _weight_gradient(self, pair: WeightPair) -> Iterator[_Pair]:
         if both := self._both(pair, "weight_grad"):
             allowed = self._allowances.of_gradient(*both)
-            terms = max(self._terms(self.a, pair.own.name), self._terms(self.b, pair.other.name))
+            terms = max(
+                self._size_of_terms(self.a, pair.own.name),
+                self._size_of_terms(self.b, pair.other.name),
+            )
             # The gradient of a bias before a normalisation is 0, but for the rounding of its terms.
             cancels = max(map(norm, both)) < allowed * terms
+            least_norm = 2 * terms if cancels else 0.0
             names = pair.own.name, pair.other.name, "weight_grad"
-            yield _Pair(*names, *both, allowed.__float__, 2 * terms * cancels)
+            yield _Pair(*names, *both, _fixed(allowed), least_norm)
 
-    def _terms(self, side: Side, weight: str) -> float:
+    def _size_of_terms(self, side: Side, weight: str) -> float:
         """The size of what a bias's or a scale's gradient is the sum of."""
         facts = side.weight(weight)
         if side.tensors[weight, "weight"].ndim > 1 and facts.purpose != "bias":
@@ -203,21 +221,27 @@ class _Judge:
             yield _Pair(pair.own.name, pair.other.name, "update", *updates, allowed)
 
     def _epsilon(self) -> float:
+        """How far apart two frameworks' Adam may take a gradient to be, given equal epsilons."""
         own, other = self.a.optimizer_settings, self.b.optimizer_settings
         is_alike = "beta_2" in own and own.get("epsilon") == other.get("epsilon")
         is_across = self.a.framework != self.b.framework
         return _ADAM_EPSILON * own.get("epsilon", 0.0) if is_alike and is_across else 0.0
 
     def _trained_alone(self) -> Iterator[_Pair]:
-        """A weight that only one side trains. With some left on both, it may be our failure."""
-        own, other = self._pairing.alone.values()
-        for side, names in ((self.a, own), (self.b, other)):
-            for name in names if bool(own) != bool(other) else ():
-                if (update := side.tensors.get((name, "update"))) is not None and update.any():
-                    gradient = side.tensors.get((name, "weight_grad"), update)
-                    if norm(gradient) > 1e-4 * self._terms(side, name):
-                        both = (update, np.zeros_like(update))[:: 1 if side is self.a else -1]
-                        yield _Pair(name, name, "update", both[0], both[1], float)
+        """The update of each weight that only one side trains, paired with zeros."""
+        alone = self._pairing.alone
+        if alone[self.a] and alone[self.b]:
+            return  # we may just have failed to pair them
+        for side, names in alone.items():
+            for name in names:
+                update = side.tensors.get((name, "update"))
+                if update is None or not update.any():
+                    continue
+                gradient = side.tensors.get((name, "weight_grad"), update)
+                if norm(gradient) > 1e-4 * self._size_of_terms(side, name):
+                    zeros = np.zeros_like(update)
+                    own, other = (update, zeros) if side is self.a else (zeros, update)
+                    yield _Pair(name, name, "update", own, other, _fixed(0))
 
     def _weight_gradients_agree(self, error: float) -> bool:
         pairs = (each for weight in self._weights for each in self._weight_gradient(weight))
@@ -227,7 +251,7 @@ class _Judge:
             for x in pairs
         )
 
-    def _suspect(self, first: _Pair) -> WeightPair | None:
+    def _mislaid_weight(self, first: _Pair) -> WeightPair | None:
         """A weight of the layer that parts, whose values lie otherwise than its axes say."""
         if first.kind not in ("activation", "state"):
             return None

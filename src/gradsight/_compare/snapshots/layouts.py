@@ -13,8 +13,8 @@ from gradsight._core.tensors import Array
 from ..precision import FLOAT32, bits_of, rounded
 
 Shape = tuple[int, ...]
-_PROBES = 512
-_MOST_AXES = 5
+_PROBES = 512  # elements by which a layout is tried
+_MOST_AXES = 5  # whose permutations are all tried
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Layout:
 
 
 def norm(values: Array) -> float:
-    """In float64, without a copy."""
+    """The L2 norm, summed in float64 without a copy."""
     flat = values.reshape(-1)
     return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
 
@@ -65,6 +65,7 @@ def layouts(own: Shape, other: Shape) -> list[Layout]:
     long = [axis for axis, length in enumerate(other) if length != 1]
     short = tuple(axis for axis, length in enumerate(other) if length == 1)
     orders = permutations(long) if len(long) <= _MOST_AXES else [tuple(long)]
+    # Axes can be split or joined where one shape's running products are all among the other's.
     found, cuts = [], {1, *accumulate(own, mul)}
     for order in orders:
         its_cuts = {1, *accumulate((other[axis] for axis in order), mul)}
@@ -73,17 +74,20 @@ def layouts(own: Shape, other: Shape) -> list[Layout]:
     return [layout for _, layout in sorted(found, key=lambda each: each[0])]
 
 
-def probed_errors(a: Array, b: Array) -> Iterator[tuple[float, Layout]]:
+def _probed_errors(a: Array, b: Array) -> Iterator[tuple[float, Layout]]:
     """The error under each layout, from a few elements."""
-    places = _places(a.size)
+    places = _probe_places(a.size)
     own = a.flat[places]
     for layout in layouts(a.shape, b.shape):
         yield error_between(own, b.transpose(layout.axes).flat[places]), layout
 
 
 def best_layout(tensors: Sequence[tuple[Array, Array]]) -> tuple[float, Layout | None]:
-    """The error of the first pair. The others, of the same shapes, decide where that cannot."""
-    errors = zip(*(probed_errors(a, b) for a, b in tensors), strict=True)
+    """The layout with the least error in the first pair of tensors, and that error.
+
+    Further pairs, of the same shapes, break ties.
+    """
+    errors = zip(*(_probed_errors(a, b) for a, b in tensors), strict=True)
     best = min(errors, key=lambda each: [error for error, _ in each], default=None)
     return best[0] if best else (math.inf, None)
 
@@ -103,7 +107,7 @@ def reordered(a: Array, b: Array, limit: float) -> Layout | None:
 
 
 def sums_along(values: Array, axis: int) -> Array:
-    """Of each slice."""
+    """The sum of each slice along the axis."""
     return values.sum(tuple(x for x in range(values.ndim) if x != axis), dtype=np.float64)
 
 
@@ -112,5 +116,5 @@ def _slice_sums(values: Array) -> list[Array]:
 
 
 @lru_cache(maxsize=256)
-def _places(size: int) -> Array:
+def _probe_places(size: int) -> Array:
     return np.arange(size) if size <= _PROBES else np.random.default_rng(0).choice(size, _PROBES)

@@ -11,8 +11,8 @@ from ..precision import FLOAT32, bits_of
 from .layouts import Layout, best_layout, norm, reordered
 
 _NEAR, _NEAR_IN_HALF = 1e-3, 0.1  # errors up to which two tensors are taken for the same
-_EXACT = 1e-5
-_SHORTLIST = 6
+_EXACT = 1e-5  # smaller errors count as ties
+_SHORTLIST = 6  # candidates that are tried for each tensor
 
 
 class Item(NamedTuple):
@@ -26,16 +26,20 @@ def nearness(a: Array, b: Array) -> float:
 
 
 def layout_for(own: Item, other: Item) -> tuple[float, Layout | None]:
+    """The layout that fits the values best, and its error. The gradients break ties."""
     tensors = [(own.values, other.values)]
-    if _have_gradients(own, other):
-        tensors.append((own.gradient, other.gradient))  # type: ignore[arg-type]
+    if gradients := _gradients(own, other):
+        tensors.append(gradients)
     return best_layout(tensors)
 
 
 def matches(
     own: Sequence[Item], other: Sequence[Item], may_reorder: bool = False
 ) -> Iterator[tuple[int, int, Layout]]:
-    """One to one, the closest first. A constant tensor could be any other, and matches none."""
+    """The indices of equal tensors with their layout, one to one and the closest first.
+
+    A constant tensor could be any other, and matches none.
+    """
     found = []
     for i, j in _shortlist(own, other):
         a, b = own[i], other[j]
@@ -43,8 +47,10 @@ def matches(
         if error > limit and may_reorder and _has_same_sums(a.values, b.values, limit):
             error, layout = 0.0, reordered(a.values, b.values, limit)
         if layout and error <= limit:
-            is_unlike = _have_gradients(a, b) and best_layout([(a.gradient, b.gradient)])[0] > limit  # type: ignore[list-item]
-            found.append(((max(error, _EXACT), is_unlike, abs(a.place - b.place)), i, j, layout))
+            gradients = _gradients(a, b)
+            gradients_differ = gradients is not None and best_layout([gradients])[0] > limit
+            cost = max(error, _EXACT), gradients_differ, abs(a.place - b.place)
+            found.append((cost, i, j, layout))
     taken_own, taken_other = set(), set()
     for _, i, j, layout in sorted(found, key=lambda each: each[:3]):
         if i not in taken_own and j not in taken_other:
@@ -53,24 +59,32 @@ def matches(
             yield i, j, layout
 
 
-def _have_gradients(own: Item, other: Item) -> bool:
-    return all(x.gradient is not None and x.gradient.shape == x.values.shape for x in (own, other))
+def _gradients(own: Item, other: Item) -> tuple[Array, Array] | None:
+    """Both gradients, if each is there and has the shape of its values."""
+    if own.gradient is None or other.gradient is None:
+        return None
+    if own.gradient.shape != own.values.shape or other.gradient.shape != other.values.shape:
+        return None
+    return own.gradient, other.gradient
 
 
 def _shortlist(own: Sequence[Item], other: Sequence[Item]) -> Iterator[tuple[int, int]]:
     """For each of a's, the few of b's of its size whose sum and norm are nearest."""
-    marks = np.array([_marks(each.values) for each in other]).reshape(-1, 3)
+    others = np.array([_invariants(each.values) for each in other]).reshape(-1, 3)
     places = np.array([each.place for each in other])
     for i, item in enumerate(own):
-        size, log_norm, total = _marks(item.values)
-        apart = np.abs(marks[:, 1] - log_norm) + np.abs(marks[:, 2] - total) / (1 + abs(total))
-        fitting = np.flatnonzero((marks[:, 0] == size) & (apart < 1))
+        size, log_norm, total = _invariants(item.values)
+        apart = np.abs(others[:, 1] - log_norm) + np.abs(others[:, 2] - total) / (1 + abs(total))
+        fitting = np.flatnonzero((others[:, 0] == size) & (apart < 1))
         order = np.lexsort([np.abs(places[fitting] - item.place), apart[fitting].clip(_EXACT)])
         yield from ((i, int(j)) for j in fitting[order[:_SHORTLIST]])
 
 
-def _marks(values: Array) -> tuple[int, float, float]:
-    """They do not depend on the layout. NaN for a tensor that cannot be told by its values."""
+def _invariants(values: Array) -> tuple[int, float, float]:
+    """The size, the log of the norm, and the sum over the norm. No layout changes them.
+
+    The last two are NaN for a tensor that cannot be told by its values.
+    """
     length = norm(values)
     if not 0 < length < math.inf or (values.size > 1 and values.min() == values.max()):
         return values.size, math.nan, math.nan
@@ -78,4 +92,6 @@ def _marks(values: Array) -> tuple[int, float, float]:
 
 
 def _has_same_sums(a: Array, b: Array, limit: float) -> bool:
-    return a.ndim > 1 < b.ndim and np.allclose(_marks(a), _marks(b), rtol=0, atol=limit / 4)
+    if a.ndim < 2 or b.ndim < 2:
+        return False
+    return np.allclose(_invariants(a), _invariants(b), rtol=0, atol=limit / 4)

@@ -24,6 +24,7 @@ class Pairing:
             )
         self.outputs = pair_outputs(a, b, self.weights, names)
         paired = {a: {x.own.name for x in self.weights}, b: {x.other.name for x in self.weights}}
+        # The weights of each side that have no partner.
         self.alone = {side: [x for x in side.weights if x not in paired[side]] for side in (a, b)}
 
     def unpaired(self) -> list[str]:

@@ -5,15 +5,17 @@ from typing import Any
 
 from gradsight._core.facts import Facts, LayerFacts, TensorFacts, WeightFacts
 from gradsight._core.snapshot import Snapshot
-from gradsight._core.tensors import Array
+from gradsight._core.tensors import Array, is_data
 from gradsight._core.walk import reachable
+from .. import settings
 from ..precision import FLOAT32, bits_of
-from ..wording import is_data, optimizer_settings
 
 Key = tuple[str, str]  # a name and a kind
 
 
 class Side:
+    """A snapshot's kept tensors, with its outputs and weights in forward order."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.facts = snapshot, Facts(snapshot.facts)
         self.tensors: dict[Key, Array] = {
@@ -23,6 +25,7 @@ class Side:
         self.outputs = [key for key in self.tensors if key[1] in ("activation", "state")]
         self.places = {key: place for place, key in enumerate(self.outputs)}
         named = dict.fromkeys(name for name, kind in snapshot._tensors if kind == "weight")
+        # A gate is named `weight:gate`, and is no weight of its own.
         self.all_weights = [name for name in named if name.rpartition(":")[0] not in named]
         kept = (name for name in self.all_weights if (name, "weight") in self.tensors)
         self.weights = sorted(kept, key=self.place_of_weight)
@@ -33,6 +36,11 @@ class Side:
     def layer(self, name: str) -> LayerFacts:
         return self.facts.of(name, LayerFacts)
 
+    def gradient(self, output: Key) -> Array | None:
+        """The gradient at an activation or a state, if it was kept."""
+        name, kind = output
+        return self.tensors.get((name, f"{kind}_grad"))
+
     def gates(self, weight: str) -> list[str]:
         prefix = f"{weight}:"
         return [
@@ -42,11 +50,11 @@ class Side:
         ]
 
     def outputs_of(self, layer: str | None) -> list[Key]:
-        """What its first call gave."""
+        """The outputs and states of the layer's first call."""
         return self._by_layer.get(layer or "", [])
 
     def place_of_weight(self, name: str) -> int:
-        """That of its layer's output, or -1 if that was not seen."""
+        """The place of its layer's first output in `outputs`, or -1 if that was not seen."""
         outputs = self.outputs_of(self.weight(name).layer)
         return self.places[outputs[0]] if outputs else -1
 
@@ -60,7 +68,7 @@ class Side:
 
     @property
     def optimizer_settings(self) -> dict[str, Any]:
-        return optimizer_settings(
+        return settings.of_optimizer(
             self.snapshot.facts, self.snapshot.optimizer, self.snapshot.scalars
         )
 
@@ -83,6 +91,8 @@ class Side:
     def _by_layer(self) -> dict[str, list[Key]]:
         found: dict[str, list[Key]] = {}
         for key in self.outputs:
-            for layer in {key[0], key[0][:1] + key[0][1:].partition(":")[0]}:
+            name = key[0]
+            stem = name[:1] + name[1:].partition(":")[0]  # the colon of ":input" begins no part
+            for layer in {name, stem}:
                 found.setdefault(layer, []).append(key)
         return found

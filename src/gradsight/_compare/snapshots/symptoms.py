@@ -11,11 +11,12 @@ from ..wording import factor_words
 from .layouts import error_between, norm
 
 _EXPLAINED = 0.05  # the share of the difference that a description may leave over
-_MOST_SORTED = 2**24
+_MOST_SORTED = 2**24  # elements that are sorted to find a permutation
+_FITTED = 4096  # elements that a line is fitted to
 
 
 class Axes(NamedTuple):
-    """Of a's tensor. A weight has neither."""
+    """The roles of the axes of a's tensor. A weight has neither."""
 
     batch: int | None = None
     feature: int | None = None
@@ -25,7 +26,8 @@ def describe(a: Array, b: Array, axes: Axes, batch_size: int | None) -> str:
     """A sentence, or "" if the difference has no plain form."""
     if a.shape != b.shape:
         return f"The shapes differ: {a.shape} and {b.shape}."
-    if (counts := [int((~np.isfinite(x)).sum()) for x in (a, b)]) != [0, 0]:
+    counts = [int((~np.isfinite(x)).sum()) for x in (a, b)]
+    if any(counts):
         return f"NaN or Inf is in {counts[0]} elements of a, and in {counts[1]} of b."
     if not (a.any() and b.any()):
         return f"It is all zeros in {'b' if a.any() else 'a'}."
@@ -34,10 +36,11 @@ def describe(a: Array, b: Array, axes: Axes, batch_size: int | None) -> str:
 
 
 def _descriptions(a: Array, b: Array, axes: Axes, batch_size: int | None) -> Iterator[str]:
-    """The plainest first."""
+    """Each sentence that explains nearly all of the difference, the plainest first."""
     difference = b - a
     slack = _EXPLAINED * norm(difference)
-    if norm(b - (factor := float((a * b).sum() / (a * a).sum())) * a) <= slack:
+    factor = float((a * b).sum() / (a * a).sum())
+    if norm(b - factor * a) <= slack:
         yield factor_words(factor, batch_size)
     if norm(difference - difference.mean()) <= slack:
         yield f"b is a plus a constant offset, {difference.mean():.4g}."
@@ -53,16 +56,20 @@ def _descriptions(a: Array, b: Array, axes: Axes, batch_size: int | None) -> Ite
         if axis is not None and a.ndim and a.shape[axis] > 1:
             yield from _by_slices(a, b, axis % a.ndim, word, slack)
     if a.size > 1 and min(a.std(), b.std()) > 0:
-        correlation, noise = np.corrcoef(a.ravel(), b.ravel())[0, 1], 3 / np.sqrt(a.size)
-        if correlation > 0 and norm(difference - difference.mean()) > slack:
-            slope, offset = (
-                np.polyfit(a.flat[:4096], b.flat[:4096], 1) if a.flat[:4096].std() else (0, 0)
-            )
-            if norm(b - slope * a - offset) <= slack:
-                yield f"b is a times {slope:.4g}, plus an offset of {offset:.4g}."
-        is_alike = abs(np.log(a.std() / b.std())) < 0.1 + noise
-        if a.size >= 16 and abs(correlation) < 0.1 + noise and is_alike:
-            yield "They are alike in size and otherwise unrelated, as different random draws are."
+        yield from _by_correlation(a, b, difference, slack)
+
+
+def _by_correlation(a: Array, b: Array, difference: Array, slack: float) -> Iterator[str]:
+    """For tensors that are not constant: b lies on a line through a, or is unrelated to it."""
+    correlation, noise = np.corrcoef(a.ravel(), b.ravel())[0, 1], 3 / np.sqrt(a.size)
+    if correlation > 0 and norm(difference - difference.mean()) > slack:
+        own, other = a.flat[:_FITTED], b.flat[:_FITTED]
+        slope, offset = np.polyfit(own, other, 1) if own.std() else (0, 0)
+        if norm(b - slope * a - offset) <= slack:
+            yield f"b is a times {slope:.4g}, plus an offset of {offset:.4g}."
+    is_alike = abs(np.log(a.std() / b.std())) < 0.1 + noise
+    if a.size >= 16 and abs(correlation) < 0.1 + noise and is_alike:
+        yield "They are alike in size and otherwise unrelated, as different random draws are."
 
 
 def _permutation(a: Array, b: Array, axes: Axes, slack: float) -> str:
@@ -71,16 +78,15 @@ def _permutation(a: Array, b: Array, axes: Axes, slack: float) -> str:
         return f"{words}: one is the other transposed."
     for axis in range(a.ndim):
         if a.ndim > 1 and norm(np.sort(a, axis) - np.sort(b, axis)) <= slack:
-            named = {
-                axes.batch: "the examples",
-                axes.feature and axes.feature % a.ndim: "the neurons",
-            }
+            named = {axes.batch: "the examples"}
+            if axes.feature is not None:
+                named[axes.feature % a.ndim] = "the neurons"
             return f"{words} of {named.get(axis, f'axis {axis}')}."
     return f"{words}."
 
 
 def _inside(difference: Array, axes: Axes) -> Array | None:
-    """Without the outer quarter, or at least one position, at both ends of each spatial axis."""
+    """An image without its border: the outer quarter, or at least 1, of each spatial axis."""
     if axes.feature is None or difference.ndim < 3:
         return None
     others = (axes.batch or 0, axes.feature % difference.ndim)

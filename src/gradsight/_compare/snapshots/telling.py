@@ -6,8 +6,8 @@ import pandas as pd
 
 from gradsight._core.errors import counted, listing
 from gradsight._core.facts import TensorFacts, optimizer_key
-from gradsight._core.tensors import OUTPUT, TARGET, WEIGHT_KINDS, Array
-from .. import precision, result, wording
+from gradsight._core.tensors import OUTPUT, TARGET, WEIGHT_KINDS, Array, is_data
+from .. import precision, result, settings, wording
 from . import symptoms
 from .pairing import Pairing
 from .side import Side
@@ -20,10 +20,9 @@ def cause(pairing: Pairing, name: str, other_name: str, kind: str, a: Array, b: 
         if kind == "update" and name == other_name and name in alone:
             return [f"Only {label} trains such a weight. In the other it is frozen or missing."]
     said = [symptoms.describe(a, b, _axes(own, name, kind, a), _batch_size(own))]
-    if settings := wording.differing(
-        _settings(own, name, kind), _settings(other, other_name, kind)
-    ):
-        said.append(f"The settings differ: {settings}.")
+    own_settings, other_settings = _settings(own, name, kind), _settings(other, other_name, kind)
+    if differing := settings.differing(own_settings, other_settings):
+        said.append(f"The settings differ: {differing}.")
     if not any(said) and own.bits != other.bits and kind not in ("weight", "scalar"):
         label, bits = ("a", own.bits) if own.bits < other.bits else ("b", other.bits)
         said.append(f"{label} computes in {precision.NAMES[bits]}, and may lose its accuracy here.")
@@ -45,7 +44,7 @@ def notes(pairing: Pairing, table: pd.DataFrame) -> list[str]:
     layers = [(own, other) for own, other in owners if own and other]
     layers += [(x.own[0], x.other[0]) for x in pairing.outputs]
     layers.append((optimizer_key(a.snapshot.optimizer), optimizer_key(b.snapshot.optimizer)))
-    found = wording.settings_note(dict.fromkeys(layers), a.snapshot.facts, b.snapshot.facts)
+    found = settings.note(dict.fromkeys(layers), a.snapshot.facts, b.snapshot.facts)
     if len(unclear := table[table["verdict"] == result.UNCLEAR]):
         worst = unclear.loc[unclear["error"].idxmax()]
         found.append(
@@ -71,12 +70,12 @@ def _axes(side: Side, name: str, kind: str, values: Array) -> symptoms.Axes:
 
 
 def _batch_size(side: Side) -> int | None:
-    data = (side.tensors[key] for key in side.outputs if wording.is_data(*key))
+    data = (side.tensors[key] for key in side.outputs if is_data(*key))
     return next((len(values) for values in data if values.ndim), None)
 
 
 def _settings(side: Side, name: str, kind: str) -> dict[str, Any]:
-    """Of the layer, the loss or the optimizer that made the tensor."""
+    """The settings of the layer, the loss or the optimizer that made the tensor."""
     facts = side.snapshot.facts
     if kind == "update":
         return side.optimizer_settings
@@ -88,5 +87,8 @@ def _settings(side: Side, name: str, kind: str) -> dict[str, Any]:
     layer = side.layer(name)
     function = layer.then if layer.activation == "linear" and layer.then else layer.activation
     is_bare = layer.role == "activation" and side.fed_by(name)  # its partner may include a layer
-    feeding = wording.settings(facts, side.fed_by(name)[0]) if is_bare else {}
-    return feeding | wording.settings(facts, name) | ({"activation": function} if function else {})
+    feeding = settings.of_layer(facts, side.fed_by(name)[0]) if is_bare else {}
+    found = feeding | settings.of_layer(facts, name)
+    if function:
+        found["activation"] = function
+    return found

@@ -46,10 +46,11 @@ class WeightPair:
     expected: Layout | None = field(default=None, kw_only=True)
 
     def tensors(self, a: Side, b: Side, kind: str) -> tuple[Array | None, Array | None]:
-        other = self.other.of(b, kind)
-        return self.own.of(a, kind), self.layout(
-            other
-        ) if self.layout and other is not None else other
+        """Both tensors of this kind, in a's layout."""
+        own, other = self.own.of(a, kind), self.other.of(b, kind)
+        if self.layout and other is not None:
+            other = self.layout(other)
+        return own, other
 
 
 def same_model(a: Side, b: Side) -> bool:
@@ -63,23 +64,28 @@ def same_model(a: Side, b: Side) -> bool:
 
 
 def pair_weights(a: Side, b: Side, names: Mapping[str, str]) -> list[WeightPair]:
-    pairing = _Pairing(a, b)
-    pairing.by_name(names)
+    matcher = _WeightMatcher(a, b)
+    matcher.by_name(names)
     if same_model(a, b):
-        pairing.by_name({name: name for name in a.weights}, is_plain=True)
+        matcher.by_name({name: name for name in a.weights}, is_plain=True)
     for kernels in (True, False):
         if not kernels:
-            pairing.biases_as_their_kernels()
-        pairing.by_value("weight", kernels)
-        pairing.fused(kernels)
-        pairing.by_value("weight_grad", kernels)
+            matcher.by_kernels()
+        matcher.by_value("weight", kernels)
+        matcher.by_slices(kernels)
+        matcher.by_value("weight_grad", kernels)
         if a.framework == b.framework:
-            pairing.by_name({name: name for name in pairing.left(a, kernels)}, same_shapes=True)
-        pairing.by_place(kernels)
-    return [replace(pair, expected=_expected(pair, a, b)) for pair in pairing.pairs]
+            matcher.by_name({name: name for name in matcher.left(a, kernels)}, same_shapes=True)
+        matcher.by_place(kernels)
+    return [replace(pair, expected=_expected_layout(pair, a, b)) for pair in matcher.pairs]
 
 
-class _Pairing:
+class _WeightMatcher:
+    """Each `by_` method adds pairs among the weights that are left.
+
+    With `kernels` a method works on the matrices, and without on biases and other vectors.
+    """
+
     def __init__(self, a: Side, b: Side) -> None:
         self.a, self.b = a, b
         self.pairs: list[WeightPair] = []
@@ -101,6 +107,10 @@ class _Pairing:
     def by_name(
         self, names: Mapping[str, str], is_plain: bool = False, same_shapes: bool = False
     ) -> None:
+        """Pair the weights that `names` maps to each other.
+
+        Equal shapes keep their layout with `is_plain` or `same_shapes`. The latter skips the rest.
+        """
         for name, other in names.items():
             if name in self._left[self.a] and other in self._left[self.b]:
                 own, its = self.a.tensors[name, "weight"], self.b.tensors[other, "weight"]
@@ -118,32 +128,39 @@ class _Pairing:
         for i, j, layout in matches(*items, may_reorder=True):
             self._add(own[i], other[j], layout)
 
-    def fused(self, kernels: bool) -> None:
-        """One side may hold in one weight what the other holds in several."""
+    def by_slices(self, kernels: bool) -> None:
+        """Pair a weight with a slice of one that fuses several, on either side."""
         for whole_side, part_side in ((self.a, self.b), (self.b, self.a)):
             wholes = {x: _Slices(whole_side, x) for x in self.left(whole_side, kernels)}
             for name in self.left(part_side, kernels):
                 small = part_side.tensors[name, "weight"]
                 for window in (x for slices in wholes.values() for x in slices.holding(small)):
-                    own, other = (window, Part(name))[:: 1 if whole_side is self.a else -1]
+                    part = Part(name)
+                    own, other = (window, part) if whole_side is self.a else (part, window)
                     items = [_item(self.a, own)], [_item(self.b, other)]
                     if found := next(matches(*items, may_reorder=True), None):
                         self._add(own, other, found[2])
                         break
 
-    def biases_as_their_kernels(self) -> None:
-        """A bias is split and reordered as its kernel's neurons are. Zeros could not show that."""
+    def by_kernels(self) -> None:
+        """Pair the biases of paired kernels, split and reordered as the kernels' neurons are.
+
+        The values of a bias of zeros could not show that.
+        """
         found, biases = [], {side: self._biases(side) for side in (self.a, self.b)}
         for pair in self.pairs:
             own = _bias_places(self.a, pair.own, biases[self.a])
             other = _bias_places(self.b, pair.other, biases[self.b])
-            if own and other and pair.layout:
-                places, others = own[1], pair.layout(other[1])
-                # One element for each neuron. All the others of that neuron must agree with it.
-                firsts = tuple(slice(1 if step == 0 else None) for step in places.strides)
-                if (others == others[firsts]).all():
-                    chosen = np.unique(places[firsts], return_index=True)
-                    found.append((own[0], chosen[0], other[0], others[firsts].ravel()[chosen[1]]))
+            if not (own and other and pair.layout):
+                continue
+            (name, places), (other_name, others) = own, other
+            others = pair.layout(others)
+            # One element for each neuron. All the others of that neuron must agree with it.
+            firsts = tuple(slice(1 if stride == 0 else None) for stride in places.strides)
+            if (others == others[firsts]).all():
+                distinct, where = np.unique(places[firsts], return_index=True)
+                found.append((name, distinct, other_name, others[firsts].ravel()[where]))
+        # Biases that pair with the same elements of one partner add up to them.
         sharers = defaultdict(list)
         for name, places, other_name, others in found:
             sharers[self.a, name, np.sort(places).tobytes()].append(other_name)
@@ -152,8 +169,8 @@ class _Pairing:
             own_sharers = sharers[self.b, other_name, np.sort(others).tobytes()]
             other_sharers = sharers[self.a, name, np.sort(places).tobytes()]
             self._add(
-                _picked(self.a, name, places, own_sharers),
-                _picked(self.b, other_name, others, other_sharers),
+                _bias_part(self.a, name, places, own_sharers),
+                _bias_part(self.b, other_name, others, other_sharers),
                 Layout((0,), places.shape),
             )
 
@@ -180,7 +197,10 @@ class _Pairing:
                 self._add(Part(name), Part(other_name), layout_for(*items)[1])
 
     def _spots(self, side: Side, kernels: bool) -> dict[str, tuple[int, int]]:
-        """For each that is left: the paired kernels before it, and those left since the last."""
+        """The position of each weight that is left, as two counts.
+
+        They are the paired kernels before it, and the weights left over since the last of those.
+        """
         counts: defaultdict[str, int] = defaultdict(int)
         for pair in self.pairs:
             counts[(pair.own if side is self.a else pair.other).name] += 1
@@ -201,6 +221,7 @@ class _Slices:
         self._sums: dict[int, Array] = {}
 
     def holding(self, small: Array) -> Iterator[Part]:
+        """Along each axis, the stretch of slices whose sum is that of `small`, if any."""
         whole = self._values
         if not small.size < whole.size <= _MOST_FUSED * small.size:
             return
@@ -245,10 +266,8 @@ def _bias_places(
         return likeness.ratio()
 
     name = max(biases[facts.layer], key=similarity)
-    bias, axis = (
-        side.tensors[name, "weight"],
-        (-1 if facts.unit_axis is None else facts.unit_axis) % len(shape),
-    )
+    bias = side.tensors[name, "weight"]
+    axis = (-1 if facts.unit_axis is None else facts.unit_axis) % len(shape)
     places = np.arange(bias.size, dtype=np.int32).reshape(bias.shape)
     if side.gates(kernel.name) and bias.shape == (2, shape[axis]):  # a GRU's, for both kernels
         places = places[int(facts.purpose == "recurrent")]
@@ -258,13 +277,16 @@ def _bias_places(
     return name, np.broadcast_to(places, shape)[kernel.index]
 
 
-def _picked(side: Side, name: str, places: Array, sharers: Sequence[str]) -> Part:
+def _bias_part(side: Side, name: str, places: Array, sharers: Sequence[str]) -> Part:
     index = np.unravel_index(places, side.tensors[name, "weight"].shape)
     return Part(name, index, tuple(each for each in dict.fromkeys(sharers) if each != name))
 
 
-def _expected(pair: WeightPair, a: Side, b: Side) -> Layout | None:
-    """A square kernel that was not transposed, or gates left in their order, match all the same."""
+def _expected_layout(pair: WeightPair, a: Side, b: Side) -> Layout | None:
+    """The layout that the layers' axes and gates call for, if the values paired in another.
+
+    A square kernel that was not transposed, or gates left in their order, match all the same.
+    """
     own, other = pair.own.of(a, "weight"), pair.other.of(b, "weight")
     axis, other_axis = a.weight(pair.own.name).unit_axis, b.weight(pair.other.name).unit_axis
     if own is None or other is None or axis is None or other_axis is None or not pair.layout:

@@ -1,5 +1,7 @@
 """attention-collapse: logits so large that each query sees a single key, and learns no more."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from gradsight._core.errors import listing
@@ -18,11 +20,7 @@ _LAST_STEPS = 8
 @RULE.on_run(145)
 def in_run(history: History) -> Findings:
     entropies, collapsed = history.measures("entropy"), {}
-    layers = (
-        x for x in history.names("activation") if "Attention" in (history.layer(x).type or "")
-    )
-    stems = dict.fromkeys(name.partition(":")[0].partition("#")[0] for name in layers)
-    if unseen := [x for x in stems if not any(each.startswith(x) for each in entropies)]:
+    if unseen := _unmeasured(history, entropies):
         history.skip(RULE.code, f"the heads of {listing(unseen)} were not measured")
     for layer, (_, logits) in history.measures("max_logit").items():
         late, entropy = (
@@ -52,3 +50,10 @@ def in_run(history: History) -> Findings:
         "learning rate, or normalise the queries and keys.",
         onset_of(steps, largest > _HUGE),
     )
+
+
+def _unmeasured(history: History, measured: Collection[str]) -> list[str]:
+    """The attention layers that have no measures, of their own or of a layer inside them."""
+    names = [x for x in history.names("activation") if "Attention" in (history.layer(x).type or "")]
+    layers = dict.fromkeys(name.partition(":")[0].partition("#")[0] for name in names)
+    return [layer for layer in layers if not any(each.startswith(layer) for each in measured)]

@@ -61,7 +61,10 @@ def in_step(case: Case) -> Findings:
 
 
 def _entries(flow: Dataflow) -> list[str]:
-    """Where data can be changed. In float64, what comes of constants and noise stays as it was."""
+    """The tensors at which data can be changed.
+
+    In float64, what comes of constants and noise stays as it was.
+    """
     statistics = {x for op in flow.forward if op.role == "batch_norm" for x in op.inputs[1:]}
     fed = [each for each in flow.leaves("input") if each not in statistics]
     fixed = flow.data - flow.ops.downstream(flow.leaves("input")) - flow.weighted
@@ -99,7 +102,10 @@ def _predictions(flow: Dataflow, count: int) -> list[str]:
 
 
 def _bypassed_over_batch(flow: Dataflow, predictions: Sequence[str], count: int) -> Op | None:
-    """Keras's losses reach behind a last softmax, so a wrong axis never shows in a trial."""
+    """A last softmax over the batch's axis that the loss leaves out, if there is one.
+
+    Keras's losses reach behind a last softmax, so a wrong axis never shows in a trial.
+    """
     logits = {flow.original(each) for each in predictions}
     for op in flow.ops.ops.values():
         if op.role != "softmax" or not op.layer or op.outputs[0] in flow.tensors:

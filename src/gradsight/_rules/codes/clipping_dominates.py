@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..evidence.run.motion import stride, typical
+from ..evidence.run.motion import typical, update_ratio
 from ..evidence.run.progress import FEWEST_STEPS, progress
 from ..registry import CannotJudge, Findings, History, Rule
 
@@ -22,7 +22,11 @@ def in_run(history: History) -> Findings:
     if taken < FEWEST_STEPS or history.optimizer_facts.is_adaptive is None:
         raise CannotJudge(f"it takes {FEWEST_STEPS} steps of an optimizer that gradsight knows")
     is_hard = len(steps) >= _NEARLY_ALL * taken and np.median(factors) < _HARD
-    if is_hard and typical(stride(history, np.nanmax).values) < _BRISK and not went.trains_well:
+    if (
+        is_hard
+        and typical(update_ratio(history, np.nanmax).values) < _BRISK
+        and not went.trains_well
+    ):
         is_scaled = len(history.scalar("loss_scale").steps) > 0
         yield RULE.finding(
             went.symptom_severity,

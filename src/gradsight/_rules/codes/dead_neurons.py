@@ -49,9 +49,8 @@ def _dead(history: History, steps: Array) -> list[neurons.StuckLayer]:
         its_steps, is_off = found.steps, found.values[0] == 0
         is_late, late = its_steps >= steps[0], series.where(np.isin(series.steps, steps))
         is_dead = is_off[is_late].all(axis=0) & (len(late.steps) >= neurons.FEWEST_STEPS)
-        if is_late.sum() < min(
-            len(late.steps), neurons.FEWEST_STEPS
-        ):  # a wide layer's were thinned
+        is_thinned = is_late.sum() < min(len(late.steps), neurons.FEWEST_STEPS)
+        if is_thinned:  # a wide layer's neurons are stored at fewer steps
             zeros = (late.zeros / late.count).min()
             if zeros < 1 and is_late.sum() * late.count[-1] < _FEWEST_VALUES * len(is_dead):
                 why = "wide layers have their neurons at too few steps. Record with every=N."

@@ -67,7 +67,7 @@ def _owners(subject: Case | History, weights: Sequence[str]) -> set[str | None]:
 
 
 def _in_training(layers: Sequence[str], owners: set[str | None]) -> list[str]:
-    """Those up to the last that trains. A critic or a perceptual loss after it is no part."""
+    """The layers up to the last that trains. A critic or a perceptual loss may follow it."""
     last = max((i for i, name in enumerate(layers) if name.partition(":")[0] in owners), default=-1)
     return list(layers[: last + 1])
 

@@ -4,11 +4,11 @@ from itertools import islice
 
 import numpy as np
 
-from ..evidence.run.motion import grid, is_clipped, over, stride, typical
+from ..evidence.run.motion import grid, is_clipped, nan_reduce, typical, update_ratio
 from ..evidence.run.progress import progress
 from ..evidence.run.propagation import (
     GROWN,
-    OPENING,
+    SLOPE_STEPS,
     is_gated,
     reaches_in_time,
     require_gradients,
@@ -26,16 +26,19 @@ _CALM = 0.05  # an update's share of its weights, below which the rate did not s
 
 @RULE.on_run(110)
 def in_run(history: History) -> Findings:
-    """Only what large updates did not bring about: that is the rate's fault."""
+    """Growth that large updates did not bring about. The rest is the learning rate's fault."""
     require_gradients(history)
     return list(islice(_in_time(history), 1)) or _in_depth(history)
 
 
 def _in_time(history: History) -> Findings:
-    went, suspects = progress(history), history.steps[:1]
-    steps, sizes = stride(history, np.nanmedian)
-    if typical(sizes[:OPENING]) < _CALM and len(steps):
-        norms = over(np.nanmax, grid(history, history.names("state_grad"), "state_grad", "norm"))
+    went = progress(history)
+    suspects = history.steps[:1]  # the steps to look at
+    steps, sizes = update_ratio(history, np.nanmedian)
+    if typical(sizes[:SLOPE_STEPS]) < _CALM and len(steps):
+        norms = nan_reduce(
+            np.nanmax, grid(history, history.names("state_grad"), "state_grad", "norm")
+        )
         suspects = np.union1d(suspects, history.steps[np.argsort(-norms)[:3]])
     # From a wild start the loss falls a long way, and still is no good.
     is_harmless = went.is_fine and went.last < (went.guess or np.inf) / 2
@@ -58,7 +61,7 @@ def _in_time(history: History) -> Findings:
 def _has_grown(history: History, state: str, step: int) -> bool:
     layer, at = state.partition(":")[0], np.searchsorted(history.steps, step)
     outputs = [x for x in history.names("activation_grad") if x.partition(":")[0] == layer]
-    arriving = over(np.nanmax, grid(history, outputs, "activation_grad", "norm"))[at]
+    arriving = nan_reduce(np.nanmax, grid(history, outputs, "activation_grad", "norm"))[at]
     return not grid(history, [state], "state_grad", "norm")[0, at] < _BEYOND_ARRIVING * arriving
 
 

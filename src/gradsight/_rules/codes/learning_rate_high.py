@@ -9,11 +9,11 @@ from ..evidence.run.motion import (
     at_rate,
     is_clipped,
     matrices,
-    over,
+    nan_reduce,
     rate_argument,
-    stride,
-    strides,
     typical,
+    update_ratio,
+    update_ratios,
 )
 from ..evidence.run.progress import PATIENCE, Progress, last_fall, levels, noise, progress
 from ..evidence.run.task import trained_kernels
@@ -43,7 +43,7 @@ class _Sign(NamedTuple):
 @RULE.on_run(120)
 def in_run(history: History) -> Findings:
     went = progress(history)
-    largest, usual = stride(history, np.nanmax), stride(history, np.nanmedian)
+    largest, usual = update_ratio(history, np.nanmax), update_ratio(history, np.nanmedian)
     if not len(largest.steps) or not len(went.curve.steps):
         raise CannotJudge("it takes the loss and the updates")
     if went.no_yardstick and not went.has_failed:
@@ -56,10 +56,10 @@ def in_run(history: History) -> Findings:
         severity = "note"
     if severity == "error" and went.outcome == "flat" and len(went.curve.steps) < PATIENCE:
         severity = "warning"  # a rough start may yet settle
-    upto = strides(history)[:, : np.searchsorted(history.steps, began) + 1]
+    upto = update_ratios(history)[:, : np.searchsorted(history.steps, began) + 1]
     yield RULE.finding(
         severity,
-        matrices(history)[int(np.nan_to_num(over(np.nanmax, upto, axis=1)).argmax())],
+        matrices(history)[int(np.nan_to_num(nan_reduce(np.nanmax, upto, axis=1)).argmax())],
         f"{sign.evidence} One update was {peak:.2g} times the scale of its weights, and the "
         f"typical one {typical(usual.values):.2g} times{at_rate(history)}. {went}",
         f"Divide {rate_argument(history)} by 10 until the loss falls steadily."
@@ -70,16 +70,19 @@ def in_run(history: History) -> Findings:
 
 def _other_cures(history: History) -> str:
     rates = history.scalar("learning_rate").values
-    cures = {"a warm-up": len(rates) and rates[0] < rates.max(), "clipping": is_clipped(history)}
-    lacking = " or ".join(cure for cure, is_there in cures.items() if not is_there)
-    return f" With {lacking} you may keep more of it." if lacking else ""
+    lacking = []
+    if not (len(rates) and rates[0] < rates.max()):
+        lacking.append("a warm-up")
+    if not is_clipped(history):
+        lacking.append("clipping")
+    return f" With {' or '.join(lacking)} you may keep more of it." if lacking else ""
 
 
 def _forgetting(history: History, went: Progress) -> _Sign | None:
     """Trained weights take large steps, and the loss rises or is left at a guess's."""
     is_trained = np.isin(matrices(history), trained_kernels(history))
-    sizes = over(np.nanmedian, strides(history)[is_trained])
-    if went.outcome == "unknown" or not over(np.nanmax, sizes) > _UNDOING:
+    sizes = nan_reduce(np.nanmedian, update_ratios(history)[is_trained])
+    if went.outcome == "unknown" or not nan_reduce(np.nanmax, sizes) > _UNDOING:
         return None
     if went.is_guessing or went.last > max(went.first, went.curve.values[0]) + 3 * went.doubt:
         evidence = "Weights that arrived trained take steps that undo what they knew."
@@ -88,6 +91,10 @@ def _forgetting(history: History, went: Progress) -> _Sign | None:
 
 
 def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
+    """The first sign in the loss that updates were too large, if there is one.
+
+    `largest` and `usual` are each step's greatest and median update ratio.
+    """
     steps, losses = went.curve
     if largest.values.max() < _LARGE:
         return None
@@ -104,12 +111,9 @@ def _overshoot(went: Progress, largest: Curve, usual: Curve) -> _Sign | None:
     if went.outcome == "unknown":
         return None
     if not np.isfinite(went.last):  # it may have overflowed before it could be seen to rise
-        is_blown = usual.values[-1] > _THROWN and usual.steps[-1] >= steps[-1]
-        return (
-            _Sign(int(usual.steps[-1]), "An update blew the weights up.", True)
-            if is_blown
-            else None
-        )
+        if usual.values[-1] > _THROWN and usual.steps[-1] >= steps[-1]:
+            return _Sign(int(usual.steps[-1]), "An update blew the weights up.", True)
+        return None
     if usual.values[:_OPENING].max() > _VIOLENT:
         has_risen = losses[: 2 * _OPENING].max() > max(losses[0], went.first) + jitter
         if has_risen or not went.trains_well:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..evidence.run.motion import at_rate, is_warming_up, rate_argument, stride
+from ..evidence.run.motion import at_rate, is_warming_up, rate_argument, update_ratio
 from ..evidence.run.progress import FEWEST_STEPS, progress
 from ..registry import CannotJudge, Findings, History, Rule
 
@@ -14,7 +14,7 @@ _SHORT_PATH = 0.3  # all updates laid end to end, as a share of the weights
 
 @RULE.on_run(180)
 def in_run(history: History) -> Findings:
-    went, (steps, sizes) = progress(history), stride(history, np.nanmax)
+    went, (steps, sizes) = progress(history), update_ratio(history, np.nanmax)
     if went.outcome == "unknown" or not len(steps):
         raise CannotJudge(f"it takes the updates and {FEWEST_STEPS} losses")
     if went.outcome == "diverged" or went.arrived_trained or went.no_yardstick or not sizes.any():

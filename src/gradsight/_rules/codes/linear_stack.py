@@ -123,22 +123,25 @@ def _judge(
     is_first: Callable[[_Layer], bool],
     wording: Wording,
 ) -> Iterator[tuple[str, Finding]]:
-    """With the result of each chain's first layer. `is_first` means that no layer comes before."""
+    """A finding for each chain that acts as one layer, with its first layer's result.
+
+    `is_first` says whether no layer comes before a given one.
+    """
     for chain in chains:
         # A narrow middle limits the rank, which one layer would not do.
-        if idle := sum(not (one.narrows and one.size < next.size) for one, next in pairwise(chain)):
-            is_whole = {layer.kernel for layer in chain} == kernels and is_first(chain[0])
-            message = (
-                f"{listing(layer.place for layer in chain)} have no non-linearity between them, so "
-                "they compute no more than one layer could."
-            )
-            if is_whole:
-                message += " The whole network is linear."
-            severity: Severity = "warning" if is_whole or idle >= _JUNCTIONS else "note"
-            yield (
-                chain[0].result,
-                RULE.finding(severity, chain[0].place, message, wording.add_activation),
-            )
+        idle = sum(not (one.narrows and one.size < after.size) for one, after in pairwise(chain))
+        if not idle:
+            continue
+        first = chain[0]
+        is_whole = {layer.kernel for layer in chain} == kernels and is_first(first)
+        message = (
+            f"{listing(layer.place for layer in chain)} have no non-linearity between them, so "
+            "they compute no more than one layer could."
+        )
+        if is_whole:
+            message += " The whole network is linear."
+        severity: Severity = "warning" if is_whole or idle >= _JUNCTIONS else "note"
+        yield first.result, RULE.finding(severity, first.place, message, wording.add_activation)
 
 
 def _linear_inputs(flow: Dataflow, tensor: str) -> Sequence[str]:

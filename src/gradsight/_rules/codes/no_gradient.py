@@ -224,21 +224,7 @@ def in_run(history: History) -> Findings:
     if len(history.steps) < STEPS_TO_WAKE:
         history.skip(RULE.code, f"needs {STEPS_TO_WAKE} recorded steps")
     wiring = Wiring(history)
-    lacks = {name: "no gradient" for name in history.facts.stored if history.weight(name).cut_off}
-    lacks |= {name: lack for name in history.trained_in_full() if (lack := _lack(history, name))}
-    if "only zeros" in lacks.values():
-        is_dead = starts_dead(history)
-        lacks = {
-            name: lack
-            for name, lack in lacks.items()
-            if lack != "only zeros" or not (is_dead or _is_harmless_shift(history, wiring, name))
-        }
-    routed = tuple(router.rpartition(".")[0] for router in history.measures("load"))
-    if routed:  # an expert that gets no tokens is the router's doing
-        lacks = {
-            n: x for n, x in lacks.items() if not (n.startswith(routed) and _is_expert(history, n))
-        }
-    if not lacks:
+    if not (lacks := _lacks(history, wiring)):
         return
     first = next(iter(lacks))
     alike = [name for name, lack in lacks.items() if lack == lacks[first]]
@@ -251,18 +237,40 @@ def in_run(history: History) -> Findings:
         f"{history.wording.gradient_breaks}, a factor of 0, or a layer "
         "whose result is not used. If they are not meant to train, freeze them."
     )
-    is_idle = all(history.weight(name).purpose == "recurrent" for name in lacks)
-    if is_idle:
+    severity: Severity = "note"
+    if all(history.weight(name).purpose == "recurrent" for name in lacks):
         fix = (
             "Only their first time step reaches the loss. Look at the order of the axes, and at "
             "which end you read a backward direction."
         )
-    elif is_idle := _are_spare_parts(history.facts, lacks, history.names("weight")):
+    elif _are_spare_parts(history.facts, lacks, history.names("weight")):
         message, fix = f"{message} {_SPARE}", "Nothing, or freeze them."
-    elif is_idle := all(_is_harmless_shift(history, wiring, name) for name in lacks):
+    elif all(_is_harmless_shift(history, wiring, name) for name in lacks):
         fix = "Nothing, if the loss cannot depend on this shift. Otherwise see that it is added."
+    else:
+        severity = "error"
     step = int((history.series(first, "weight") or history).steps[0])
-    yield RULE.finding("note" if is_idle else "error", first, message, fix, step)
+    yield RULE.finding(severity, first, message, fix, step)
+
+
+def _lacks(history: History, wiring: Wiring) -> dict[str, str]:
+    """The `_lack` of each weight that has one, unless it is harmless or another rule's to tell."""
+    lacks = {name: "no gradient" for name in history.facts.stored if history.weight(name).cut_off}
+    lacks |= {name: lack for name in history.trained_in_full() if (lack := _lack(history, name))}
+    if "only zeros" in lacks.values():
+        is_dead = starts_dead(history)
+        lacks = {
+            name: lack
+            for name, lack in lacks.items()
+            if lack != "only zeros" or not (is_dead or _is_harmless_shift(history, wiring, name))
+        }
+    # An expert that gets no tokens is the router's doing.
+    routed = tuple(router.rpartition(".")[0] for router in history.measures("load"))
+    return {
+        name: lack
+        for name, lack in lacks.items()
+        if not (name.startswith(routed) and _is_expert(history, name))
+    }
 
 
 def _where_to_look(history: History, first: str, lacking: Collection[str]) -> str:
@@ -273,7 +281,7 @@ def _where_to_look(history: History, first: str, lacking: Collection[str]) -> st
         return f" No output of {layer!r} was recorded, so check that it is called."
     names = history.names("weight")
     names = names[names.index(first) :] if first in names else names
-    later = [name for name in names if name not in lacking and history.is_fed(name)]
+    later = [name for name in names if name not in lacking and history.has_gradient(name)]
     return f" The next weight that gets one is {later[0]!r}." if later else ""
 
 
@@ -299,9 +307,11 @@ def _lack(history: History, name: str) -> str | None:
 
 
 def _is_expert(history: History, name: str) -> bool:
-    """Whether a weight that differs from it only in a number, as a sibling's does, is fed."""
+    """Whether a sibling, whose name differs only in its numbers, gets a gradient."""
     pattern = re.sub(r"\d+", r"\\d+", re.escape(name))
-    return any(re.fullmatch(pattern, x) and history.is_fed(x) for x in history.names("weight"))
+    return any(
+        re.fullmatch(pattern, x) and history.has_gradient(x) for x in history.names("weight")
+    )
 
 
 def _moves_between_steps(history: History, name: str) -> bool:
@@ -316,5 +326,5 @@ def _is_harmless_shift(history: History, wiring: Wiring, name: str) -> bool:
         return False
     layer = history.weight(name).layer or ""
     arriving = history.series(layer, "activation_grad")
-    has_fed_siblings = bool(layer) and any(history.is_fed(w) for w in wiring.weights[layer])
+    has_fed_siblings = bool(layer) and any(history.has_gradient(w) for w in wiring.weights[layer])
     return has_fed_siblings or bool(arriving and arriving.norm.any())

@@ -51,7 +51,7 @@ _MASK_FIX = "Leave one position of each row unmasked, or mask with a finite numb
 _UPDATE_FIX = "Look at the optimizer's rate, epsilon and state, and at what is done to gradients."
 _ELEMENTWISE = set(get_args(Role)) - {"select", "product", "convolution", "sum", "mean", "shape"}
 
-_SOME = range(1, 2**62)
+_SOME = range(1, 2**62)  # as a filter on a count: at least one
 # Loss scaling halves its scale at each skip. After this many in a row, no scale would have helped.
 _HOPELESS_SKIPS = 32
 _COLUMNS = ["count", "nans", "infs"]
@@ -90,9 +90,10 @@ def _locate(step: Snapshot) -> Finding | None:
     if harmed is None:
         return None
     victim, kind = harmed
-    what = {"loss": "the loss", "weight_grad": f"the gradient of {victim!r}"}.get(
-        kind, f"the update of {victim!r}"
-    )
+    if kind == "loss":
+        what = "the loss"
+    else:
+        what = f"the {'gradient' if kind == 'weight_grad' else 'update'} of {victim!r}"
     if step.ops and (origin := _origin(step.ops.outline or step.ops, kind)):
         inside = first_inside(step.ops, origin) if step.ops.times else None
         op, iteration, ops = inside or Moment(origin, None, step.ops)
@@ -108,6 +109,7 @@ def _locate(step: Snapshot) -> Finding | None:
 
 
 def _harmed(step: Snapshot) -> Iterator[tuple[str, str]]:
+    """The name and kind of each non-finite loss, weight's gradient and update."""
     if not np.isfinite(step.loss or 0):
         yield "loss", "loss"
     unkept = set(step.unkept)
@@ -264,6 +266,7 @@ def _excused(history: History) -> list[int]:
     """The steps that loss scaling skipped, unless it never recovers."""
     skipped = history.scalar("skipped").values > 0
     is_hopeless = len(skipped) >= _HOPELESS_SKIPS and skipped[-_HOPELESS_SKIPS:].all()
+    # How many in a row were skipped at the end.
     endless = int(np.argmin(np.append(skipped[::-1], False))) if is_hopeless else 0
     return [int(step) for step in history.skipped[: len(history.skipped) - endless]]
 

@@ -25,7 +25,7 @@ _LEAST_WORKING_RATE = 1e-7
 # float32 loses an update below this share of the weight. Then the gradient or the rate is too
 # small, which other rules report.
 _ROUNDING = 1e-7
-_USUAL_RATE = 1e-3  # where the run has none
+_USUAL_RATE = 1e-3  # where none is recorded
 _PARTS = ("", ":logits", ":0")  # where a layer's gradient may be recorded
 
 
@@ -82,13 +82,13 @@ def never_moving(case: Case) -> Findings:
 
 
 def _is_coarse(facts: Facts, name: str, rate: float | None) -> bool:
-    """Half precision swallows sound updates, which is `updates-rounded-away`."""
+    """Whether half precision may swallow its updates, which is `updates-rounded-away`."""
     return bool(facts.of(name, WeightFacts).half_precision) and rate != 0
 
 
 def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
     weight, gradient = step[name, "weight"], step[name, "weight_grad"]
-    rate = abs(step.scalars.get("learning_rate", 1e-3))
+    rate = abs(step.scalars.get("learning_rate", _USUAL_RATE))
     rate = rate if rate >= _LEAST_WORKING_RATE else 1
     return bool((rate * np.abs(gradient) <= np.spacing(np.abs(weight))).all())
 
@@ -185,14 +185,17 @@ def _has_stopped(history: History, name: str, last_move: int) -> bool:
 
 
 def _unheld(history: History) -> list[str]:
-    """Those that the loss depends on. Of some, the run has facts and no rows."""
+    """The weights that the loss depends on and that no optimizer holds.
+
+    Of some, the run has facts and no rows.
+    """
     found = []
     for name in dict.fromkeys([*history.names("weight"), *history.facts.stored]):
         known = history.weight(name)
         if known.held is not False or known.restricted or known.cut_off:
             continue
         if (weight := history.series(name, "weight")) is not None:
-            is_idle = history.is_fed(name) and weight.is_steady
+            is_idle = history.has_gradient(name) and weight.is_steady
         elif name in history.description.kinds:
             is_idle = False  # another optimizer's steps have it
         else:

@@ -68,7 +68,10 @@ def _squashes(flow: Dataflow) -> Iterator[tuple[Op, Head]]:
 
 
 def _with_target(head: Head, target: Array | Series | None, rows: Array | None = None) -> Head:
-    """`rows` are the targets of a step, one example a row. A run has only their mean."""
+    """The head, with what is known of its targets.
+
+    `rows` are the targets of a step, one example a row. A run has only their mean.
+    """
     spread, total, is_one_hot = spread_of(target), math.nan, False
     if spread and isinstance(target, Series):
         if head.loss != "sparse":
@@ -84,7 +87,7 @@ def _with_target(head: Head, target: Array | Series | None, rows: Array | None =
 
 
 def _paired_head(flow: Dataflow, pairing: Pairing, says_logits: bool) -> tuple[Op, Head]:
-    """With the op to point at."""
+    """The op to point at, and the head that a pairing makes."""
     prediction, activation = pairing.prediction, _activation(flow, pairing.prediction)
     is_raw = pairing.from_logits and activation not in RANGES
     bypassed = _bypassed(flow, prediction) if is_raw else None
@@ -157,16 +160,17 @@ def _bypassed(flow: Dataflow, logits: str) -> Op | None:
 @RULE.on_run(20)
 def in_run(history: History) -> Findings:
     wiring = Wiring(history)
-    heads = list(
-        (_among_ops if history.facts.framework.records_ops else _at_targets)(history, wiring)
-    )
+    find_heads = _among_ops if history.facts.framework.records_ops else _at_targets
+    heads = list(find_heads(history, wiring))
     if not heads:
         history.skip(RULE.code, "the loss is not one that gradsight knows")
     verdicts = [(name, judge_head(head, history.wording)) for name, head in heads]
-    verdicts += [*_in_layers(history, wiring), *([] if heads else _under_any_loss(history, wiring))]
+    verdicts += _in_layers(history, wiring)
+    if not heads:
+        verdicts += _under_unknown_loss(history, wiring)
     found = [(n, _with_harm(history, wiring, n, v)) for n, v in verdicts if v is not None]
-    # One head's fault may show in several ways.
-    for name, verdict in sorted(found, key=lambda each: SEVERITIES.index(each[1].severity))[:1]:
+    if found:  # one head's fault may show in several ways, so only the worst is told
+        name, verdict = min(found, key=lambda each: SEVERITIES.index(each[1].severity))
         step = int(wiring.values(name).steps[0])
         yield RULE.finding(verdict.severity, name, verdict.message, verdict.fix, step)
 
@@ -185,7 +189,7 @@ def _with_harm(history: History, wiring: Wiring, name: str, verdict: Verdict) ->
     return verdict._replace(severity="warning", message=f"{verdict.message} {went}")
 
 
-def _under_any_loss(history: History, wiring: Wiring) -> Verdicts:
+def _under_unknown_loss(history: History, wiring: Wiring) -> Verdicts:
     """A bounded output, and targets of its shape that it cannot reach."""
     if wiring.ends(OUTPUT) != [OUTPUT] or (went := progress(history)).no_yardstick:
         return
@@ -222,7 +226,8 @@ def _in_layers(history: History, wiring: Wiring) -> Verdicts:
                 )
                 fix = f"Remove the first {function}. A loss on logits applies its own."
                 yield name, Verdict(message, fix)
-        rows, units = shape if len(shape := history.shape(name)) == 2 else (1, 1)
+        shape = history.shape(name)
+        rows, units = shape if len(shape) == 2 else (1, 1)
         is_last = end_of(name) == OUTPUT and function == "softmax"
         if is_last and 1 < rows != units and abs(values.mean[0] * rows - 1) < CLOSE:
             message = (
@@ -315,7 +320,7 @@ def _is_direct(wiring: Wiring, difference: str, prediction: str) -> bool:
 
 
 def _apparent_function(values: Series, units: int | None) -> str | None:
-    """Of an output that no layer's facts explain."""
+    """The function that an output's values suggest, where no layer's facts say."""
     if not (values.is_finite.all() and values.min.min() >= 0 and values.max.max() <= 1):
         return None
     if units and units > 1 and (abs(values.mean * units - 1) < CLOSE).all():

@@ -1,10 +1,12 @@
 """penalty-dominates: regularisation that outweighs the data."""
 
+from itertools import compress
+
 import numpy as np
 
 from gradsight._core.errors import listing
 from gradsight._core.tensors import Array
-from ..evidence.run.motion import ALONG_WEIGHT, OPENING, grid, layers, matrices, over, typical
+from ..evidence.run.motion import ALONG_WEIGHT, OPENING, grid, layers, matrices, nan_reduce, typical
 from ..evidence.run.progress import FEWEST_STEPS, progress
 from ..evidence.step.loss_terms import split_loss
 from ..evidence.step.routes import in_order
@@ -81,7 +83,9 @@ def in_run(history: History) -> Findings:
         raise CannotJudge(f"it takes the weights and {FEWEST_STEPS} losses")
     sizes = grid(history, names, "weight", "norm")
     left = sizes[:, -1] / sizes[:, 0]
-    along = over(np.nanmedian, grid(history, names, "weight_grad", "cosine")[:, :OPENING], axis=1)
+    along = nan_reduce(
+        np.nanmedian, grid(history, names, "weight_grad", "cosine")[:, :OPENING], axis=1
+    )
     is_pulled = (left < _SHRUNK) | ((left < _SHRINKING) & (along > ALONG_WEIGHT))
     if (left < _WANING).all():
         is_pulled[:] = True
@@ -93,7 +97,7 @@ def in_run(history: History) -> Findings:
     # Where the inputs predict nothing, the data alone takes the last layer to 0.
     if not is_pulled[: max(len(names) - 1, 1)].any() or went.outcome == "diverged":
         return
-    errors = over(np.nanmax, grid(history, layers(history)[-1:], "activation_grad", "rms"))
+    errors = nan_reduce(np.nanmax, grid(history, layers(history)[-1:], "activation_grad", "rms"))
     error_left = np.divide(typical(errors[-8:]), typical(errors[:3]))
     if not went.has_failed and not error_left > _FITTED:
         return
@@ -105,7 +109,7 @@ def in_run(history: History) -> Findings:
     severity: Severity = "error" if has_failed else "warning" if is_harmed else "note"
     if went.no_yardstick:
         severity = "note"
-    pulled = [name for name, it_is in zip(names, is_pulled, strict=True) if it_is]
+    pulled = list(compress(names, is_pulled))
     knob = history.wording.penalty_factor
     yield RULE.finding(
         severity,

@@ -21,12 +21,9 @@ def in_run(history: History) -> Findings:
         late = loads[steps >= steps[-1] - (steps[-1] - steps[0]) // 4].sum(axis=0)
         busiest = np.argsort(-late)[:few]
         if 2 * few <= experts and (share := late[busiest].sum() / late.sum()) > _NEARLY_ALL:
-            onset = onset_of(
-                steps, loads[:, busiest].sum(axis=1) > (2 * _NEARLY_ALL - 1) * loads.sum(axis=1)
-            )
-            collapsed.append(
-                (router, f"{share:.0%} of its tokens to {few} of its {experts}", onset)
-            )
+            is_skewed = loads[:, busiest].sum(axis=1) > (2 * _NEARLY_ALL - 1) * loads.sum(axis=1)
+            load = f"{share:.0%} of its tokens to {few} of its {experts}"
+            collapsed.append((router, load, onset_of(steps, is_skewed)))
     if not collapsed:
         return
     (router, load, onset), *others = collapsed

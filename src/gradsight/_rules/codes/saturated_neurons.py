@@ -62,7 +62,7 @@ def _is_head(wiring: Wiring, name: str) -> bool:
 def _slope(function: str, is_input: bool, mean: Array, rms: Array) -> Array:
     """The mean slope over the steepest. It is exact from outputs; inputs are taken as normal."""
     if not is_input:
-        return 1 - rms**2 if function == "tanh" else 4 * (mean - rms**2)
+        return neurons.mean_slope(function, mean, rms)
     # Integrated over the output, where the slope is the measure.
     stretch = 1 if function == "tanh" else 2
     spread = np.sqrt(np.maximum(rms**2 - mean**2, (stretch / 4) ** 2))[:, None]

@@ -50,7 +50,7 @@ def _was_cut_off(losses: Array) -> bool:
 
 
 def _validation_had_settled(history: History, step: int) -> bool:
-    """Then the rate was cut because of that."""
+    """Whether validation was past its best by this step. Then the rate was cut on purpose."""
     for name in filter(VALIDATION_LOSS.fullmatch, history.scalar_names):
         steps, values = history.scalar(name)
         if len(seen := values[steps < step]) > 2 and seen.argmin() < len(seen) - 1:

@@ -11,7 +11,7 @@ from ..evidence.run.progress import (
     last_fall,
     progress,
 )
-from ..registry import CannotJudge, Findings, History, Rule
+from ..registry import CannotJudge, Findings, History, Rule, Severity
 
 RULE = Rule("stopped-early", symptom="fading")
 
@@ -45,12 +45,12 @@ def in_run(history: History) -> Findings:
                 "more steps."
             )
     has_excuse = went.outcome == "unknown" or went.arrived_trained or is_warming_up(history)
+    severity: Severity = "note"
     if _is_at_chance(went) and not has_excuse:
         if fall or not went.is_guessing:
             message += f" A constant guess scores {went.guess:.4g}."
-        yield RULE.finding("warning", None, message, fix, int(steps[-1]))
-    else:
-        yield RULE.finding("note", None, message, fix, int(steps[-1]))
+        severity = "warning"
+    yield RULE.finding(severity, None, message, fix, int(steps[-1]))
 
 
 def _is_at_chance(went: Progress) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradsight._core.facts import LayerFacts
 from gradsight._core.tensors import Array
-from ..evidence.run.motion import over
+from ..evidence.run.motion import nan_reduce
 from ..evidence.run.progress import progress
 from ..evidence.step.halves import moved
 from ..evidence.step.pairings import pairings
@@ -33,7 +33,10 @@ def in_step(case: Case) -> Findings:
 @RULE.on_run(15)
 def in_run(history: History) -> Findings:
     shifts, lookaheads = (
-        {name: over(np.nanmedian, curve.values) for name, curve in history.measures(each).items()}
+        {
+            name: nan_reduce(np.nanmedian, curve.values)
+            for name, curve in history.measures(each).items()
+        }
         for each in ("shifts", "lookahead")
     )
     if finding := _judge(history, shifts, lookaheads, history.names("state")):
@@ -51,7 +54,7 @@ def _judge(
     target = next(iter(shifts))
     shares = np.max(list(shifts.values()), axis=0)
     same, next_one, second = shares[:3] > _EQUAL
-    open_ = [name for name, heads in lookaheads.items() if (heads > _LOOKS_AHEAD).any()]
+    non_causal = [name for name, heads in lookaheads.items() if (heads > _LOOKS_AHEAD).any()]
     causal = [name for name, heads in lookaheads.items() if (heads <= _LOOKS_AHEAD).all()]
     one_way, both_ways = _recurrent_layers(subject, states)
     # Two recurrent layers may be an autoencoder's halves.
@@ -76,16 +79,16 @@ def _judge(
     if both_ways:
         message = f"{evidence} {both_ways[0]!r} reads in both directions. {_HARM}"
         return RULE.finding("warning", both_ways[0], message, "Let it read in one direction.")
-    if open_ and not shares[3:].any():  # a prompt, which has no labels, may see itself
-        message = f"{evidence} {open_[0]!r} attends to later positions. {_HARM}"
-        return RULE.finding("warning", open_[0], message, subject.wording.causal_mask)
+    if non_causal and not shares[3:].any():  # a prompt, which has no labels, may see itself
+        message = f"{evidence} {non_causal[0]!r} attends to later positions. {_HARM}"
+        return RULE.finding("warning", non_causal[0], message, subject.wording.causal_mask)
     return None
 
 
 def _recurrent_layers(
     subject: Case | History, states: Sequence[str]
 ) -> tuple[list[str], list[str]]:
-    """Those that read forwards alone, and those that read both ways."""
+    """The recurrent layers that read in one direction, and those that read in both."""
     directions: dict[str, set[bool]] = {}
     for state in states:
         layer = state.partition(":")[0].partition("#")[0]

@@ -10,6 +10,7 @@ import numpy as np
 from gradsight._core.framework import Wording
 from gradsight._core.tensors import INPUT, Array
 from gradsight._core.walk import reachable
+from ..evidence.run.neurons import mean_slope
 from ..evidence.run.progress import progress
 from ..evidence.run.wiring import Wiring, by_neuron, end_of
 from ..evidence.spread import Spread, spread_of
@@ -90,8 +91,7 @@ def _is_suited(given: Spread, output: Spread, function: str | None = None) -> bo
     if given.rms <= 1:
         return function in (None, "linear", "relu") and size > _SUITED[0]
     if function in _SLOPE:
-        slope = 1 - size**2 if function == "tanh" else 4 * (output.mean - size**2)
-        return slope > _SLOPE[function]
+        return mean_slope(function, output.mean, size) > _SLOPE[function]
     if function == "softmax":
         return size**2 < 0.8 * output.mean  # equal where every answer is certain
     return size < _SUITED[1] / (math.sqrt(2) if function == "relu" else 1)
@@ -169,11 +169,9 @@ def _judge(history: History, wiring: Wiring, name: str, layer: str, operand: str
         return found[operand].values if found else np.empty(0)
 
     given = spread_of(values)
-    if (
-        not given
-        or wiring.role(layer) in _INDIFFERENT
-        or not (evidence := _misfit(given, column_sizes))
-    ):
+    if not given or wiring.role(layer) in _INDIFFERENT:
+        return None
+    if not (evidence := _misfit(given, column_sizes)):
         return None
     is_seen = layer in wiring.names and wiring.role(layer) != "recurrent"
     if not is_seen:
@@ -197,7 +195,7 @@ def _judge(history: History, wiring: Wiring, name: str, layer: str, operand: str
 def _product_from_kernel(
     history: History, wiring: Wiring, layer: str, operand: str
 ) -> Spread | None:
-    """Its size, where the product itself is not recorded."""
+    """An estimate of the size of the layer's product, where that is not recorded."""
     width = (history.shape(operand) or (0,))[-1]
     below = [each for each in list(wiring.weights) if each.startswith(layer)]
     for kernel in [name for each in below for name in wiring.kernels(each)][:1]:

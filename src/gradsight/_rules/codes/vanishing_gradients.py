@@ -7,7 +7,7 @@ from ..evidence.run.progress import is_cut_short, progress
 from ..evidence.run.propagation import (
     FADED,
     GROWN,
-    OPENING,
+    SLOPE_STEPS,
     is_gated,
     reaches_in_time,
     require_gradients,
@@ -23,10 +23,10 @@ _SHORTEST_SEQUENCE = 16
 @RULE.on_run(170)
 def in_depth(history: History) -> Findings:
     require_gradients(history)
-    went, slope = progress(history), slope_of(history, slice(OPENING))
+    went, slope = progress(history), slope_of(history, slice(SLOPE_STEPS))
     if slope.factor < 1 / FADED and not went.arrived_trained:
         # Adam, which rescales each weight's gradient, often grows out of a faint start.
-        lasts = slope_of(history, slice(-OPENING, None)).factor < 1 / GROWN
+        lasts = slope_of(history, slice(-SLOPE_STEPS, None)).factor < 1 / GROWN
         yield RULE.finding(
             went.symptom_severity if lasts or went.has_failed else "note",
             slope.names[-1],
@@ -38,7 +38,7 @@ def in_depth(history: History) -> Findings:
 
 
 def _cures(history: History) -> str:
-    """Those that the model does not have yet."""
+    """The fixes that the model does not have yet."""
     layers = map(history.layer, history.names("activation"))
     has_sigmoids = sum("sigmoid" in (each.activation, each.then) for each in layers) > 1
     is_normalised = history.has_role("batch_norm", "normalization")

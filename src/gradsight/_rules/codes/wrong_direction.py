@@ -1,5 +1,7 @@
 """wrong-direction: updates that climb the loss."""
 
+from itertools import compress
+
 import numpy as np
 
 from gradsight._core.errors import listing
@@ -88,7 +90,7 @@ def in_run(history: History) -> Findings:
     is_climbing = (known >= FEWEST) & (climbs >= _MOSTLY * known) & ~begins_down
     losses = went.curve.values
     if is_climbing.any():
-        climbing = [name for name, it_is in zip(names, is_climbing, strict=True) if it_is]
+        climbing = list(compress(names, is_climbing))
         yield RULE.finding(
             "error",
             climbing[0],

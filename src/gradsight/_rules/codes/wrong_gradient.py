@@ -36,15 +36,18 @@ def in_step(case: Case) -> Findings:
     if not all(np.isfinite(ops.values[t]).all() for t in [*ops.losses, *terms] if t in ops.values):
         raise CannotJudge("the loss or a gradient is not finite")
     _note_escapes(case, paths)
-    weights = _those_that_fit(case, weights)
+    weights = _weights_that_fit(case, weights)
     with np.errstate(all="ignore"):
         point, verdicts = _measure(case, paths, weights)
         findings = list(_explain(case, paths, point, verdicts))
     yield from findings
 
 
-def _those_that_fit(case: Case, weights: list[str]) -> list[str]:
-    """The smallest first: a bias's gradient comes through the same ops as its kernel's."""
+def _weights_that_fit(case: Case, weights: list[str]) -> list[str]:
+    """The weights that memory has room to check.
+
+    The smallest go first: a bias's gradient comes through the same ops as its kernel's.
+    """
     sizes = {x: math.prod(n or 1 for n in case.ops.specs[x].shape or ()) for x in weights}
     order, room = sorted(weights, key=sizes.__getitem__), case.budget.memory_left
     totals = accumulate(sizes[name] * _BYTES_FOR_AN_ELEMENT for name in order)
@@ -57,9 +60,10 @@ def _those_that_fit(case: Case, weights: list[str]) -> list[str]:
 
 
 def _measure(case: Case, paths: Paths, weights: list[str]) -> tuple[Point, dict[str, Verdict]]:
-    """Wrong is what is wrong beside the real weights, and not right at them either.
+    """A verdict on each weight's gradient, and the point at which to narrow a wrong one down.
 
-    The first leaves exact kinks behind, as at a ReLU of 0. The second clears a backward pass that
+    A gradient is wrong if it is wrong beside the real weights, and not right at them either. The
+    first test leaves exact kinks behind, as at a ReLU of 0. The second clears a backward pass that
     took values through NumPy, which are only right where they were taken.
     """
     ops, float64 = case.ops, case.float64

@@ -75,11 +75,8 @@ def _one_unit(head: Head) -> Verdict | None:
         "For two classes use one unit, a sigmoid and binary cross-entropy. Otherwise give each "
         "class a unit, or take the softmax along the axis that holds the choices."
     )
-    if (
-        head.loss == "distance"
-        and head.target
-        and head.target.has_fractions | (head.target.high > 1)
-    ):
+    target = head.target
+    if head.loss == "distance" and target and (target.has_fractions or target.high > 1):
         fix = "Remove the softmax: a regression's last layer needs no activation."
     return Verdict(
         "A softmax over one unit is always 1, whatever the input."
@@ -103,7 +100,8 @@ def _out_of_reach(head: Head) -> Verdict | None:
         return None
     reach, target = Spread(*RANGES[head.activation]), head.target
     beyond = max(reach.low - target.low, target.high - reach.high)
-    if beyond > max(ROUNDING * (reach.high == 1), OUT_OF_REACH * (target.high - target.low)):
+    rounding = ROUNDING if reach.high == 1 else 0
+    if beyond > max(rounding, OUT_OF_REACH * (target.high - target.low)):
         return Verdict(
             f"The targets run {target}, but a {head.activation} only gives values {reach}.",
             f"Remove the last {head.activation}, or scale the targets into its range. For class "

@@ -69,6 +69,8 @@ class Series:
 
 
 class History:
+    """One optimizer's steps: every scalar, and the tensors' statistics at a sample of steps."""
+
     def __init__(self, reader: Reader, description: Description, facts: Facts) -> None:
         assert reader.optimizer is not None
         self.reader, self.optimizer, self.description = reader, reader.optimizer, description
@@ -83,7 +85,7 @@ class History:
         self.recorded = np.unique(self._scalars.pop("", Curve(np.empty(0, int), np.empty(0))).steps)
         skipped = self.scalar("skipped")
         self.skipped = skipped.steps[skipped.values > 0]
-        self.steps = _chosen(reader, np.setdiff1d(self.recorded, self.skipped))
+        self.steps = _sampled_steps(reader, np.setdiff1d(self.recorded, self.skipped))
         """The recorded steps that `series` covers. Those that loss scaling skipped are left out."""
 
     def scalar(self, name: str) -> Curve:
@@ -101,7 +103,7 @@ class History:
         return self.facts.of(name, WeightFacts)
 
     def names(self, kind: str) -> list[str]:
-        """Those that this optimizer's steps have, in forward order. Gates are left out."""
+        """The names of this kind in this optimizer's steps, in forward order, less the gates."""
         return self._names[kind]
 
     def series(self, name: str, kind: str) -> Series | None:
@@ -119,12 +121,13 @@ class History:
         return any(self.layer(name).role in roles for name in self.names("activation"))
 
     def trained_in_full(self) -> list[str]:
+        """The weights that `restrict` does not limit."""
         return [name for name in self.names("weight") if not self.weight(name).restricted]
 
     def is_kernel(self, weight: str) -> bool:
         return len(self.shape(weight)) > 1
 
-    def is_fed(self, weight: str) -> bool:
+    def has_gradient(self, weight: str) -> bool:
         """Whether it ever got a gradient other than zeros."""
         gradient = self.series(weight, "weight_grad")
         return gradient is not None and bool(gradient.norm.any())
@@ -189,7 +192,7 @@ class History:
         return {row["name"]: tuple(row["shape"] or ()) for row in table.to_pylist()}
 
 
-def _chosen(reader: Reader, steps: Array) -> Array:
+def _sampled_steps(reader: Reader, steps: Array) -> Array:
     if len(steps) <= _FIRST + _LAST + _STRETCHES * _STRETCH:
         return steps
     starts = np.searchsorted(steps, np.linspace(steps[_FIRST], steps[-_LAST], _STRETCHES))

@@ -21,7 +21,7 @@ ALONG_WEIGHT = 0.7
 def matrices(history: History) -> list[str]:
     """The weights that mix their inputs, or all if there is none. Biases have no natural scale."""
     names = history.names("weight")
-    return [name for name in names if len(history.shape(name)) > 1] or names
+    return [name for name in names if history.is_kernel(name)] or names
 
 
 def grid(history: History, names: Sequence[str], kind: str, column: str) -> Array:
@@ -34,7 +34,7 @@ def grid(history: History, names: Sequence[str], kind: str, column: str) -> Arra
     return values
 
 
-def over(reduce: Callable[..., Array], values: Array, axis: int = 0) -> Array:
+def nan_reduce(reduce: Callable[..., Array], values: Array, axis: int = 0) -> Array:
     """One of NumPy's `nan` reductions, which gives NaN quietly where there is nothing."""
     if not values.shape[axis]:
         return np.full(np.delete(values.shape, axis), np.nan)
@@ -44,23 +44,26 @@ def over(reduce: Callable[..., Array], values: Array, axis: int = 0) -> Array:
 
 
 def typical(values: Array) -> float:
-    return float(over(np.nanmedian, values))
+    """The median, NaNs aside."""
+    return float(nan_reduce(np.nanmedian, values))
 
 
-def strides(history: History) -> Array:
-    """The `grid` of each matrix's update over its size, or over its first size if that is more."""
+def update_ratios(history: History) -> Array:
+    """A `grid` of each matrix's update over its size, or over its first size if that is more."""
     names = matrices(history)
     sizes = grid(history, names, "weight", "rms")
     # What starts at 0 has no scale but the one that it takes on.
-    least = np.where(sizes[:, :1] == 0, over(np.nanmedian, sizes, axis=1)[:, None], sizes[:, :1])
+    least = np.where(
+        sizes[:, :1] == 0, nan_reduce(np.nanmedian, sizes, axis=1)[:, None], sizes[:, :1]
+    )
     sizes = np.maximum(sizes, np.fmax(least, _LEAST_SCALE))
     shares: Array = grid(history, names, "update", "rms") / sizes
     return shares
 
 
-def stride(history: History, reduce: Callable[..., Array]) -> Curve:
-    """`strides` reduced over the matrices, at the steps where it is known."""
-    values = over(reduce, strides(history))
+def update_ratio(history: History, reduce: Callable[..., Array]) -> Curve:
+    """`update_ratios` reduced over the matrices, at the steps where it is known."""
+    values = nan_reduce(reduce, update_ratios(history))
     known = np.isfinite(values)
     return Curve(history.steps[known], values[known])
 
@@ -89,10 +92,12 @@ def layers(history: History) -> list[str]:
 
 
 def at_rate(history: History) -> str:
+    """A clause that gives the highest learning rate, if one was recorded."""
     rates = history.scalar("learning_rate").values
     return f", at a learning rate of up to {rates.max():.3g}" if len(rates) else ""
 
 
 def rate_argument(history: History) -> str:
+    """What a fix calls the learning rate."""
     name = history.wording.learning_rate
     return f"the optimizer's {name}" if history.optimizer != MANUAL else "the step size"

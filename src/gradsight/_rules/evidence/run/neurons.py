@@ -1,7 +1,7 @@
 """The neurons of one kind of activation function, and a finding about those that are stuck."""
 
 from collections.abc import Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -88,8 +88,13 @@ def is_input_of(history: History, name: str, functions: Set[str]) -> bool:
     return facts.then in functions and facts.activation not in functions
 
 
+def mean_slope(function: str, mean: Any, rms: Any) -> Any:
+    """A tanh's or a sigmoid's mean slope over its steepest, from the moments of its output."""
+    return 1 - rms**2 if function == "tanh" else 4 * (mean - rms**2)
+
+
 def onset_of(steps: Array, is_stuck: Array) -> int:
-    """The step since which it has been so."""
+    """The step from which `is_stuck` holds to the end, or else the last step."""
     free = np.flatnonzero(~is_stuck)
     return int(steps[min(free[-1] + 1, len(steps) - 1)] if len(free) else steps[0])
 

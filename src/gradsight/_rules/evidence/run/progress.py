@@ -10,7 +10,7 @@ import numpy as np
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import INPUT, OUTPUT, Array
 from .history import Curve, History
-from .motion import stride, typical
+from .motion import typical, update_ratio
 from .task import constant_guess, has_trained_weights, why_no_yardstick
 
 # With fewer losses a trend cannot be told from the noise of batches.
@@ -42,7 +42,11 @@ Outcome = Literal["unknown", "diverged", "flat", "improving"]
 
 @dataclass(frozen=True)
 class Progress:
-    """unknown: too few losses. flat: at its first level, or settled at a constant guess's."""
+    """How the loss went, from its `first` level to its `last`. As a string, a sentence on that.
+
+    The outcome is "unknown" with too few losses, and "flat" if the loss stays at its first level or
+    settles at a constant guess's.
+    """
 
     outcome: Outcome
     curve: Curve
@@ -62,7 +66,7 @@ class Progress:
 
     @property
     def arrived_trained(self) -> bool:
-        """All of the model, or all but a new head."""
+        """Whether the model was trained before this run: all of it, or all but a new head."""
         return self.began_low or self.has_trained_weights
 
     @property
@@ -107,12 +111,12 @@ class Progress:
 
     @property
     def severity(self) -> Severity:
-        """Of a cause that is not always an error."""
+        """The severity of a cause that is not always an error."""
         return "error" if self.has_failed else "warning"
 
     @property
     def symptom_severity(self) -> Severity:
-        """Of something that healthy runs show too."""
+        """The severity of something that healthy runs show too."""
         return "note" if self.is_fine or self.outcome == "unknown" else self.severity
 
     def added_to(self, finding: Finding, step: int) -> Finding:
@@ -209,10 +213,11 @@ def _first_level(history: History, values: Array) -> float:
 
 def _path(history: History, steps: int) -> float:
     """About how far a typical matrix has gone, as a share of its size."""
-    return typical(stride(history, np.nanmedian).values) * steps
+    return typical(update_ratio(history, np.nanmedian).values) * steps
 
 
 def is_cut_short(history: History) -> bool:
+    """Whether the run is short, and its weights have not moved far enough to judge it."""
     went = progress(history)
     steps = len(went.curve.steps)
     if not steps or went.outcome == "diverged" or went.trains_well:

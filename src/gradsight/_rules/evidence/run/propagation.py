@@ -9,7 +9,7 @@ from gradsight._core.tensors import Array
 from gradsight._stats.profile import Profile
 from gradsight._stats.reach import Reach, reach
 from ...registry import CannotJudge, History
-from .motion import grid, layers, over
+from .motion import grid, layers, nan_reduce
 from .wiring import end_of
 
 # A sound initialisation keeps the gradient's norm within about tenfold from end to end.
@@ -20,7 +20,7 @@ _ONE_LAYER = 0.75
 # The hops against the trend may undo this share of those with it. More is a zigzag, as between a
 # transformer's norms and its small projections.
 _AGAINST = 0.25
-OPENING = 8
+SLOPE_STEPS = 8  # the recorded steps at one end of the run that a slope is taken from
 
 
 class _Slope(NamedTuple):
@@ -31,7 +31,7 @@ class _Slope(NamedTuple):
 
     @property
     def factor(self) -> float:
-        """1 unless the change builds up over several layers."""
+        """The first layer's norm over the last's. 1 unless that builds up over several layers."""
         hops = np.diff(np.log(self.norms))
         if len(hops) < 2 or (shares := hops / hops.sum()).max() > _ONE_LAYER:
             return 1.0
@@ -54,7 +54,9 @@ def require_gradients(history: History) -> None:
 
 def slope_of(history: History, steps: slice) -> _Slope:
     names = _longest_chain(history)[::-1]
-    norms = over(np.nanmedian, grid(history, names, "activation_grad", "norm")[:, steps], axis=1)
+    norms = nan_reduce(
+        np.nanmedian, grid(history, names, "activation_grad", "norm")[:, steps], axis=1
+    )
     return _Slope([n for n, norm in zip(names, norms, strict=True) if norm > 0], norms[norms > 0])
 
 

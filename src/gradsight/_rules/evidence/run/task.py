@@ -33,11 +33,11 @@ def constant_guess(history: History, first: float) -> float | None:
     if counts := history.measures("class_counts").get(targets[0]):
         return _entropy(counts.values.sum(axis=0))
     if facts.classes and facts.loss_kind == "categorical":
-        return _entropy(_label_shares(history, targets[0], facts.classes) * target.count.sum())
+        return _entropy(_column_means(history, targets[0], facts.classes) * target.count.sum())
     if facts.classes:
         return math.log(facts.classes) or None
     if facts.loss_kind == "binary":
-        shares = _label_shares(history, targets[0], 0)
+        shares = _column_means(history, targets[0], 0)
         return float(np.mean([_binary_entropy(share) or 0 for share in shares])) or None
     if facts.loss_kind == "distance":
         is_squared = any(
@@ -62,19 +62,19 @@ def _at_equal_odds(output_shape: tuple[int, ...]) -> float:
     return math.log(max(output_shape[-1] if len(output_shape) > 1 else 1, 2))
 
 
-def _label_shares(history: History, name: str, classes: int) -> Array:
+def _column_means(history: History, name: str, classes: int) -> Array:
     """The mean of each of the target's columns."""
-    curves = by_neuron(history, "activation", ["mean"], history.steps[:64], [name])
-    found = {name: each.values for name, each in curves.items()}
-    width = found[name].shape[-1] if name in found and len(history.shape(name)) > 1 else None
-    if width and classes in (0, width):
-        return np.asarray(np.nanmean(found[name][0], axis=0))
+    found = by_neuron(history, "activation", ["mean"], history.steps[:64], [name]).get(name)
+    if found is not None and len(history.shape(name)) > 1:
+        width = found.values.shape[-1]
+        if width and classes in (0, width):
+            return np.asarray(np.nanmean(found.values[0], axis=0))
     return np.full(classes or 1, np.nanmean(history[name, "activation"].mean))
 
 
 def _variance(history: History, name: str, target: Series) -> float | None:
-    """About each column's own mean, which a bias can learn."""
-    return float(np.mean(target.rms**2) - np.mean(_label_shares(history, name, 0) ** 2)) or None
+    """The targets' variance about each column's own mean, which a bias can learn."""
+    return float(np.mean(target.rms**2) - np.mean(_column_means(history, name, 0) ** 2)) or None
 
 
 def _without_targets(history: History, first: float) -> float | None:
@@ -90,7 +90,7 @@ def _head(history: History) -> str:
 
 
 def _from_shapes(history: History, target: Series, first: float) -> float | None:
-    """For a loss whose classes are not recorded."""
+    """A constant guess's loss, for a loss whose classes are not recorded."""
     shape, output = history.shape(head := _head(history)), history.series(head, "activation")
     if not shape or output is None:
         return None
@@ -152,7 +152,7 @@ def target_moments(history: History) -> tuple[Array, Array] | None:
 
 
 def _has_moving_targets(history: History) -> bool:
-    """As a value function's do, which are made from its own outputs."""
+    """Whether the targets' mean drifts, as a value function's does."""
     if (found := target_moments(history)) is None or (part := len(found[0]) // 4) < 2:
         return False
     means, deviations = found
@@ -161,7 +161,10 @@ def _has_moving_targets(history: History) -> bool:
 
 
 def _grows_with_its_batch(history: History, losses: Curve, is_mean: bool) -> bool:
-    """A model may be given an episode at once, or be called for each of its moves."""
+    """Whether the loss follows the amount of input in a step.
+
+    A model may be given an episode at once, or be called for each of its moves.
+    """
     sizes = np.zeros(len(history.steps))
     for name in ends(history, INPUT) or layers(history)[:1]:
         if (given := history.series(name, "activation")) is not None:
@@ -174,13 +177,13 @@ def _grows_with_its_batch(history: History, losses: Curve, is_mean: bool) -> boo
 
 
 def trained_kernels(history: History) -> list[str]:
-    """Those that begin with outliers, which training makes and no initialiser does."""
+    """The matrices that begin with outliers, which training makes and no initialiser does."""
     found = []
     for name in matrices(history):
         weight = history[name, "weight"].where(slice(1))
-        reach = math.sqrt(2 * math.log(max(weight.count[0], 1))) + _OUTLIER
+        deviations = math.sqrt(2 * math.log(max(weight.count[0], 1))) + _OUTLIER
         largest = max(weight.max[0] - weight.mean[0], weight.mean[0] - weight.min[0])
-        if weight.count[0] >= _FEWEST_ELEMENTS and largest > reach * weight.std[0] > 0:
+        if weight.count[0] >= _FEWEST_ELEMENTS and largest > deviations * weight.std[0] > 0:
             found.append(name)
     return found
 

@@ -15,7 +15,10 @@ _END = re.compile(r":(input|output|target)(?=$|[:#])")
 
 
 class Wiring:
-    """Outside sessions, an op between two layers hides that they are joined."""
+    """Which recorded output feeds which, and which weights each layer owns.
+
+    Outside sessions, an op between two layers hides that they are joined.
+    """
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -79,7 +82,10 @@ def end_of(name: str) -> str | None:
 def by_neuron(
     history: History, kind: str, columns: Sequence[str], steps: Array, names: Sequence[str]
 ) -> dict[str, Curve]:
-    """As (column, step, neuron), where the width is steady. A wide tensor may lack some steps."""
+    """Each neuron's statistics, as (column, step, neuron), for the names of steady width.
+
+    A wide tensor may lack some steps.
+    """
     if not names:
         return {}
     found = {}

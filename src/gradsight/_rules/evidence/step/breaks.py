@@ -39,8 +39,8 @@ def why_no_gradient(ops: OpGraph, tensor: str, *, in_function: bool = False) -> 
     if tensor in receivers(ops, ops.losses):
         return None
     found = find_break(ops, tensor, ops.losses)
-    if found is UNUSED:
-        found = (in_function and _done_before(ops)) or found
+    if found is UNUSED and in_function:
+        found = _done_before(ops) or found
     message = f"{tensor!r} gets no gradient: {found.cause}"
     source = found.source or ops.producers[tensor].source
     return Finding("no-gradient", "error", tensor, message, found.fix, source=source)

@@ -86,16 +86,18 @@ class Case(ExitStack):
         return [name for name in self.trained() if is_kept(self.first, name)]
 
     def not_excused(self) -> list[str]:
+        """The weights that are neither frozen nor trained by another optimizer."""
         weights = self.ops.weights.items()
         return [name for name, w in weights if name not in self.frozen and not w.is_held_elsewhere]
 
     def expected_to_train(self) -> list[str]:
-        """A model that is left alone as a whole is another step's."""
+        """`not_excused`, less the models that this optimizer leaves alone as a whole."""
         weights = self.ops.weights
         models = {None, *(weight.model for weight in weights.values() if weight.is_held)}
         return [name for name in self.not_excused() if weights[name].model in models]
 
     def mirror_the_trained(self, names: Sequence[str]) -> bool:
+        """Whether the weights have the trained ones' shapes, as a target network's do."""
         return len(names) > 1 and self.shapes_of(names) == self.shapes_of(self.trained())
 
     def shapes_of(self, names: Iterable[str]) -> Counter[object]:
@@ -107,7 +109,7 @@ class Case(ExitStack):
 
     @cached_property
     def float64(self) -> Float64Step:
-        """Of the first step. If this raises a GradsightError, the rule is listed as unchecked."""
+        """The first step in float64. If this raises, the rule is listed as unchecked."""
         self.budget.require_time()
         if self.float64_size > self.budget.memory_left:
             raise OverBudget(f"it takes the step in float64, and {self.budget.lack_of_memory}")
@@ -140,6 +142,7 @@ class _Timed:
 
 
 def span(steps: list[Snapshot]) -> str:
+    """A phrase that says in how many steps something was seen."""
     return f"in each of {len(steps)} steps" if len(steps) > 1 else "in the one step that was seen"
 
 

@@ -33,6 +33,7 @@ class Dataflow:
         self.ops = ops
         self.tensors = set(ops.forward)
         self.forward: list[Op] = list(dict.fromkeys(ops.producers[each] for each in ops.forward))
+        # What depends on a weight, on the data, and on a random draw. The three may overlap.
         self.weighted = ops.downstream(self.leaves("weight"))
         self.inputs = self.leaves("input") + self._constant_batches()
         self.data = ops.downstream(self.inputs)
@@ -42,7 +43,7 @@ class Dataflow:
         return [each for each in self.ops.forward if self.ops.producers[each].role == role]
 
     def _constant_batches(self) -> list[str]:
-        """Data that is no argument of the step, or a generator's noise, is told by its place."""
+        """The batch, where it is a constant or noise: the largest array before a first layer."""
         fed = self.ops.downstream(self.leaves("input"))
         layers = [op for op in self.forward if op.role in ("product", "convolution")]
         if any(tensor in fed for op in layers for tensor in op.inputs):
@@ -57,7 +58,7 @@ class Dataflow:
 
     @cached_property
     def learned(self) -> set[str]:
-        """What the loss can pull on. A target network's output is weighted, and not learned."""
+        """The tensors that the loss can pull on. A target network's are only `weighted`."""
         found = set(self.leaves("weight"))
         for op in self.forward:
             is_open = op.is_taped and op.role not in ("stop", "step", "shape")

@@ -38,6 +38,12 @@ _SMALLEST_SCALE = 1e-2
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a gradient agrees with finite differences.
+
+    It cannot be told if it is too small ("faint"), if the loss has kinks or noise ("rough"), or if
+    the time ran out ("late").
+    """
+
     kind: Literal["right", "wrong", "faint", "rough", "late"]
     claimed: float = 0.0  # the slope, by backpropagation
     measured: float = 0.0
@@ -140,13 +146,19 @@ class Point:
         )
 
     def _claims_none(self, tensor: str) -> bool:
-        """Of a tiny gradient. A rounded zero differs by far from the real step's, in its dtype."""
+        """Whether a tiny gradient is a rounded zero.
+
+        Such a one differs by far from the real step's, which was rounded in another dtype.
+        """
         real = self._ops.add_up(self._ops.gradients[tensor], tensor, self._ops.values)
         size = np.linalg.norm(self._gradients[tensor])
         return real is None or not size / 10 < np.linalg.norm(np.asarray(real, float)) < size * 10
 
     def _agree(self, group: Iterable[str], aligned: bool, caution: float) -> bool:
-        """Each moves the loss equally, and together they are allowed the error of one."""
+        """Whether the group's gradients are right along one joint direction.
+
+        Each weight moves the loss equally, and together they are allowed the error of one.
+        """
         moves, claimed, tolerance = {}, 0.0, 1.0
         for name in group:
             precision, direction = self._precisions[name], self._direction(name, aligned)

@@ -23,8 +23,8 @@ class Trial:
         self, case: Case, flow: Dataflow, inputs: Sequence[str], axis: int, count: int
     ) -> None:
         self._float64, self._flow, self._count = case.float64, flow, count
-        self._half = np.random.default_rng(0).permutation(count) < count // 2
-        self._halves = self._half, ~self._half
+        half = np.random.default_rng(0).permutation(count) < count // 2
+        self._halves = half, ~half
         self._inputs = [each for each in inputs if flow.shape(each)[axis : axis + 1] == (count,)]
         self._axis = axis
         self._changes: dict[str, list[Array]] = {}
@@ -34,10 +34,12 @@ class Trial:
         return any(change.any() for changes in self._changes.values() for change in changes)
 
     def mixed(self, tensors: Sequence[str]) -> list[str]:
+        """The tensors in which a change to some examples moves the others."""
         self._run(tensors)
         return [each for each in tensors if self._is_mixed(each, axes=1)]
 
     def first_to_mix(self, tensor: str) -> Op:
+        """The earliest op on the way to a mixed tensor whose result is mixed."""
         ops = self._flow.ops
         self._run([each for each in ops.upstream([tensor]) if each in self._flow.data])
         seen = {tensor}
@@ -102,6 +104,7 @@ def _vary(values: Array, axis: int, half: Array) -> Array:
 
 
 def moved(before: Array, after: Array) -> Array:
+    """A mask of the elements that changed by more than rounding."""
     with np.errstate(invalid="ignore"):
         change = np.nan_to_num(abs(after.astype(float) - before), nan=0, posinf=0)
     size = np.nan_to_num(abs(before.astype(float)), nan=0, posinf=0).max()
