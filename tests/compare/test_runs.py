@@ -125,7 +125,7 @@ def test_rounding_that_grows_is_no_break(tmp_path, twin, every):
     own, other = train(tmp_path / "a", 150, every), train(tmp_path / "b", 150, every, **twin)
     found = gs.compare(own, other)
     assert found.ok, str(found)
-    assert "grows without a break" in str(found)
+    assert "grows without a break" in found.verdict
     strict = gs.compare(own, other, rtol=1e-9)
     assert "rounding that has grown beyond rtol" in strict.first.message
 

@@ -276,3 +276,11 @@ def test_a_notebook_shows_names_as_text():
     html = gs.compare(*(in_torch(each, ROWS) for each in models))._repr_html_()
     assert "&lt;b&gt;" in html
     assert "<b>" not in html
+
+
+def test_a_far_smaller_tensor_is_not_called_a_multiple():
+    model, large, small = Mlp(), np.zeros_like(ROWS), np.zeros_like(ROWS)
+    large[:, 0], small[:, 1] = 255, 1
+    first = gs.compare(in_torch(model, large), in_torch(model, small)).first
+    assert first.name == ":input"
+    assert "factor" not in first.message

@@ -2,15 +2,20 @@
 
 import io
 import re
+from collections import OrderedDict
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import keras
 import numpy as np
+import optax
 import pytest
 import tensorflow as tf
 import torch
+from flax import linen
+from flax.training.train_state import TrainState
 
 import gradsight as gs
 
@@ -83,18 +88,40 @@ def in_a_graph(code):
 
 @contextmanager
 def in_torch(code):
-    model = torch.nn.Sequential(torch.nn.Embedding(5, 1), torch.nn.Flatten(), torch.nn.Linear(3, 1))
-    optimizer, x = torch.optim.SGD(model.parameters()), torch.tensor(TOKENS)
+    nn = torch.nn
+    layers = OrderedDict(embedding=nn.Embedding(5, 1), flat=nn.Flatten(), hidden1=nn.Linear(3, 1))
+    model, x, y = nn.Sequential(layers), torch.tensor(TOKENS), torch.tensor(TARGETS[:, None])
+    optimizer = torch.optim.SGD(model.parameters())
 
-    def train():
-        model(x).sum().backward()
+    def train_step(x=x, y=y):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), y).backward()
         optimizer.step()
 
-    train()
+    train_step()
     yield {
-        "model": model, "optimizer": optimizer, "embedding": model[0], "loader": [(x, 1)],
-        "loss_of": lambda output, y: (output - y).sum(), "trainer": SimpleNamespace(train=train),
+        "model": model, "optimizer": optimizer, "embedding": model.embedding, "loader": [(x, y)],
+        "loss_of": nn.functional.mse_loss, "trainer": SimpleNamespace(train=train_step),
+        "train_step": train_step, "x": x, "y": y,
     }  # fmt: skip
+
+
+@contextmanager
+def in_jax(code):
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(1, name="hidden1")(x)
+
+    @jax.jit
+    def train_step(state, x):
+        gradients = jax.grad(lambda w: (state.apply_fn({"params": w}, x) ** 2).mean())(state.params)
+        return state.apply_gradients(grads=gradients)
+
+    batch = TOKENS.astype(np.float32)
+    params = Model().init(jax.random.key(0), batch)["params"]
+    state = TrainState.create(apply_fn=Model().apply, params=params, tx=optax.sgd(0.01))
+    yield {"train_step": train_step, "state": state, "batch": batch, "batches": [batch]}
 
 
 @pytest.mark.parametrize(("page", "code"), EXAMPLES)
@@ -102,7 +129,9 @@ def test_an_example_runs(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("continue\n"))
     setting = in_a_graph if re.search("train_op|sess", code) else in_keras
-    with (in_torch if page == "pytorch" or "PyTorch" in code else setting)(code) as known:
+    if page == "pytorch" or "PyTorch" in code:
+        setting = in_torch
+    with (in_jax if page == "jax" else setting)(code) as known:
         names = {"gs": gs, "np": np, **known}
         exec(code, names)
         names.get("test_the_step", lambda: None)()

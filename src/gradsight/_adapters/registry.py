@@ -74,8 +74,8 @@ def for_target(target: object) -> Adapter | None:
     adapter = next((adapter for adapter in offering(Adapter) if adapter.claims(target)), None)
     if adapter is None and not failures:
         raise GradsightError(
-            f"Cannot watch a {type(target).__name__}. Pass a Keras model, a tf.Module, an "
-            "nn.Module, variables, a list of these, or a tf.compat.v1 session. Or pass nothing."
+            f"Cannot watch a {type(target).__name__}. Pass an nn.Module, a Keras or Flax model, a "
+            "tf.Module, variables, a list of these, or a tf.compat.v1 session. Or pass nothing."
         )
     return adapter
 

@@ -279,7 +279,7 @@ class StepAssembler:
             with self.observer.guard("ending a step"):
                 scalars = self._scalars(updates) | ({"dropped_batches": dropped} if dropped else {})
                 if not is_deferred:  # after our own wait for the device, theirs take no time
-                    self.observer.backlog.clear()
+                    self.observer.backlog.flush()
                 self.observer.on_step(optimizer, step, scalars, draft)
 
         is_deferred = last.is_ready is not None

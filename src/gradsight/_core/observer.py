@@ -40,7 +40,7 @@ class Backlog:
                 return
             self._reports.popleft()[0]()
 
-    def clear(self) -> None:
+    def flush(self) -> None:
         """Make every report, waiting where need be."""
         while self._reports:
             self._reports.popleft()[0]()

@@ -67,7 +67,7 @@ def debug(target: Any, optimizer: Any = None, *, memory: float = DEFAULT_MEMORY)
     """As `watch`, but stop at a prompt after the first training step.
 
     Args:
-        target: As for `watch`, but not of JAX.
+        target: As for `watch`.
         optimizer: One or a list, at whose steps alone to stop.
         memory: The bytes that a step's values may take. Of the rest, statistics are kept.
 

@@ -179,7 +179,7 @@ class Recorder(Observer):
         self._keeper.has_peers = self.launch.world_size > 1
         if (caught := self._keeper.examine(optimizer, step, seen)) is None:
             return
-        self.backlog.clear()
+        self.backlog.flush()
         self._note_first_step(optimizer, step)
         self._incidents += 1
         write_incident(parquet, self._incidents, caught, self)
@@ -198,7 +198,7 @@ class Recorder(Observer):
         )
 
     def on_dropped_at_end(self, optimizer: str, step: int, count: int) -> None:
-        self.backlog.clear()
+        self.backlog.flush()
         self._put(Entry(optimizer, step, {"dropped_batches": count}))
 
     def _note_first_step(self, optimizer: str, step: int) -> None:
@@ -207,7 +207,7 @@ class Recorder(Observer):
 
     def begin_model(self) -> None:
         super().begin_model()
-        self.backlog.clear()
+        self.backlog.flush()
         self._amend(Description.begin_model)
 
     def wants_name(self, name: str) -> bool:
@@ -277,7 +277,7 @@ class Recorder(Observer):
 
     def flush(self) -> None:
         if self._is_open and self._process == os.getpid():
-            self.backlog.clear()
+            self.backlog.flush()
             for sink in self._sinks:
                 sink.flush()
             self._report_sinks()
@@ -286,11 +286,11 @@ class Recorder(Observer):
         if not self._is_open or self._process != os.getpid():  # a forked child owns no files
             return
         if self._parquet is None:
-            self.backlog.clear()  # it may hold the first step
+            self.backlog.flush()  # it may hold the first step
         if self._parquet is None:
             return
         try:
-            self.backlog.clear()
+            self.backlog.flush()
             if self._parquet.url:
                 self._settled()
             with self.guard("noting the last weights"):

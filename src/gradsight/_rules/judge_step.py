@@ -39,9 +39,7 @@ def _judge(case: Case, ignore: Set[str]) -> list[Finding]:
         code, lacking = form.rule.code, form.rule.without_loss
         is_poisoned = any(f.code == "non-finite" and f.step == case.first.step for f in findings)
         if not case.ops.traits.captures_ops and code not in _WITHOUT_OPS:
-            case.skip(
-                code, f"it needs the step's ops, which are not captured in {case.ops.framework}"
-            )
+            case.skip(code, "it needs the step's ops, which are not captured in this framework")
         elif is_poisoned and not form.despite_non_finite:
             case.skip(code, "the step holds NaN or Inf; fix that first")
         elif case.first.scalars.get("skipped") and not form.despite_non_finite:

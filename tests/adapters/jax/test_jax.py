@@ -1,5 +1,6 @@
 """Flax, optax and Equinox programs, against what JAX itself computes."""
 
+import io
 import subprocess
 import sys
 from functools import partial
@@ -18,7 +19,7 @@ import gradsight as gs
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(16, 8)).astype(np.float32)
-Y = (X[:, 0] > X[:, 1]).astype(np.int32)
+Y = (X[:, 0] > X[:, 1]).astype(np.int64)
 KEY = jax.random.key(0)
 
 
@@ -238,6 +239,7 @@ def test_check_finds_what_needs_no_ops(code):
 
     report = gs.check(donating, new_state(optax.sgd(rate), Faulty()), X, Y)
     assert [each.code for each in report.findings] == ([code] if code else []), str(report)
+    assert "failed" not in " ".join(report.unchecked)
     assert code or not any(each.startswith("wrong-gradient") for each in report.unchecked)
 
 
@@ -342,3 +344,29 @@ def test_optimizers_that_take_turns_are_told_apart_and_a_frozen_weight_is_no_fau
     for name, own in zip(("adam", "adam_1"), losses, strict=True):
         assert gs.load(tmp_path, optimizer=name).scalars("loss")["value"].tolist() == own
     assert gs.diagnose(tmp_path).ok
+
+
+def test_an_update_by_hand_from_several_gradients_is_not_credited_to_the_last(tmp_path):
+    @jax.jit
+    def step(w):
+        first, second = (jax.grad(lambda w, x: jnp.sum((x @ w) ** 2))(w, x) for x in (X[:8], X[8:]))
+        return w - 0.01 * (first + second)
+
+    with pytest.warns(gs.GradsightWarning, match="several gradients"), gs.watch(dir=tmp_path):
+        after = step(jnp.ones(8))
+    stats = gs.load(tmp_path).stats().set_index("kind")
+    assert set(stats.index) == {"weight", "update"}
+    assert stats.loc["update", "norm"] == pytest.approx(np.linalg.norm(after - 1), rel=1e-6)
+
+
+def test_the_debugger_has_the_layers(monkeypatch, capsys):
+    state = new_state()
+    expected = jax.grad(loss_of)(state.params, state, X, Y)["head"]["bias"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("lt\neval `head/bias:grad`[0]\ncontinue\n"))
+    with gs.debug(state):
+        donating(state, X, Y)
+    printed = capsys.readouterr().out
+    assert "layers#3" in printed
+    assert float(printed.split("[0]\n")[1].split()[0]) == pytest.approx(
+        float(expected[0]), rel=1e-4
+    )

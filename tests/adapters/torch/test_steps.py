@@ -181,3 +181,16 @@ def test_a_lazy_module_keeps_its_first_values_untrained():
 def test_a_bare_module_is_no_step():
     with pytest.raises(gs.GradsightError, match="function that takes one training step"):
         gs.check(Net(), torch.ones(2, 4))
+
+
+def test_a_gradient_asked_for_by_its_edge_is_the_parameters(tmp_path):
+    model = torch.nn.Linear(3, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with gs.watch(model, dir=tmp_path):
+        loss = model(torch.ones(2, 3)).sum()
+        edge = torch.autograd.graph.get_gradient_edge(model.weight)
+        [model.weight.grad] = torch.autograd.grad(loss, edge)
+        optimizer.step()
+    run = gs.load(tmp_path)
+    assert run.scalars("loss")["value"].tolist() == [loss.item()]
+    assert run.stats(kind="weight_grad")["mean"].tolist() == [2]

@@ -1,6 +1,6 @@
 """The rules on structure and neurons, each on a fault and on its nearest healthy likeness."""
 
-from functools import partial, partialmethod
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -8,7 +8,6 @@ import pytest
 
 from gradsight._adapters.stored_facts import read_facts
 from gradsight._core.launch import Launch
-from gradsight._recording.recorder import Recorder
 from gradsight._rules.codes.saturated_neurons import _slope
 from gradsight._rules.evidence.run.history import History
 from gradsight._rules.registry import all_rules
@@ -314,10 +313,8 @@ def test_the_slope_from_inputs_agrees_with_that_from_outputs(function, mean, dev
 
 @pytest.mark.parametrize(("since", "sharded"), [(0, False), (4, False), (99, False), (0, True)])
 def test_replica_drift(tmp_path, monkeypatch, since, sharded):
-    plain_open = Recorder.open
     for rank in range(2):
-        launch = partial(Launch, rank, 2, "job")
-        monkeypatch.setattr(Recorder, "open", partialmethod(plain_open, find_launch=launch))
+        monkeypatch.setattr("tests.synthetic.Launch", partial(Launch, rank, 2, "job"))
 
         def change(step, _, found, rank=rank):
             shift = 0.01 * rank * (step >= since)

@@ -6,5 +6,6 @@
    marked. `harvest` makes it: a light one with a few numbers, and one for recorded steps.
 3. The `listener` makes steps of those results. The `journal` keeps what a replay needs.
 
-`dry_run` and `float64` serve `snapshot` and `check`.
+The listener reads a pass with `backward`, tells optimizers apart with `identities`, and takes its
+numbers from `scalars` and `device`. `adapter` and `float64` serve `snapshot` and `check`.
 """

@@ -33,8 +33,6 @@ class JaxAdapter(Adapter, Taps, DryRuns, Restricts):
     def attach(
         self, observer: Observer, targets: Sequence[Any], optimizers: Sequence[Any]
     ) -> Attachment:
-        if targets and observer.wants_ops():
-            raise _refusal("debug")
         return HOOKS.attach(
             JaxListener(observer, [getattr(x, "tx", x) for x in optimizers]), install
         )
@@ -71,7 +69,12 @@ def _refusal(feature: str, cure: str = "Use gs.snapshot, gs.check or gs.watch.")
 
 
 def _has_arrays(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+    """JAX sorts a dict's keys, which those of another framework, as in a feed, do not allow."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, dict))
+    return any(
+        _has_arrays(list(leaf.values())) if isinstance(leaf, dict) else isinstance(leaf, jax.Array)
+        for leaf in leaves
+    )
 
 
 @contextmanager

@@ -35,6 +35,8 @@ def read_numbers(note: TreeNote, numbers: Array) -> tuple[float, bool, dict[int,
 
 
 class Differentiation:
+    """One call of `jax.grad`. Its loss, norm and gradients are known once it has ended."""
+
     def __init__(self, begin: Event, is_recorded: bool, origin: Any) -> None:
         self.note: TreeNote = begin.note
         self.weights, self.is_recorded, self.origin = begin.tensors, is_recorded, origin
@@ -61,7 +63,7 @@ class Differentiation:
         forward, observer = ForwardPass(steps.observer), steps.observer
         self.backward.forwards[forward] = None
         gradients, outputs = defaultdict(list), defaultdict(list)
-        targets = [x for x in events if x.note.call.path == TARGET]
+        targets = [id(x) for x in events if x.note.call.path == TARGET]
         latest: dict[CallNote, LayerCall] = {}
         for event in events:
             part: PartNote = event.note
@@ -69,22 +71,11 @@ class Differentiation:
             if event.what == "gradient":
                 gradients[part].append(values)
                 continue
-            if note not in latest or part.part in latest[note].axes:
-                inputs = [(latest[x.call], x.part) for x in note.inputs or () if x.call in latest]
-                name, facts = self._name(note.root, note.path), note.facts
-                if isinstance(facts, LossFacts):
-                    name = target_name([x is event for x in targets].index(True), len(targets))
-                    terms = np.asarray(event.tensors[1], np.float64)
-                    facts = replace(
-                        facts, is_summed=bool(terms.size > 2 and self.loss > 0.99 * terms.sum())
-                    )
-                elif isinstance(facts, LayerFacts):
-                    facts = replace(facts, then=part.then)
-                latest[note] = forward.add_call(
-                    name, facts, None if note.inputs is None else inputs
-                )
-                if isinstance(facts, LossFacts) and facts.loss_kind == "sparse":
-                    latest[note].ids = partial(np.asarray, np.array(values))
+            if note not in latest or part.part in latest[note].axes:  # a scan calls it again
+                name = self._name(note.root, note.path)
+                if isinstance(note.facts, LossFacts):
+                    name = target_name(targets.index(id(event)), len(targets))
+                latest[note] = self._add_call(forward, name, event, latest)
                 if observer.wants_layer(name):
                     observer.describe_settings(name, dict, note.settings)
             call, axes = latest[note], Axes(-1, 0 if np.ndim(values) > 1 else None)
@@ -96,6 +87,26 @@ class Differentiation:
             if len(calls) == len(gradients[part]):
                 for call, gradient in zip(calls, reversed(gradients[part]), strict=True):
                     self._waiting.append((call, gradient, part.part))
+
+    def _add_call(
+        self, forward: ForwardPass, name: str, event: Event, latest: dict[CallNote, LayerCall]
+    ) -> LayerCall:
+        """`event` is of the call's first output, or for a loss of its targets and its terms."""
+        note: CallNote = event.note.call
+        facts, inputs = note.facts, None
+        if note.inputs is not None:
+            inputs = [(latest[x.call], x.part) for x in note.inputs if x.call in latest]
+        if isinstance(facts, LayerFacts):
+            facts = replace(facts, then=event.note.then)
+        elif isinstance(facts, LossFacts):
+            terms = np.asarray(event.tensors[1], np.float64)
+            facts = replace(
+                facts, is_summed=bool(terms.size > 2 and self.loss > 0.99 * terms.sum())
+            )
+        call = forward.add_call(name, facts, inputs)
+        if isinstance(facts, LossFacts) and facts.loss_kind == "sparse":
+            call.ids = partial(np.asarray, np.array(event.tensors[0]))
+        return call
 
     def scaled(self, scale: float) -> BackwardPass:
         """The loss scale shows only at the update, so the gradients wait until then."""
@@ -113,17 +124,8 @@ class Differentiation:
 
     def named(self, note: TreeNote) -> list[NamedWeight]:
         """A weight belongs to the model that has most of the tree's paths and shapes."""
-        tails = [[x.split("/", i)[-1] for i in range(x.count("/") + 1)] for x in note.paths]
-
-        def own_paths(root: Root) -> list[str | None]:
-            pairs = zip(tails, note.shapes, strict=True)
-            return [
-                next((x for x in its if root.weights.get(x) == shape), None) for its, shape in pairs
-            ]
-
-        found = sorted(
-            ((x, own_paths(x)) for x in self.roots.values()), key=lambda x: x[1].count(None)
-        )
+        found = [(root, _paths_in(root, note)) for root in self.roots.values()]
+        found.sort(key=lambda pair: pair[1].count(None))
         named = []
         for place, path in enumerate(note.paths):
             root, own = next(((x, its[place]) for x, its in found if its[place]), (None, None))
@@ -133,8 +135,15 @@ class Differentiation:
             name = self._name(root, own) if own else path
             named.append((name, WeightFacts(owner, weight_purpose(label), axis)))
         if len({name for name, _ in named}) < len(named):  # as with two models of one class
-            return [
-                NamedWeight(x, WeightFacts(purpose=y.purpose))
-                for x, (_, y) in zip(note.paths, named, strict=True)
-            ]
+            plain = (WeightFacts(purpose=facts.purpose) for _, facts in named)
+            return list(map(NamedWeight, note.paths, plain))
         return [NamedWeight(*each) for each in named]
+
+
+def _paths_in(root: Root, tree: TreeNote) -> list[str | None]:
+    """Each weight's path in a model: the longest end of its path in the tree that fits, or None."""
+    found = []
+    for path, shape in zip(tree.paths, tree.shapes, strict=True):
+        ends = (path.split("/", count)[-1] for count in range(path.count("/") + 1))
+        found.append(next((end for end in ends if root.weights.get(end) == shape), None))
+    return found

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import api, core, pjit, xla_bridge
+from jax._src import api, pjit, xla_bridge
 from jax._src.sharding_impls import UnspecifiedValue
 
 # `jax.grad` looks this up at each call, and so it also serves a function that was made earlier.
@@ -14,7 +14,6 @@ GRAD_FRAME = "value_and_grad_f"
 RUN_JAXPR = pjit, "_pjit_call_impl_python"
 assert hasattr(*VJP) and hasattr(*RUN_JAXPR)
 
-is_eager = core.trace_state_clean
 has_started = xla_bridge.backends_are_initialized
 
 
@@ -63,3 +62,7 @@ def inner_transformation(multi_steps: Any) -> Any:
 def is_float(value: Any) -> bool:
     dtype = getattr(value, "dtype", None)
     return dtype is not None and jax.dtypes.issubdtype(dtype, jax.numpy.inexact)
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)

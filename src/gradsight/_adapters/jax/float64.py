@@ -26,31 +26,24 @@ _DTYPES = "new_dtype", "dtype", "preferred_element_type"
 
 def op_graph(weights: Sequence[WeightUpdate], own: Differentiation | None) -> OpGraph:
     """One op stands for all that lies between the weights and the loss."""
-    names = [each.weight.name for each in weights]
-    values = {each.weight.name: np.array(dense(each.before)) for each in weights}
-    values |= {
-        f"{x.weight.name}:grad": np.array(dense(x.gradient))
-        for x in weights
-        if x.gradient is not None
-    }
-    terms: dict[str, tuple[Term, ...]] = {
-        name: (Term(f"{name}:grad"),) for name in names if f"{name}:grad" in values
-    }
-    ops = {name: Op(name, "weight", "weight", (), [name]) for name in names}
-    ops[LOSS] = Op(LOSS, "differentiated", "call", names, [LOSS])
-    ops["backward"] = Op(
-        "backward",
-        "transposed",
-        "call",
-        [LOSS],
-        [x[0].values for x in terms.values()],
-        is_backward=True,
-    )
+    values: dict[str, Array] = {}
+    held: dict[str, Weight] = {}
+    ops: dict[str, Op] = {}
+    terms: dict[str, tuple[Term, ...]] = {}
+    for each in weights:
+        name = each.weight.name
+        values[name] = np.array(dense(each.before))
+        if each.gradient is not None:
+            values[f"{name}:grad"] = np.array(dense(each.gradient))
+            terms[name] = (Term(f"{name}:grad"),)
+        ops[name] = Op(name, "weight", "weight", (), [name])
+        held[name] = Weight(name, is_held=True, applied=terms.get(name, ()))
+        held[name].is_restricted = bool(each.weight.facts.restricted)
+    gradients = [f"{name}:grad" for name in terms]
+    ops[LOSS] = Op(LOSS, "differentiated", "call", list(held), [LOSS])
+    ops["backward"] = Op("backward", "transposed", "call", [LOSS], gradients, is_backward=True)
     values[LOSS] = np.array(own.loss if own else 0.0)
     specs = {name: Spec(each.shape, "float32") for name, each in values.items()}
-    held = {name: Weight(None, is_held=True, applied=terms.get(name, ())) for name in names}
-    for each in weights:
-        held[each.weight.name].is_restricted = bool(each.weight.facts.restricted)
     return OpGraph(
         ops, specs, [LOSS], held, lambda *_: True, partial(_in_float64, own), values, terms
     )
@@ -73,7 +66,8 @@ class _Step:
     stopping: Sequence[str] = ()
 
     def __init__(self, own: Differentiation, call: Call, ops: OpGraph) -> None:
-        self._note, self._jaxpr, self._args = own.note, call.program.jaxpr, call.arguments()
+        self._note, self._jaxpr = own.note, call.program.jaxpr
+        self._args = list(map(jnp.asarray, call.arguments()))  # as jit narrows NumPy's 64 bits
         self._weights = {name: ops.values[name] for name in ops.weights}
         self._stopped: list[Any] = []  # what each stop_gradient gave where the gradient was taken
         self.coarse: Sequence[str] = ()
@@ -131,6 +125,7 @@ class _Step:
         return list(map(_widened, compat.bind(equation, values, **wider)))
 
     def _as_it_was(self, equation: Any, values: list[Any]) -> list[Any]:
+        """Run an op that has no float64 form here, and note that the loss is then coarse."""
         if equation.primitive.name == "scatter-add" and compat.is_float(values[0]):
             options = {x: y for x, y in equation.params.items() if not x.startswith("update_")}
             return [jax.lax.scatter_add(*values, **options)]

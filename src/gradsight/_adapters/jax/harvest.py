@@ -27,6 +27,8 @@ _found: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
 @jax.tree_util.register_dataclass
 @dataclass
 class Event:
+    """What one mark said in one run."""
+
     note: Any = field(metadata={"static": True})
     what: What = field(metadata={"static": True})
     numbers: Any = None  # a vector, which every step has
@@ -71,12 +73,12 @@ class _Lineage:
 
     event: Event
     before: Sequence[Any]
-    afters: list[list[Any]]
+    versions: list[list[Any]]  # for each weight: after its update, and after each later op
     is_by_hand: bool = False  # no function of a library has applied an update to them
 
 
 class Harvest:
-    """Of a whole jaxpr, or of a scan's body. Calls are inlined, so a value keeps its identity."""
+    """The events of a jaxpr, or of a scan's body. Calls are inlined, so a value keeps its id."""
 
     def __init__(self, is_recording: bool, hidden: set[str]) -> None:
         """`hidden` gets the primitives inside which a step's marks cannot be reached."""
@@ -84,7 +86,7 @@ class Harvest:
         self._events: list[Event | Loop] = []
         self._norms: dict[tuple[int, ...], tuple[Any, Any]] = {}
         self._lineages: list[_Lineage] = []
-        self._heirs: dict[int, list[Any]] = {}  # by a value's id: the list that it belongs in
+        self._updated: dict[int, list[Any]] = {}  # by an updated weight's id: its versions
         self._unapplied: dict[int, list[Any]] = {}  # the same for weights that await an update
         self._outputs: dict[int, Event] = {}
         self._is_recomputing = False
@@ -93,13 +95,13 @@ class Harvest:
         """Call last. An update by hand is the last sum with a weight that becomes an output."""
         kept = set(map(id, outputs))
         for each in self._lineages:
-            finals = [[x for x in after if id(x) in kept] for after in each.afters]
+            returned = [[x for x in versions if id(x) in kept] for versions in each.versions]
             if each.is_by_hand:
-                if not any(finals):
+                if not any(returned):
                     continue
                 self._events.append(each.event)
-            pairs = zip(each.before, each.afters, finals, strict=True)
-            after = [z[-1] if z else x if each.is_by_hand else y[0] for x, y, z in pairs]
+            defaults = each.before if each.is_by_hand else [x[0] for x in each.versions]
+            after = [x[-1] if x else y for x, y in zip(returned, defaults, strict=True)]
             each.event.tensors = [*each.before, *after] if self._is_recording else ()
         return self._events
 
@@ -167,13 +169,13 @@ class Harvest:
                 if not each.is_by_hand or applied.isdisjoint(map(id, each.before))
             ]
             self._lineages.append(_Lineage(event, before, after))
-            self._heirs |= {id(each[0]): each for each in after}
+            self._updated |= {id(each[0]): each for each in after}
         elif what == "begin":
             self._events.append(Event(note, what, None, values if self._is_recording else ()))
             if not all(id(each) in self._unapplied for each in values):
-                afters: list[list[Any]] = [[] for _ in values]
-                self._lineages.append(_Lineage(Event(note, "apply"), values, afters, True))
-                self._unapplied |= dict(zip(map(id, values), afters, strict=True))
+                versions: list[list[Any]] = [[] for _ in values]
+                self._lineages.append(_Lineage(Event(note, "apply"), values, versions, True))
+                self._unapplied |= dict(zip(map(id, values), versions, strict=True))
         else:
             first = 1 if what == "end" else len(NUMBERS)
             self._events.append(self._of_gradients(note, what, values[:first], values[first:]))
@@ -181,7 +183,7 @@ class Harvest:
     def _of_gradients(
         self, note: TreeNote, what: What, numbers: Sequence[Any], gradients: Sequence[Any]
     ) -> Event:
-        """Its numbers go on with the norm, whether `vmap` has added an axis, and the samples."""
+        """An event with these numbers, the norm, whether `vmap` added an axis, and the samples."""
         if (key := tuple(map(id, gradients))) not in self._norms:
             flat = [
                 (jnp.ravel(gradients[i]), math.prod(note.shapes[i]), x)
@@ -195,18 +197,14 @@ class Harvest:
         return Event(note, what, vector, list(gradients) if self._is_recording else ())
 
     def _follow(self, name: str, values: list[Any], outputs: list[Any]) -> None:
-        if (
-            name in _FUNCTIONS
-            and (event := self._outputs.get(id(values[0])))
-            and event.what == "output"
-        ):
+        """Note an activation function on a layer's output, or what an op makes of a weight."""
+        event = self._outputs.get(id(values[0])) if name in _FUNCTIONS else None
+        if event and event.what == "output":
             event.note.then = _FUNCTIONS[name]
         is_sum = name in ("add", "sub")
         if is_sum or name in _AFTER_UPDATE:
-            lists = (self._unapplied if is_sum else self._heirs).get
             for value in values:
-                if (heirs := lists(id(value))) is not None and jnp.shape(value) == jnp.shape(
-                    outputs[0]
-                ):
-                    heirs.append(outputs[0])
-                    self._heirs[id(outputs[0])] = heirs
+                versions = (self._unapplied if is_sum else self._updated).get(id(value))
+                if versions is not None and jnp.shape(value) == jnp.shape(outputs[0]):
+                    versions.append(outputs[0])
+                    self._updated[id(outputs[0])] = versions

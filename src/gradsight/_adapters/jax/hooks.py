@@ -1,7 +1,7 @@
 """Puts the hooks in place, and sends each jaxpr that has marks, and each eager mark, on its way."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,8 @@ from .marks import OF_THE_STEP, What
 from .programs import Program, Report, packed
 
 HOOKS: HookSet[JaxListener] = HookSet()
-_programs: dict[Any, Program] = {}  # by jaxpr and options
+_MOST_PROGRAMS = 64  # kept compiled. A loop may make a new jitted function at each step
+_programs: dict[Any, Program] = {}  # by jaxpr and options, the latest last
 
 
 class _Thread(threading.local):
@@ -60,24 +61,15 @@ def install(patches: Patches) -> None:
 
 
 def _run(original: Original, *args: Any, **options: Any) -> Any:
+    """In the place of the function by which JAX runs a jitted function's jaxpr."""
     found = marks_in(options["jaxpr"].jaxpr)
-    is_wanted = found & OF_THE_STEP or (found and this_thread.eager_pass is not None)
-    if not (is_wanted and HOOKS.listeners) or this_thread.is_ours or is_own_code():
-        result = original(*args, **options)
-        return (
-            compat.as_result(result[0])
-            if found and not this_thread.is_ours and not is_own_code()
-            else result
-        )
+    if not found or this_thread.is_ours or is_own_code():
+        return original(*args, **options)
+    is_wanted = found & OF_THE_STEP or this_thread.eager_pass is not None
+    if not (is_wanted and HOOKS.listeners):
+        return compat.as_result(original(*args, **options)[0])
     with temporarily(this_thread, is_ours=True):
-        key = (
-            options["jaxpr"],
-            options["donated_invars"],
-            options["in_shardings"],
-            options["out_shardings"],
-        )
-        if (program := _programs.get(key)) is None:
-            program = _programs[key] = Program(options)
+        program = _program_for(options)
         is_recorded, call = _wants_recording(program.updates), None
         if any(x.observer.wants_incidents or x.observer.wants_ops() for x in HOOKS.listeners):
             with HOOKS.guard("keeping a step's arguments"):
@@ -93,21 +85,33 @@ def _run(original: Original, *args: Any, **options: Any) -> Any:
             return result
         this_thread.journal.after(call, outputs)
         report.origin = call
-        if program.is_too_long:
-            HOOKS.warn(
-                f"too long: {program.name}",
-                f"{program.name!r} takes {program.updates} steps in one call, whose tensors exceed "
-                "1 GiB, so only their scalars are recorded. Take fewer steps in a call.",
-            )
-        if program.hidden:
-            HOOKS.warn(
-                f"hidden: {program.name}",
-                f"{program.name!r} takes a gradient or an update inside {listing(program.hidden)}, "
-                "which is not recorded. Use jit with shardings for several devices, and scan or a "
-                "Python loop for several steps.",
-            )
+        _warn_of_what_is_left_out(program)
         HOOKS.broadcast("reading a training step", lambda listener: listener.receive(report))
     return compat.as_result(outputs)
+
+
+def _program_for(options: Mapping[str, Any]) -> Program:
+    key = tuple(options[x] for x in ("jaxpr", "donated_invars", "in_shardings", "out_shardings"))
+    program = _programs[key] = _programs.pop(key) if key in _programs else Program(options)
+    if len(_programs) > _MOST_PROGRAMS:
+        del _programs[next(iter(_programs))]
+    return program
+
+
+def _warn_of_what_is_left_out(program: Program) -> None:
+    if program.is_too_long:
+        HOOKS.warn(
+            f"too long: {program.name}",
+            f"{program.name!r} takes {program.updates} steps in one call, whose tensors exceed "
+            "1 GiB, so only their scalars are recorded. Take fewer steps in a call.",
+        )
+    if program.hidden:
+        HOOKS.warn(
+            f"hidden: {program.name}",
+            f"{program.name!r} takes a gradient or an update inside {listing(program.hidden)}, "
+            "which is not recorded. Use jit with shardings for several devices, and scan or a "
+            "Python loop for several steps.",
+        )
 
 
 def _wants_recording(updates: int) -> bool:
@@ -119,20 +123,19 @@ def _wants_recording(updates: int) -> bool:
 
 
 def _note_eagerly(note: Any, what: What, values: Sequence[Any]) -> None:
+    """Outside any jit, each mark is a report of its own."""
     if this_thread.is_ours or (what not in OF_THE_STEP and not this_thread.eager_pass):
         return
     with temporarily(this_thread, is_ours=True), HOOKS.guard("reading a training step"):
-        this_thread.eager_pass = (
-            None if what in ("begin", "optimizer", "apply") else this_thread.eager_pass
-        )
+        if what in ("begin", "optimizer", "apply"):
+            this_thread.eager_pass = None  # an earlier pass may have ended in an exception
         is_recorded = _wants_recording(1)
         if what in ("begin", "end"):
             this_thread.eager_pass = is_recorded if what == "begin" else None
         harvest = Harvest(is_recorded, set())
         harvest.note(note, what, values)
         plan, numbers, tensors = packed(harvest.events([]))
-        copies = (
-            jax.device_put(tensors, may_alias=False) if what == "end" else tensors
-        )  # they may be donated
-        report = Report(plan, numbers, copies, is_recorded)
+        if what == "end":  # the loop may donate these gradients before the update
+            tensors = jax.device_put(tensors, may_alias=False)
+        report = Report(plan, numbers, tensors, is_recorded)
         HOOKS.broadcast("reading a training step", lambda listener: listener.receive(report))

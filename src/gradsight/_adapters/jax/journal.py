@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from gradsight._core.tensors import INPUT, TARGET, Array
+from . import compat
 from .programs import Program, Report
 
 _LONGEST_CHAIN = 64  # calls between two copies
@@ -20,15 +21,19 @@ _MOST_BYTES = 2**30  # of donated arguments that are copied, and of batches that
 
 
 class _Made(NamedTuple):
+    """Stands for a donated argument, which an earlier call returned."""
+
     by: "Call"
     place: int  # among its outputs
 
 
 @dataclass(eq=False)
 class Call:
+    """One run of a program, with its arguments."""
+
     program: Program
     _args: list[Any]
-    depth: int = 0
+    depth: int = 0  # calls since the last copy
     nbytes: int = 0  # that it and the calls before it hold
 
     def given(self) -> list[Any]:
@@ -54,7 +59,7 @@ class Journal:
         self._outputs: Sequence[Any] = ()  # of the latest call, which keeps their ids theirs
 
     def before(self, program: Program, args: Sequence[Any]) -> Call | None:
-        """None if there is too much to copy."""
+        """Note a call that is about to run. None if there is too much to copy."""
         kept = [x.copy() if type(x) is np.ndarray else x for x in args]  # a loader may reuse it
         call, latest = Call(program, kept), self._latest
         if not program.donated:
@@ -88,27 +93,21 @@ def _with_copies(args: list[Any], places: Sequence[int]) -> list[Any]:
 
 
 def batch_of(report: Report, call: Call) -> dict[str, Array]:
-    """What the model and the loss were given. Else the last arguments that are equally long."""
-    events = [x for x in report.events() if x.what == "given"]
-    batch = {x.note.call.path + x.note.part: np.array(x.tensors[0]) for x in events}
-    if (TARGET in batch and len(batch) > 1) or sum(
-        x.what == "end" for x, _ in report.plan.events
-    ) > 1:
+    """What the model and the loss were given. What those lack is sought among the arguments."""
+    given = [each for each in report.events() if each.what == "given"]
+    batch = {x.note.call.path + x.note.part: np.array(x.tensors[0]) for x in given}
+    passes = sum(event.what == "end" for event, _ in report.plan.events)
+    if (TARGET in batch and len(batch) > 1) or passes > 1:
         return batch
-    arrays = [
-        x
-        for x in call.given()
-        if np.ndim(x) and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
-    ]
-    last = list(takewhile(lambda x: len(x) == len(arrays[-1]), reversed(arrays)))[:2][::-1]
+    found = _last_of_one_length(call.given())
     if batch:
         first = next(iter(batch.values()))
-        last = [
-            first,
-            *(
-                x
-                for x in last
-                if len(x) == len(first) and not np.array_equal(x, first, equal_nan=True)
-            ),
-        ]
-    return dict(zip((INPUT, TARGET), map(np.array, last), strict=False)) | batch
+        alike = (each for each in found if len(each) == len(first))
+        found = [first, *(x for x in alike if not np.array_equal(x, first, equal_nan=True))]
+    return dict(zip((INPUT, TARGET), map(np.array, found), strict=False)) | batch
+
+
+def _last_of_one_length(args: list[Any]) -> list[Any]:
+    """Up to two arrays. A step usually takes its state first, and its batch last."""
+    arrays = [each for each in args if np.ndim(each) and not compat.is_key(each)]
+    return list(takewhile(lambda x: len(x) == len(arrays[-1]), reversed(arrays)))[:2][::-1]

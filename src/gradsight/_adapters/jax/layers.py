@@ -20,7 +20,7 @@ from gradsight._core.guard import Guard
 from gradsight._core.source import live_frames, locals_of
 from gradsight._core.tensors import INPUT, OUTPUT
 from gradsight._core.walk import reachable
-from .compat import GRAD_FRAME, is_float
+from .compat import GRAD_FRAME, is_float, is_key
 from .marks import CallNote, PartNote, Root, mark, path_of
 
 
@@ -32,7 +32,7 @@ this_thread = _Thread()
 
 
 class Marker:
-    """Serves one differentiation."""
+    """Names and marks the modules' calls of one differentiation."""
 
     def __init__(self, guard: Callable[[str], Guard]) -> None:
         self.guard = guard
@@ -167,9 +167,7 @@ def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
 
 def _as_array(thing: Any) -> Any | None:
     is_array = isinstance(thing, jax.Array | np.ndarray) and thing.ndim
-    return (
-        thing if is_array and not jax.dtypes.issubdtype(thing.dtype, jax.dtypes.extended) else None
-    )
+    return thing if is_array and not is_key(thing) else None
 
 
 def _as_float(thing: Any) -> Any | None:
@@ -178,6 +176,6 @@ def _as_float(thing: Any) -> Any | None:
 
 def tap(value: Any, name: str) -> Any:
     marker = this_thread.marker
-    return (
-        marker.outputs(CallNote(name), value) if marker and _as_float(value) is not None else value
-    )
+    if marker is None or _as_float(value) is None:
+        return value
+    return marker.outputs(CallNote(name), value)

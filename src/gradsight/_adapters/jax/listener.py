@@ -10,12 +10,12 @@ from itertools import zip_longest
 from typing import Any
 
 from gradsight._capture import provenance
-from gradsight._capture.events import NamedWeight, Update, WeightUpdate, scalars_of_factor
+from gradsight._capture.events import NamedWeight, Update, WeightUpdate
 from gradsight._capture.hook_set import Listener
 from gradsight._core.facts import WeightFacts
 from gradsight._core.observer import MANUAL, PATIENCE, MicroBatch, Observer
 from gradsight._core.tensors import dense
-from . import float64
+from . import float64, scalars
 from .backward import Differentiation, read_numbers
 from .device import change_of, values_of
 from .framework import JAX
@@ -28,10 +28,14 @@ from .programs import Report
 
 _MOST_WAITING = 8  # reports, each of which may hold the weights of its step
 _MOST_PASSES = 256  # that wait for an update
-_LEAST_LOSS_SCALE = 16
 _NO_UPDATE = (
     "Gradients were taken, but no update was seen. Apply it with optax.apply_updates, by that "
     "name, or by hand in the same jitted function as the gradient."
+)
+_SEVERAL_BY_HAND = (
+    "several gradients were taken before an update by hand, so it is not known which of them it "
+    "applied, and such a step has no loss, activations or weight_grad. Hand their sum to an optax "
+    "transformation, such as optax.sgd."
 )
 
 
@@ -63,10 +67,8 @@ class JaxListener(Listener):
         self._waiting.append((report, time.monotonic() + PATIENCE))
         while self._waiting:
             first, due = self._waiting[0]
-            is_due = (
-                report.is_recorded or len(self._waiting) > _MOST_WAITING or time.monotonic() > due
-            )
-            if not (is_due or first.is_ready()):
+            is_late = len(self._waiting) > _MOST_WAITING or time.monotonic() > due
+            if not (report.is_recorded or is_late or first.is_ready()):
                 return
             self._read(self._waiting.popleft()[0])
 
@@ -95,6 +97,7 @@ class JaxListener(Listener):
             self._open.events.append(event)
 
     def _apply(self, event: Event, is_recorded: bool) -> None:
+        """Report an update, with the passes whose gradients it applied."""
         note: TreeNote = event.note
         handed, self._handed = self._handed, None
         handed = handed if handed and handed.note.shapes == note.shapes else None
@@ -106,40 +109,39 @@ class JaxListener(Listener):
         numbers = dict(zip(NUMBERS, handed.numbers.tolist(), strict=False)) if handed else {}
         optimizer = self._optimizer(note, handed, numbers.get("count", math.nan))
         passes, is_plain = self._applied(passes, handed, optimizer)
-        is_own = (
-            len(passes) == 1 and passes[0].note.shapes == note.shapes and not passes[0].is_mapped
-        )
-        scalars, scale = _scalars(passes[0] if is_own else None, handed, numbers)
-        if not (is_own or is_plain):
-            scalars = {name: x for name, x in scalars.items() if name == "learning_rate"}
+
+        sole = _sole_pass(passes, note)
+        known, scale = scalars.of_rate(numbers), 1.0
+        gradients: Sequence[Any] = ()
+        if sole:
+            norm = _norm_of(handed) if handed else sole.norm
+            known |= scalars.of_gradient(sole.norm, norm, numbers)
+            gradients, scale = sole.gradients, scalars.loss_scale(sole.norm, norm)
+        elif handed and is_plain:
+            known |= scalars.of_gradient(_norm_of(handed), _norm_of(handed), numbers)
+            gradients = handed.tensors
+
         backwards = [each.scaled(scale) for each in passes]
-        update = Update(
-            optimizer, [self.steps.combine(backwards)] if passes[1:] else backwards, None, scalars
-        )
+        if len(backwards) > 1:
+            backwards = [self.steps.combine(backwards)]
+        update = Update(optimizer, backwards, None, known)
         if numbers.get("micro_batches", 0) > 1:
-            update.micro_batches, update.micro_batch = (
-                int(numbers[x]) for x in ("micro_batches", "micro_batch")
-            )
+            update.micro_batches = int(numbers["micro_batches"])
+            update.micro_batch = int(numbers["micro_batch"])
         update.facts = handed.note.facts if handed else None
         update.to_replay = lambda: [_micro_batch(each) for each in passes]
-        if (
-            is_recorded
-            and all(each.is_recorded for each in passes)
-            and self.steps.wants_step(optimizer)
-        ):
-            gradients = (
-                passes[0].gradients if is_own else handed.tensors if handed and is_plain else ()
-            )
-            update.weights = self._weight_updates(event, passes, gradients, scale if is_own else 1)
+        is_recorded = is_recorded and all(each.is_recorded for each in passes)
+        if is_recorded and self.steps.wants_step(optimizer):
+            weights = self._weight_updates(event, passes, gradients, scale)
             if handed and handed.note.freezes:
-                update.weights = list(map(_excused_if_still, update.weights))
-            weights = update.weights
-            update.ops = lambda: float64.op_graph(weights, passes[0] if is_own else None)
+                weights = list(map(_excused_if_still, weights))
+            update.weights, update.ops = weights, lambda: float64.op_graph(weights, sole)
         optimizer.is_accumulating = not self.steps.update(update)
-        optimizer.steps += not optimizer.is_accumulating
+        if not optimizer.is_accumulating:
+            optimizer.steps += 1
 
     def _take_passes(self, note: TreeNote) -> list[Differentiation]:
-        """Those for this tree, or else for a larger one. Another model's go on waiting."""
+        """The passes for this tree, or else the last for a larger one. Others go on waiting."""
         own = [x for x in self._passes if x.note.shapes == note.shapes]
         if own:
             self._passes = deque((x for x in self._passes if x not in own), _MOST_PASSES)
@@ -149,9 +151,12 @@ class JaxListener(Listener):
     def _applied(
         self, passes: list[Differentiation], handed: Event | None, optimizer: Optimizer
     ) -> tuple[list[Differentiation], bool]:
-        """Without those that were only measured, and whether their sum was handed on as it is."""
-        if len(passes) < 2 or handed is None:
-            return passes[-1:], True
+        """The passes that were applied, and whether the optimizer was handed their plain sum."""
+        if len(passes) < 2:
+            return passes, True
+        if handed is None:
+            self.observer.warn("passes by hand", _SEVERAL_BY_HAND)
+            return [], False
         samples = read_numbers(handed.note, handed.numbers[len(NUMBERS) :])[2]
         try:
             found = provenance.match(
@@ -187,17 +192,13 @@ class JaxListener(Listener):
         )
         self.observer.announce({x.name: shape for x, shape in zip(named, note.shapes, strict=True)})
         rows = zip_longest(named, event.tensors[:count], event.tensors[count:], gradients)
-        return [
-            WeightUpdate(
-                x,
-                values_of(old),
-                change_of(old, new),
-                None if slope is None else values_of(slope),
-                scale,
-            )
-            for x, old, new, slope in rows
-            if self.steps.wants_weight(x)
-        ]
+        updates = []
+        for weight, before, after, gradient in rows:
+            if self.steps.wants_weight(weight):
+                values = None if gradient is None else values_of(gradient)
+                change = change_of(before, after)
+                updates.append(WeightUpdate(weight, values_of(before), change, values, scale))
+        return updates
 
     def replay(self, report: Report, note: TreeNote, loss: float) -> None:
         """Report the pass that gave this loss as a step of its own, with no update."""
@@ -217,34 +218,23 @@ class JaxListener(Listener):
         self.steps.update(Update(MANUAL, [chosen.scaled(1)], weights))
 
 
+def _sole_pass(passes: list[Differentiation], weights: TreeNote) -> Differentiation | None:
+    """The pass that gave an update's whole gradient, if there is one."""
+    if len(passes) == 1 and passes[0].note.shapes == weights.shapes and not passes[0].is_mapped:
+        return passes[0]
+    return None
+
+
+def _norm_of(handed: Event) -> float:
+    return float(handed.numbers[len(NUMBERS)])
+
+
 def _excused_if_still(update: WeightUpdate) -> WeightUpdate:
     """optax freezes a weight by zeroing its updates, so it still has a gradient."""
     if dense(update.change).any():
         return update
     facts = replace(update.weight.facts, restricted=True)
     return update._replace(weight=update.weight._replace(facts=facts))
-
-
-def _scalars(
-    own: Differentiation | None, handed: Event | None, numbers: dict[str, float]
-) -> tuple[dict[str, float], float]:
-    """With the loss scale. `own` is the pass that gave the whole gradient, if one did."""
-    given = float(handed.numbers[len(NUMBERS)]) if handed else own.norm if own else math.nan
-    norm, scale = own.norm if own else given, 1.0
-    if (
-        given > 0
-        and _LEAST_LOSS_SCALE <= norm / given < math.inf
-        and math.isclose(power := math.log2(norm / given), round(power), abs_tol=1e-5)
-    ):
-        norm, scale = given, 2.0 ** round(power)
-    if numbers.get("micro_batches", 0) > 1:
-        norm = given = numbers["accumulated"]
-    applied = min(given, numbers.get("clip_norm", math.nan))
-    scalars = {"grad_norm": norm} if handed or own else {}
-    scalars |= scalars_of_factor(applied / norm if 0 < norm < math.inf else 1, 1)
-    scalars |= {"loss_scale": scale} if scale > 1 else {}
-    rate = numbers.get("learning_rate", math.nan)
-    return scalars | ({} if math.isnan(rate) else {"learning_rate": rate}), scale
 
 
 def _micro_batch(each: Differentiation) -> MicroBatch:

@@ -30,7 +30,7 @@ class Root:
 
 @dataclass(eq=False)
 class CallNote:
-    """Of a module, a tap or a loss."""
+    """Describes a call of a module, a tap or a loss."""
 
     path: str
     root: Root | None = None
@@ -41,7 +41,7 @@ class CallNote:
 
 @dataclass(eq=False)
 class PartNote:
-    """Of one tensor that a call gave."""
+    """Describes one tensor that a call gave."""
 
     call: CallNote
     part: str = ""
@@ -50,11 +50,11 @@ class PartNote:
 
 @dataclass(eq=False)
 class TreeNote:
-    """Of a tree of weights."""
+    """Describes a tree of weights, and for an optimizer's mark the transformation too."""
 
     paths: list[str]
     shapes: tuple[Shape, ...]
-    label: str = ""  # the function that is differentiated, or the optimizer
+    label: str = ""  # the optimizer's
     transformation: Any = None  # a weak reference
     freezes: bool = False  # it zeroes some weights' updates
     facts: OptimizerFacts | None = None
@@ -62,14 +62,14 @@ class TreeNote:
 
     @classmethod
     def of(cls, tree: Any, **known: Any) -> tuple["TreeNote", list[Any]]:
-        """With the tree's floats."""
+        """The note, and the tree's floats."""
         found = [x for x in jax.tree.leaves_with_path(tree) if is_float(x[1])]
         paths, leaves = [path_of(path) for path, _ in found], [leaf for _, leaf in found]
         return cls(paths, tuple(tuple(leaf.shape) for leaf in leaves), **known), leaves
 
 
 def path_of(keys: Sequence[Any]) -> str:
-    """Without linen's collection, and without the box around a variable."""
+    """A weight's name: its keys, less linen's collection and the box around a variable."""
     parts = jax.tree_util.keystr(tuple(keys), simple=True, separator="\0").split("\0")
     parts = parts[:-1] if parts[-1].lstrip(".") == "value" and parts[:-1] else parts
     return "/".join(part for part in parts if part != "params") or "params"

@@ -5,7 +5,7 @@ import operator
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any
@@ -87,22 +87,27 @@ def _update(hooks: HookSet[Any], update: Any, /, *args: Any, **kwargs: Any) -> A
         return update(*args, **kwargs)
 
 
-def _mark_update(update: Any, gradients: Any, state: Any) -> None:
-    parts = reachable([update], _made_of)
-    stages = {
-        each.__qualname__.partition(".")[0]: compat.closure(each)
-        for each in parts
-        if isinstance(each, FunctionType)
-    }
+def _describe(update: Any, stages: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The fields of a `TreeNote`. `stages` has each stage's settings, by the name of its maker."""
     found = (match[1] for match in map(_ADAPTIVE.match, stages) if match)
     label = next(found, "sgd").replace("rms", "rmsprop").replace("rss", "adagrad")
     settings = {_WORDS.get(x, x): y for its in stages.values() for x, y in its.items()}
     decay = stages.get("add_decayed_weights", {}).get("weight_decay", 0.0)
-    facts = OptimizerFacts(label != "sgd", decay if isinstance(decay, float) else None)
-    note, leaves = TreeNote.of(gradients, label=label, facts=facts, settings=settings_of(settings))
     itself = getattr(update, "__self__", update)
-    note.transformation = _references.setdefault(itself, weakref.ref(itself))
-    note.freezes = "set_to_zero" in stages
+    return {
+        "label": label,
+        "facts": OptimizerFacts(label != "sgd", decay if isinstance(decay, float) else None),
+        "settings": settings_of(settings),
+        "transformation": _references.setdefault(itself, weakref.ref(itself)),
+        "freezes": "set_to_zero" in stages,
+    }
+
+
+def _mark_update(update: Any, gradients: Any, state: Any) -> None:
+    parts = reachable([update], _made_of)
+    functions = (each for each in parts if isinstance(each, FunctionType))
+    stages = {each.__qualname__.partition(".")[0]: compat.closure(each) for each in functions}
+    note, leaves = TreeNote.of(gradients, **_describe(update, stages))
     fields = _fields(state)
     numbers = {
         "count": fields.get("gradient_step", fields.get("count")),
@@ -142,23 +147,19 @@ def _made_of(part: Any) -> Iterator[Any]:
 
 
 def _states(state: Any) -> Iterator[Any]:
-    """Not inside other wrappers, such as SAM's, whose inner optimizer skips some steps."""
-    inner = (
-        state.values()
-        if isinstance(state, dict)
-        else state
-        if isinstance(state, tuple | list)
-        else ()
-    )
+    """A state and its parts. Not those inside SAM's, whose inner optimizer skips some steps."""
+    inner: Iterable[Any] = ()
     if hasattr(state, "_fields"):
         yield state
         inner = [getattr(state, name) for name in state._fields if name.startswith("inner_")]
+    elif isinstance(state, tuple | list | dict):
+        inner = state.values() if isinstance(state, dict) else state
     for each in inner:
         yield from _states(each)
 
 
 def _fields(state: Any) -> dict[str, Any]:
-    """The outermost and first of each name."""
+    """The fields of a state and its parts. Of several with one name, the outermost and first."""
     return {x: getattr(each, x) for each in reversed(list(_states(state))) for x in each._fields}
 
 

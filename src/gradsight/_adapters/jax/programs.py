@@ -12,7 +12,7 @@ from jax import numpy as jnp
 
 from gradsight._core.tensors import Array
 from . import compat, device
-from .harvest import Event, Harvest, Loop, marks_in
+from .harvest import Event, Harvest, Loop
 
 MOST_STACKED = 2**30  # bytes of tensors, from all the steps of one call
 
@@ -58,9 +58,8 @@ class Report:
         for event, turns in self.plan.events:
             vector = None
             if slot := event.numbers:
-                vector = numbers[slot.start : slot.start + math.prod(slot.shape)].reshape(
-                    slot.shape
-                )[turns]
+                end = slot.start + math.prod(slot.shape)
+                vector = numbers[slot.start : end].reshape(slot.shape)[turns]
             tensors = [_turn_of(self.tensors[place], turns) for place in event.tensors]
             yield Event(event.note, event.what, vector, tensors)
 
@@ -72,6 +71,7 @@ def _turn_of(stacked: Any, turns: tuple[int, ...]) -> Any:
 
 
 def packed(events: list[Event | Loop]) -> tuple[_Plan, Any, list[Any]]:
+    """The events as results of a jitted function: a plan, all numbers, and all tensors."""
     vectors: list[Any] = [np.zeros(1, np.float32)]
     tensors: list[Any] = []
 
@@ -95,7 +95,6 @@ class Program:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.jaxpr, self.name = options["jaxpr"], options["name"]
-        self.marks = marks_in(self.jaxpr.jaxpr)
         self.donated = tuple(
             i for i, is_donated in enumerate(options["donated_invars"]) if is_donated
         )

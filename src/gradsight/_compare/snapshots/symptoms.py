@@ -40,7 +40,7 @@ def _descriptions(a: Array, b: Array, axes: Axes, batch_size: int | None) -> Ite
     difference = b - a
     slack = _EXPLAINED * norm(difference)
     factor = float((a * b).sum() / (a * a).sum())
-    if norm(b - factor * a) <= slack:
+    if norm(b - factor * a) <= min(slack, _EXPLAINED * norm(b)):
         yield factor_words(factor, batch_size)
     if norm(difference - difference.mean()) <= slack:
         yield f"b is a plus a constant offset, {difference.mean():.4g}."

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import torch
 
+from gradsight._adapters.torch.record.call_state import CallState
 from gradsight._capture.patches import temporarily
 from ..compat import built_on
 from . import compat, examining
@@ -52,15 +53,16 @@ def train_function(model: Any, original: Any, listeners: ModelListeners) -> Call
 
 
 def _state_of(variables: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    """Each variable's tensor with a copy of it, and the state of the random generator."""
-    return [(x.value, x.value.detach().clone()) for x in variables], torch.get_rng_state()
+    """Each variable's tensor with a copy of it, and the state of each device's generator."""
+    copies = [(each.value, each.value.detach().clone()) for each in variables]
+    return copies, CallState.now(is_random=True)
 
 
 def _load(state: Any) -> None:
     copies, random_state = state
     for tensor, values in copies:
         tensor.data.copy_(values)
-    torch.set_rng_state(random_state)
+    random_state.set_generators()
 
 
 def _take_again(model: Any, original: Any, batch: Any, state: Any, listeners: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from gradsight._capture.patches import Original, Patches
 from .. import compat
@@ -44,7 +45,7 @@ def _grad(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not isinstance(inputs, torch.Tensor | dict | torch.autograd.graph.GradientEdge):
+    if not isinstance(inputs, torch.Tensor | dict | GradientEdge):
         inputs = tuple(inputs)
 
     def run() -> Any:
@@ -57,7 +58,7 @@ def _grad(
     is_plain = isinstance(inputs, torch.Tensor | tuple) and not kwargs.get("is_grads_batched")
     if create_graph or not is_plain:
         return run()
-    return _observe(run, outputs, grad_outputs, bool(retain_graph), _listed(inputs))
+    return _observe(run, outputs, grad_outputs, bool(retain_graph), _sources(inputs))
 
 
 def _observe(
@@ -92,5 +93,14 @@ def _observe(
     return result
 
 
+def _sources(inputs: Any) -> list[Any]:
+    """The inputs of `autograd.grad`, with each parameter in the place of its gradient edge."""
+    return [
+        getattr(each.node, "variable", each) if isinstance(each, GradientEdge) else each
+        for each in _listed(inputs)
+    ]
+
+
 def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
+    is_edge = isinstance(given, GradientEdge)  # which is a named tuple
+    return list(given) if isinstance(given, list | tuple) and not is_edge else [given]
