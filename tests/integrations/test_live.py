@@ -25,6 +25,7 @@ def train_until(is_done, step):
 
 
 def test_a_finding_is_told_once_and_stands_after_the_run_has_recovered(tiny, tmp_path):
+    torch.manual_seed(2)
     (model, optimizer), told = tiny.tiny(), []
     optimizer.param_groups[0]["lr"] = 1e-9
     with gs.watch(model, dir=tmp_path, on_finding=told.append):

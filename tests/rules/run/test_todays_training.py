@@ -228,3 +228,17 @@ def test_each_of_two_models_in_turn_keeps_its_finding(tmp_path):
         for model in models:
             loop(classifying(model), SGD(model.parameters(), 1e-6), 30)
     assert codes(gs.diagnose(tmp_path).findings) == ["learning-rate-low"] * 2
+
+
+@pytest.mark.parametrize("seed", [1, 4, 12], ids=["a low first loss", "a high one", "no bit moves"])
+def test_a_tiny_rate_is_found_whatever_the_first_batch(tmp_path, seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-9)
+    with gs.watch(model, dir=tmp_path):
+        for _ in range(200):
+            x = torch.randn(16, 4)
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), x[:, :1] - x[:, 1:2]).backward()
+            optimizer.step()
+    assert gs.diagnose(tmp_path).findings[0].code == "learning-rate-low"

@@ -69,6 +69,7 @@ def facts(layer: Any) -> LayerFacts:
 
 def settings(layer: Any) -> dict[str, Any]:
     found = settings_of(vars(layer))
+    found.pop("training", None)  # on torch a layer has it as a module, and Keras does not read it
     if facts(layer).role == "batch_norm" and "momentum" in found:
         found["decay"] = found["momentum"]
     return found

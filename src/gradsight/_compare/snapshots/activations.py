@@ -4,6 +4,7 @@ Values pair all that lies before a slip. The rest is a guess, which can be wrong
 the same work into layers differently. So a guess that differs is dropped if what follows agrees.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -159,6 +160,9 @@ class _OutputMatcher:
                 if len(own) == len(its) == 1:
                     own, its = self._ends_of_layers(own[0], its[0])
                 self.by_layers(own, its)
+        for layer, others in partners.items():  # ports differ in which projections are layers
+            own_name, other_name = _attention_at(self.a, layer), _attention_at(self.b, others[0])
+            self.by_layers(self.a.outputs_of(own_name), self.b.outputs_of(other_name))
 
     def _ends_of_layers(self, own: Key, other: Key) -> tuple[list[Key], list[Key]]:
         """The two outputs, with one of them moved on by a few ops if that fits better.
@@ -290,6 +294,12 @@ def _shapes_fit(own: Array, other: Array) -> bool:
 
 def _last_place(side: Side, layer: str | None) -> int:
     return max(map(side.places.__getitem__, side.outputs_of(layer)), default=-1)
+
+
+def _attention_at(side: Side, layer: str | None) -> str | None:
+    """The attention layer that is this layer, or holds it."""
+    names = (layer, re.sub(r"[./][^./]*$", "", layer)) if layer else ()
+    return next((name for name in names if side.layer(name).role == "attention"), None)
 
 
 def _inputs_of(side: Side, key: Key) -> tuple[str, ...]:

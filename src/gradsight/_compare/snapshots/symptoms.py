@@ -108,6 +108,6 @@ def _by_slices(a: Array, b: Array, axis: int, word: str, slack: float) -> Iterat
         yield f"Each {word} has an offset of its own."
     squares = (a * a).sum(others, keepdims=True)
     factors = (a * b).sum(others, keepdims=True) / np.where(squares, squares, 1)
-    if error_between(b, factors * a) * norm(b) <= slack:
+    if error_between(b, factors * a) * norm(b) <= min(slack, _EXPLAINED * norm(b)):
         low, high = factors[squares > 0].min(), factors[squares > 0].max()
         yield f"Each {word} has a factor of its own, from {low:.6g} to {high:.6g}."

@@ -2,7 +2,13 @@
 
 import numpy as np
 
-from ..evidence.run.motion import at_rate, is_warming_up, rate_argument, update_ratio
+from ..evidence.run.motion import (
+    LEAST_WORKING_RATE,
+    at_rate,
+    is_warming_up,
+    rate_argument,
+    update_ratio,
+)
 from ..evidence.run.progress import FEWEST_STEPS, progress
 from ..registry import CannotJudge, Findings, History, Rule
 
@@ -17,8 +23,11 @@ def in_run(history: History) -> Findings:
     went, (steps, sizes) = progress(history), update_ratio(history, np.nanmax)
     if went.outcome == "unknown" or not len(steps):
         raise CannotJudge(f"it takes the updates and {FEWEST_STEPS} losses")
-    if went.outcome == "diverged" or went.arrived_trained or went.no_yardstick or not sizes.any():
+    if went.outcome == "diverged" or went.arrived_trained or went.no_yardstick:
         return
+    rate = history.scalar("learning_rate").values.max(initial=0)
+    if not (sizes.any() or 0 < rate < LEAST_WORKING_RATE):
+        return  # something else holds the weights still
     taken = max(int(went.curve.steps[-1]), int(steps[-1])) + 1
     path = float(np.dot(sizes, np.diff(steps, append=taken)))
     mean = path / (taken - steps[0])

@@ -9,6 +9,7 @@ from gradsight._core.errors import listing
 from gradsight._core.facts import Facts, WeightFacts
 from gradsight._core.snapshot import Snapshot
 from ..evidence.run.history import STEPS_TO_WAKE
+from ..evidence.run.motion import LEAST_WORKING_RATE
 from ..evidence.step.case import IF_MEANT, ONE_STEP, is_zero, span
 from ..evidence.step.routes import custom_gradient_after, mention, receivers
 from ..registry import CannotJudge, Case, Findings, History, Rule, Severity
@@ -18,9 +19,6 @@ RULE = Rule(
     explains=["fading"],
     without_loss="weights that the optimizer was not given cannot be told",
 )
-
-# At a working rate, a step that rounding swallows shows a tiny gradient, not a broken update.
-_LEAST_WORKING_RATE = 1e-7
 
 # float32 loses an update below this share of the weight. Then the gradient or the rate is too
 # small, which other rules report.
@@ -77,7 +75,7 @@ def never_moving(case: Case) -> Findings:
     fix = f"{fix}. {IF_MEANT}"
     if rate is not None:
         message += f" The learning rate is {rate:.3g}."
-        fix = "Raise the learning rate." if abs(rate) < _LEAST_WORKING_RATE else fix
+        fix = "Raise the learning rate." if abs(rate) < LEAST_WORKING_RATE else fix
     yield RULE.finding("error", names[0], message, fix)
 
 
@@ -89,7 +87,8 @@ def _is_coarse(facts: Facts, name: str, rate: float | None) -> bool:
 def _is_lost_to_rounding(step: Snapshot, name: str) -> bool:
     weight, gradient = step[name, "weight"], step[name, "weight_grad"]
     rate = abs(step.scalars.get("learning_rate", _USUAL_RATE))
-    rate = rate if rate >= _LEAST_WORKING_RATE else 1
+    # At a working rate, a step that rounding swallows shows a tiny gradient, not a broken update.
+    rate = rate if rate >= LEAST_WORKING_RATE else 1
     return bool((rate * np.abs(gradient) <= np.spacing(np.abs(weight))).all())
 
 
@@ -157,7 +156,7 @@ def from_a_step(history: History) -> Findings:
         yield RULE.finding("error", first, message, history.wording.hand_over_weights, step)
         return
     groups = (name for name in history.scalar_names if name.startswith("learning_rate"))
-    is_meant = any(history.scalar(name).values[-1] < _LEAST_WORKING_RATE for name in groups)
+    is_meant = any(history.scalar(name).values[-1] < LEAST_WORKING_RATE for name in groups)
     fix = "Look at their group's learning rate, and at what happens to their gradients there."
     yield RULE.finding("note" if is_meant else "warning", first, message, fix, step)
 

@@ -14,6 +14,7 @@ _LEAST_SCALE = 0.01
 
 # The first recorded steps, before the weights settle, and the fewest that show a habit.
 OPENING, FEWEST = 32, 3
+LEAST_WORKING_RATE = 1e-7  # below it, float32 weights round most updates away
 # An L2 penalty's gradient has a cosine of 1 with its weight, and an L1 penalty's about 0.8.
 ALONG_WEIGHT = 0.7
 

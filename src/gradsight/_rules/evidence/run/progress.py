@@ -10,7 +10,7 @@ import numpy as np
 from gradsight._core.findings import Finding, Severity
 from gradsight._core.tensors import INPUT, OUTPUT, Array
 from .history import Curve, History
-from .motion import typical, update_ratio
+from .motion import FEWEST, typical, update_ratio
 from .task import constant_guess, has_trained_weights, why_no_yardstick
 
 # With fewer losses a trend cannot be told from the noise of batches.
@@ -18,6 +18,7 @@ FEWEST_STEPS = 20
 # The first level is a mean over this many steps, unless the loss moves by _LEAP within them. Then
 # it is taken from the first steps that hold _FEWEST_EXAMPLES.
 _OPENING, _LEAP, _FEWEST_EXAMPLES = 8, 1.5, 16
+_MOTIONLESS = 1e-5  # updates under this share of the weights make no leap, so the batches did
 # A loss that ends this many times as high as it began has diverged.
 _DIVERGED = 2.0
 _RUN_AWAY = 16.0  # beyond what a few noisy batches can do
@@ -208,7 +209,12 @@ def _first_level(history: History, values: Array) -> float:
     has_left = abs(few[-1]) > _BOUNDLESS * abs(few[0]) and (np.diff(few) > 0).all()
     at_once = float(few[0] if has_left else few.mean())
     opening = float(values[: min(_OPENING, len(values) // 10 + 1)].mean())
-    return opening if abs(at_once) / _LEAP <= abs(opening) <= abs(at_once) * _LEAP else at_once
+    if abs(at_once) / _LEAP <= abs(opening) <= abs(at_once) * _LEAP:
+        return opening
+    steps, ratios = update_ratio(history, np.nanmax)
+    early = ratios[steps < steps[0] + _OPENING] if len(steps) else ratios
+    is_noise = len(early) >= FEWEST and early.max() < _MOTIONLESS
+    return opening if is_noise else at_once
 
 
 def _path(history: History, steps: int) -> float:
