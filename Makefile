@@ -14,8 +14,15 @@ demo: .venv/demo.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder -rfEs
 
+# All that needs no framework, and the basics of each adapter.
+QUICK := api capture core export faults fixtures recording stats store viewer rules/run \
+	cli/test_show.py debugger/test_commands.py rules/step/test_non_finite.py \
+	$(addprefix adapters/torch/test_,loops.py recurrent.py restrict.py watch.py) \
+	$(addprefix adapters/tensorflow/,ops session/test_sessions.py tape/test_tapes.py) \
+	adapters/jax/test_jax.py::test_the_gradient_is_that_before_the_chains_clipping
+
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadscope -m "not slow" $(addprefix tests/,$(QUICK))
 
 oldest: build/oldest/installed
 	build/oldest/bin/python -m pytest -q tests/conformance
