@@ -20,6 +20,7 @@ from .steps import Steps, note_other_optimizers, report_refusal
 
 # How long to wait for a further optimizer, as for a GAN's generator, or for loss scaling to settle.
 _MOST_STEPS = 50
+_STEPS_IF_UNCOUNTED = 8  # where it is not known whether there is another. A critic often takes 5
 
 Captured = tuple[Snapshot, StepCall | None]  # a step that the program took, and a way to repeat it
 
@@ -43,7 +44,10 @@ class _FirstSteps(CheckCollector):
             self.firsts[snapshot.optimizer] = snapshot, self.again()
             adapters = registry.offering(DryRuns)
             self.optimizer_count = sum(each.count_optimizers() for each in adapters)
-        if len(self._done()) >= max(self.optimizer_count, 1) or self._steps >= _MOST_STEPS:
+        has_all = len(self._done()) >= max(self.optimizer_count, 1)
+        if snapshot.ops and not snapshot.ops.traits.counts_optimizers:
+            has_all &= self._steps >= _STEPS_IF_UNCOUNTED
+        if has_all or self._steps >= _MOST_STEPS:
             raise _StopProgram
 
     def on_no_gradient(self, ops: OpGraph | None, weight: str) -> None:

@@ -55,5 +55,7 @@ class Framework:
     micro_batch_losses: Literal["sum", "mean"] = "mean"  # how they make a step's loss
     records_ops: bool = False  # its activations are single ops, those of the loss included
     captures_ops: bool = True  # if not, its op graph has only weights, loss and gradients
+    counts_optimizers: bool = True  # if not, an optimizer is unknown until it steps
+    unrecorded_faults: tuple[str, ...] = ()  # codes whose evidence its runs never have
     needs_tape: bool = True  # only work inside a tape's block can be differentiated
     sees_leftovers: bool = False  # it records `leftover_gradient` where gradients are not zeroed

@@ -63,6 +63,9 @@ def _judge(history: History, ignore: Set[str]) -> list[Finding]:
     """Causes first. What could not be judged is added to the history."""
     if (steps := max(len(history.scalar("loss").steps), len(history.recorded))) < FEWEST_STEPS:
         history.skip("all", f"{steps} steps are too few to call a run healthy")
+    for code in history.facts.framework.unrecorded_faults:
+        if code not in ignore:
+            history.skip(code, "its evidence is not recorded in this framework")
     found = [f for form in in_order(lambda rule: rule.for_run, ignore) for f in form.apply(history)]
     findings: list[Finding] = []
     caught = [each.finding for each in history.incidents]  # these stand as `Run.incidents` has them

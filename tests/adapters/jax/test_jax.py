@@ -370,3 +370,40 @@ def test_the_debugger_has_the_layers(monkeypatch, capsys):
     assert float(printed.split("[0]\n")[1].split()[0]) == pytest.approx(
         float(expected[0]), rel=1e-4
     )
+
+
+def test_diagnose_sees_half_precision_and_lists_what_it_cannot_see(tmp_path):
+    model = linen.Sequential([linen.Dense(2, param_dtype=jnp.bfloat16)])
+    state = new_state(optax.sgd(1e-4), model)
+    with gs.watch(dir=tmp_path):
+        for _ in range(25):
+            state, _ = donating(state, X, Y)
+    report = gs.diagnose(tmp_path)
+    assert report.findings[0].code == "updates-rounded-away"
+    assert any(each.startswith("target-leak: its evidence") for each in report.unchecked)
+
+
+TWO_OPTIMIZERS = """
+import jax, optax
+
+def stepping(tx):
+    @jax.jit
+    def step(w):
+        return optax.apply_updates(w, tx.update(jax.grad(lambda w: w @ w)(w), tx.init(w))[0])
+    return step
+
+critic, generator = stepping(optax.sgd(0.1)), stepping(optax.sgd(-0.1))
+a, b = jax.numpy.arange(3.0), jax.numpy.arange(4.0)
+for count in range(100):
+    a = critic(a)
+    if count % 5 == 4:
+        b = generator(b)
+"""
+
+
+@pytest.mark.slow
+def test_the_command_waits_for_a_second_optimizer(tmp_path):
+    (tmp_path / "train.py").write_text(TWO_OPTIMIZERS)
+    command = [sys.executable, "-m", "gradsight", "check", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "wrong-direction" in done.stdout) == (1, True), done

@@ -242,3 +242,16 @@ def test_a_tiny_rate_is_found_whatever_the_first_batch(tmp_path, seed):
             nn.functional.mse_loss(model(x), x[:, :1] - x[:, 1:2]).backward()
             optimizer.step()
     assert gs.diagnose(tmp_path).findings[0].code == "learning-rate-low"
+
+
+def test_a_weight_that_only_an_l1_penalty_reaches_has_no_gradient(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Linear(8, 1))
+    optimizer, x = SGD(model.parameters(), 0.01), torch.randn(16, 4)
+    with gs.watch(model, dir=tmp_path):
+        for _ in range(25):
+            optimizer.zero_grad()
+            loss = model[1](model[0](x).detach()).square().mean()
+            (loss + 0.01 * model[0].weight.abs().sum()).backward()
+            optimizer.step()
+    assert "'0.weight' got only a penalty's gradient" in gs.diagnose(tmp_path).findings[0].message

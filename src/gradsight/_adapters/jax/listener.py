@@ -195,6 +195,9 @@ class JaxListener(Listener):
         updates = []
         for weight, before, after, gradient in rows:
             if self.steps.wants_weight(weight):
+                if before.dtype.itemsize <= 2:
+                    facts = replace(weight.facts, half_precision=before.dtype.name)
+                    weight = weight._replace(facts=facts)
                 values = None if gradient is None else values_of(gradient)
                 change = change_of(before, after)
                 updates.append(WeightUpdate(weight, values_of(before), change, values, scale))

@@ -301,7 +301,10 @@ def _lack(history: History, name: str) -> str | None:
     cosines = gradient.cosine[gradient.norm > 0]
     is_l2 = (cosines > 1 - _PARALLEL).all()
     # An L1 penalty's is the weight's sign times a number, and the same number at every step.
-    is_l1 = (cosines > 0).all() and np.ptp([gradient.max, -gradient.min]) == 0
+    is_one_size = np.allclose(
+        gradient.norm, gradient.max * np.sqrt(gradient.count - gradient.zeros), rtol=1e-3, atol=0
+    )
+    is_l1 = (cosines > 0).all() and is_one_size and np.ptp([gradient.max, -gradient.min]) == 0
     is_varied = weight.std[0] > 0 and weight.count[0] > 2
     return "only a penalty's gradient" if is_varied and (is_l2 or is_l1) else None
 
