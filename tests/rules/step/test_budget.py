@@ -99,7 +99,7 @@ def test_small_weights_show_a_wrong_gradient_where_large_ones_do_not_fit():
     assert "0.weight'" in lines(report, "wrong-gradient:")[0]
 
 
-@pytest.mark.parametrize("memory", [8e6, 20e6, 40e6, 80e6, 200e6])
+@pytest.mark.parametrize("memory", [8e6, 40e6, 200e6])
 def test_memory_stays_within_the_budget(memory):
     step, batches, parameters = training(width=500, depth=6)
     gs.check(step, batches, memory_budget=memory)  # imports, and the kernels

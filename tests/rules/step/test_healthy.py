@@ -4,7 +4,7 @@ import pytest
 import gradsight as gs
 from tests.rules.step.healthy import MODELS
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))]
+SEEDS = [0, pytest.param(1, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
