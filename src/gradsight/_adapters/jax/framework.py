@@ -20,11 +20,16 @@ _WORDING = Wording(
     unseen_pass="Get them from jax.grad or jax.value_and_grad, for the same tree of weights.",
     unused_tap="Use what gs.tap returns, inside the function that is differentiated.",
 )
-_UNRECORDED = "target-leak eval-mode attention-collapse router-collapse loss-scale-mismatch"
 JAX = Framework(
     "jax",
     _WORDING,
     captures_ops=False,
     counts_optimizers=False,
-    unrecorded_faults=tuple(_UNRECORDED.split()),
+    unrecorded_faults=(
+        "target-leak",
+        "eval-mode",
+        "attention-collapse",
+        "router-collapse",
+        "loss-scale-mismatch",
+    ),
 )

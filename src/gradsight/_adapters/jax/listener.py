@@ -111,16 +111,17 @@ class JaxListener(Listener):
         passes, is_plain = self._applied(passes, handed, optimizer)
 
         sole = _sole_pass(passes, note)
-        known, scale = scalars.of_rate(numbers), 1.0
+        known = scalars.of_rate(numbers)
         gradients: Sequence[Any] = ()
         if sole:
             norm = _norm_of(handed) if handed else sole.norm
             known |= scalars.of_gradient(sole.norm, norm, numbers)
-            gradients, scale = sole.gradients, scalars.loss_scale(sole.norm, norm)
+            gradients = sole.gradients
         elif handed and is_plain:
             known |= scalars.of_gradient(_norm_of(handed), _norm_of(handed), numbers)
             gradients = handed.tensors
 
+        scale = known.get("loss_scale", 1.0)
         backwards = [each.scaled(scale) for each in passes]
         if len(backwards) > 1:
             backwards = [self.steps.combine(backwards)]

@@ -8,7 +8,7 @@ from gradsight._capture.events import scalars_of_factor
 _LEAST_LOSS_SCALE = 16
 
 
-def loss_scale(taken: float, handed: float) -> float:
+def _loss_scale(taken: float, handed: float) -> float:
     """optax has no loss scaling. A loop that does its own divides by a large power of 2."""
     if not (handed > 0 and _LEAST_LOSS_SCALE <= taken / handed < math.inf):
         return 1.0
@@ -18,7 +18,7 @@ def loss_scale(taken: float, handed: float) -> float:
 
 def of_gradient(taken: float, handed: float, numbers: Mapping[str, float]) -> dict[str, float]:
     """`numbers` are the optimizer's, as in `optimizers.NUMBERS`. Empty for an update by hand."""
-    scale = loss_scale(taken, handed)
+    scale = _loss_scale(taken, handed)
     if numbers.get("micro_batches", 0) > 1:
         taken = handed = numbers["accumulated"]
     elif scale > 1:

@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from gradsight._capture.op_log import Node, Value
-from gradsight._core.walk import reachable
 from .. import compat
-from ..record.autograd_graph import sources_of
+from ..record.autograd_graph import nodes_of
 
 
 @dataclass(eq=False)
@@ -49,7 +48,7 @@ class Edges:
                 on_gradient(subject, gradients[place])
 
         with ExitStack() as undo:
-            for function in reachable(filter(None, (root.grad_fn for root in roots)), sources_of):
+            for function in nodes_of(roots):
                 is_leaf = type(function).__name__ == "AccumulateGrad"
                 if subjects := {0: function.variable} if is_leaf else function.metadata.get(self):
                     undo.callback(function.register_prehook(partial(arrive, subjects)).remove)
@@ -62,5 +61,5 @@ def is_made_from(tensor: Any, source: Any) -> bool:
     """Whether autograd has a path between the two."""
     if tensor is source or tensor.grad_fn is None:
         return False
-    functions = reachable([tensor.grad_fn], sources_of)
+    functions = nodes_of([tensor])
     return any(f is source.grad_fn or getattr(f, "variable", None) is source for f in functions)

@@ -1,6 +1,6 @@
 """Walks autograd's graph, and labels modules' outputs in it to find what lies between them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gradsight._capture.events import LayerCall
@@ -18,7 +18,7 @@ _LABEL = "gradsight"
 _MOST_SOURCES = 16
 
 
-def nodes_of(roots: list[Any]) -> list[Any]:
+def nodes_of(roots: Iterable[Any]) -> list[Any]:
     return reachable((root.grad_fn for root in roots if root.grad_fn), sources_of)
 
 
